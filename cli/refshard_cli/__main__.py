@@ -1,0 +1,3 @@
+from refshard_cli.main import main
+
+main()

@@ -1,0 +1,74 @@
+"""The entry point. It imports only the command that was asked for, so that each starts quickly."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import typer
+
+from refshard import ShardingError, __version__
+from refshard_cli._errors import CommandError, printable
+
+__all__ = ["main"]
+
+# Command `name` is the function `name` of the module `refshard_cli._name`.
+_COMMANDS: tuple[str, ...] = ()
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"refshard {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: bool = typer.Option(
+        False, "--version", callback=_show_version, is_eager=True, help="Show the version."
+    ),
+) -> None:
+    """The specification of array sharding, and a suite that holds backends to it."""
+
+
+def _application(names: Sequence[str]) -> typer.Typer:
+    application = typer.Typer(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    application.callback()(_root)
+    for name in names:
+        application.command()(getattr(importlib.import_module(f"refshard_cli._{name}"), name))
+    return application
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"refshard: {printable(message)}", file=sys.stderr)
+    sys.exit(2)
+
+
+def main() -> NoReturn:
+    """Runs the command line. Bad input gives one message and status 2, never a traceback."""
+    arguments = sys.argv[1:] or ["--help"]
+    names = arguments[:1] if arguments[0] in _COMMANDS else _COMMANDS
+    try:
+        status = _application(names)(arguments, prog_name="refshard", standalone_mode=False)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has gone; Python would fail again when it flushes on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (CommandError, ShardingError, OSError) as error:
+        _fail(str(error))
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(130)
+    except Exception as error:
+        # Typer has no public name for the base class of its usage errors.
+        if not hasattr(error, "format_message"):
+            raise
+        _fail(error.format_message())
+    sys.exit(status or 0)

@@ -1,0 +1,185 @@
+"""Putting values on a mesh, and moving them between shardings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from refshard._array import ShardedArray, check_replicas, terms_of, value_of
+from refshard._context import require_mesh
+from refshard._device import Device, as_device
+from refshard._dtypes import Array
+from refshard._errors import ShardingError, listing, wrong_type
+from refshard._frozen import read_only
+from refshard._layout import Index, Layout, Uneven
+from refshard._mesh import Mesh
+from refshard._reduction import combine, filler
+from refshard._sharding import NamedSharding, concrete_mesh
+from refshard._spec import UNCONSTRAINED, PartitionSpec
+from refshard._tree import map_with_prefix
+
+
+def as_sharding(target: Any) -> NamedSharding:
+    """A sharding that can hold data: given, or from a spec on the current mesh, or one device."""
+    if isinstance(target, PartitionSpec):
+        return as_sharding(NamedSharding(require_mesh(f"the bare spec {target}"), target))
+    if isinstance(target, Device):
+        return NamedSharding(Mesh(target, ()), PartitionSpec())
+    if not isinstance(target, NamedSharding):
+        raise wrong_type("the target", "a NamedSharding, a PartitionSpec or a Device", target)
+    concrete_mesh(target)
+    if UNCONSTRAINED in target.spec.partitions:
+        raise ShardingError(
+            "ARRAY-4", f"{target.spec} leaves a dimension open, so it places nothing; use None"
+        )
+    return target
+
+
+def _private_copy(value: ArrayLike, dtype: DTypeLike | None = None) -> Array:
+    return read_only(np.array(value, dtype=dtype, order="C"))
+
+
+def _split(value: Array, layout: Layout) -> list[Array]:
+    """Terms for a value: the first holds it, and the others change nothing."""
+    if layout.reduction is None:
+        return [value]
+    return [value] + [filler(value, layout.reduction)] * (layout.num_terms - 1)
+
+
+def _kept_terms(array: ShardedArray, target: NamedSharding) -> list[Array]:
+    """Terms for a move within one mesh: only the axes that leave ``unreduced`` are summed."""
+    mesh, before, after = target.mesh, array.sharding.spec.unreduced, target.spec.unreduced
+    axes = [axis for axis in mesh.axis_names if axis in before | after and mesh.shape[axis] > 1]
+    stacked = np.stack(terms_of(array))
+    stacked = stacked.reshape(*(mesh.shape[a] if a in before else 1 for a in axes), *array.shape)
+    if dropped := tuple(number for number, axis in enumerate(axes) if axis not in after):
+        stacked = combine(stacked, "sum", dropped)
+    sizes = [mesh.shape[axis] for axis in axes if axis in after]
+    terms = np.zeros((*sizes, *array.shape), array.dtype)
+    terms[tuple(map(slice, stacked.shape))] = stacked
+    locked = read_only(terms)
+    return [locked[(*coordinate, ...)] for coordinate in np.ndindex(*sizes)]
+
+
+def _place(value: Any, target: Any, uneven: Uneven) -> ShardedArray:
+    if target is None:
+        target = value.sharding if isinstance(value, ShardedArray) else Device(0)
+    sharding = as_sharding(target)
+    if not isinstance(value, ShardedArray):
+        layout = sharding.layout(np.shape(value), uneven)
+        return ShardedArray(sharding, layout, terms=_split(_private_copy(value), layout))
+    layout = sharding.layout(value.shape, uneven)
+    stays_pending = layout.reduction == value.layout.reduction == "sum"
+    if stays_pending and sharding.mesh == value.sharding.mesh:
+        return ShardedArray(sharding, layout, terms=_kept_terms(value, sharding))
+    return ShardedArray(sharding, layout, terms=_split(value_of(value), layout))
+
+
+def device_put(
+    x: Any,
+    device: Any = None,
+    *,
+    src: Any = None,
+    donate: bool = False,
+    may_alias: bool | None = None,
+    uneven: Uneven = "reject",
+) -> Any:
+    """Places an array, or a pytree of arrays, as a sharding (or a prefix tree of them) says.
+
+    The data is copied, so changing the source later changes no shard. ``donate`` deletes a
+    source that is a `ShardedArray`. ``src`` and ``may_alias`` are JAX's hints, and change nothing.
+    """
+    sources = []
+
+    def place(leaf: Any, target: Any) -> ShardedArray:
+        sources.append(leaf)
+        return _place(leaf, target, uneven)
+
+    placed = map_with_prefix(place, x, device, "device")
+    for source in sources:
+        if donate and isinstance(source, ShardedArray):
+            source.delete()
+    return placed
+
+
+def reshard(xs: Any, out_shardings: Any, *, uneven: Uneven = "reject") -> Any:
+    """The same values under other shardings, on any mesh. Pending sums are kept or carried out."""
+    return device_put(xs, out_shardings, uneven=uneven)
+
+
+def _in_mesh_order(arrays: Sequence[Any] | Mapping[Any, Any], layout: Layout) -> Sequence[Any]:
+    ids = layout.device_ids.tolist()
+    if isinstance(arrays, Mapping):
+        pairs = [(as_device(device).id, array) for device, array in arrays.items()]
+    elif all(isinstance(a, ShardedArray) and a.layout.num_devices == 1 for a in arrays):
+        pairs = [(int(array.layout.device_ids[0]), array) for array in arrays]
+    elif len(arrays) == len(ids):
+        return arrays
+    else:
+        raise ShardingError(
+            "ARRAY-2", f"got {len(arrays)} buffers for {len(ids)} devices; give one for each"
+        )
+    if sorted(device for device, _ in pairs) != sorted(ids):
+        raise ShardingError(
+            "ARRAY-2",
+            f"got buffers for devices [{listing(device for device, _ in pairs)}], but the mesh has "
+            f"[{listing(ids)}]; give one for each",
+        )
+    by_id = dict(pairs)
+    return [by_id[device] for device in ids]
+
+
+def _from_buffers(
+    sharding: NamedSharding, layout: Layout, given: Sequence[Any], dtype: DTypeLike | None
+) -> ShardedArray:
+    buffers = [np.asarray(buffer) for buffer in given]
+    wanted = buffers[0].dtype if dtype is None else np.dtype(dtype)
+    shapes = (layout.stops - layout.starts).tolist()
+    for device, buffer, shape in zip(layout.device_ids.tolist(), buffers, shapes, strict=True):
+        if list(buffer.shape) != shape or buffer.dtype != wanted:
+            raise ShardingError(
+                "ARRAY-2",
+                f"device {device} got a {buffer.dtype}{list(buffer.shape)} buffer, but its block "
+                f"of shape {layout.shape} under {sharding.spec} is {wanted}{shape}",
+            )
+    check_replicas(layout, buffers, "ARRAY-3", "give replicas equal buffers")
+    firsts = layout.first_replicas.tolist()
+    copies = {row: _private_copy(buffers[row]) for row in set(firsts)}
+    return ShardedArray(sharding, layout, buffers=[copies[row] for row in firsts])
+
+
+def make_array_from_single_device_arrays(
+    shape: Sequence[int],
+    sharding: NamedSharding,
+    arrays: Sequence[Any] | Mapping[Any, Any],
+    *,
+    dtype: DTypeLike | None = None,
+    uneven: Uneven = "reject",
+) -> ShardedArray:
+    """Builds an array from a buffer for every device of the mesh; replicas must be equal.
+
+    ``arrays`` is in mesh order, or maps devices to buffers, or holds arrays that `device_put`
+    placed on one device each.
+    """
+    sharding = as_sharding(sharding)
+    layout = sharding.layout(shape, uneven)
+    return _from_buffers(sharding, layout, _in_mesh_order(arrays, layout), dtype)
+
+
+def make_array_from_callback(
+    shape: Sequence[int],
+    sharding: NamedSharding,
+    data_callback: Callable[[Index], ArrayLike],
+    dtype: DTypeLike | None = None,
+    *,
+    uneven: Uneven = "reject",
+) -> ShardedArray:
+    """Builds an array by asking for each device's block, in mesh order; replicas must be equal."""
+    sharding = as_sharding(sharding)
+    layout = sharding.layout(shape, uneven)
+    # Copied at once, because a callback may fill the same scratch array every time.
+    blocks = [np.array(data_callback(index), dtype=dtype) for index in layout.indices]
+    return _from_buffers(sharding, layout, blocks, dtype)

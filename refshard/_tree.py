@@ -1,0 +1,57 @@
+"""Pytrees: nests of tuples, lists, dicts and namedtuples, in which None is an empty nest."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from refshard._errors import ShardingError
+
+
+def children(tree: Any) -> dict[Any, Any] | None:
+    """A node's children by key or position, or None for a leaf."""
+    if tree is None:
+        return {}
+    if isinstance(tree, dict):
+        return tree
+    return dict(enumerate(tree)) if isinstance(tree, tuple | list) else None
+
+
+def rebuilt(node: Any, values: Iterable[Any]) -> Any:
+    """A node like ``node`` with these children, in the order of `children`."""
+    if node is None:
+        return None
+    if isinstance(node, dict):
+        pairs = zip(node, values, strict=True)
+        if isinstance(node, defaultdict):
+            return defaultdict(node.default_factory, pairs)
+        return type(node)(pairs)
+    return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
+
+
+def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+    nested = children(tree)
+    if nested is None:
+        return function(tree)
+    return rebuilt(tree, [tree_map(function, child) for child in nested.values()])
+
+
+def map_with_prefix(function: Callable[[Any, Any], Any], tree: Any, prefix: Any, what: str) -> Any:
+    """Maps ``function(leaf, setting)``. A leaf of ``prefix``, or None, serves a whole subtree."""
+    settings = None if prefix is None else children(prefix)
+    if settings is None:
+        return tree_map(lambda leaf: function(leaf, prefix), tree)
+    nested = children(tree)
+    if nested is None or nested.keys() != settings.keys():
+        found = "one array" if nested is None else f"entries {list(nested)}"
+        raise ShardingError(
+            "USE-2",
+            f"{what} has entries {list(settings)} where the value has {found}; "
+            "give it the value's structure, or a prefix of it",
+        )
+    mapped = [
+        map_with_prefix(function, child, settings[key], f"{what}[{key!r}]")
+        for key, child in nested.items()
+    ]
+    return rebuilt(tree, mapped)

@@ -5,9 +5,24 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
+
+from refshard._errors import wrong_type
 
 Array = NDArray[Any]
+
+
+def as_dtype(given: DTypeLike) -> np.dtype[Any]:
+    """A dtype with a size. Codes that NumPy reads as bytes and compilers as bits are refused."""
+    if isinstance(given, str) and given in ("f8", "f16", "i8", "u8"):
+        raise wrong_type("dtype", "unambiguous (NumPy's 'f16' has 16 bytes; say 'float16')", given)
+    try:
+        dtype = np.dtype(given)
+    except (TypeError, ValueError, SyntaxError):
+        dtype = None
+    if dtype is None or given is None or not dtype.itemsize:
+        raise wrong_type("dtype", "one such as np.float32 or ml_dtypes.bfloat16", given)
+    return dtype
 
 
 def kind_of(dtype: np.dtype[Any]) -> str:

@@ -110,7 +110,7 @@ def reshard(xs: Any, out_shardings: Any, *, uneven: Uneven = "reject") -> Any:
     return device_put(xs, out_shardings, uneven=uneven)
 
 
-def _in_mesh_order(arrays: Sequence[Any] | Mapping[Any, Any], layout: Layout) -> Sequence[Any]:
+def in_mesh_order(arrays: Sequence[Any] | Mapping[Any, Any], layout: Layout) -> Sequence[Any]:
     ids = layout.device_ids.tolist()
     if isinstance(arrays, Mapping):
         pairs = [(as_device(device).id, array) for device, array in arrays.items()]
@@ -132,9 +132,8 @@ def _in_mesh_order(arrays: Sequence[Any] | Mapping[Any, Any], layout: Layout) ->
     return [by_id[device] for device in ids]
 
 
-def _from_buffers(
-    sharding: NamedSharding, layout: Layout, given: Sequence[Any], dtype: DTypeLike | None
-) -> ShardedArray:
+def checked_buffers(layout: Layout, given: Sequence[Any], dtype: DTypeLike | None) -> list[Array]:
+    """One array a row, each with its block's shape and ``dtype`` (by default, the first one's)."""
     buffers = [np.asarray(buffer) for buffer in given]
     wanted = buffers[0].dtype if dtype is None else np.dtype(dtype)
     shapes = (layout.stops - layout.starts).tolist()
@@ -143,8 +142,15 @@ def _from_buffers(
             raise ShardingError(
                 "ARRAY-2",
                 f"device {device} got a {buffer.dtype}{list(buffer.shape)} buffer, but its block "
-                f"of shape {layout.shape} under {sharding.spec} is {wanted}{shape}",
+                f"of an array of shape {layout.shape} is {wanted}{shape}",
             )
+    return buffers
+
+
+def _from_buffers(
+    sharding: NamedSharding, layout: Layout, given: Sequence[Any], dtype: DTypeLike | None
+) -> ShardedArray:
+    buffers = checked_buffers(layout, given, dtype)
     check_replicas(layout, buffers, "ARRAY-3", "give replicas equal buffers")
     firsts = layout.first_replicas.tolist()
     copies = {row: _private_copy(buffers[row]) for row in set(firsts)}
@@ -166,7 +172,7 @@ def make_array_from_single_device_arrays(
     """
     sharding = as_sharding(sharding)
     layout = sharding.layout(shape, uneven)
-    return _from_buffers(sharding, layout, _in_mesh_order(arrays, layout), dtype)
+    return _from_buffers(sharding, layout, in_mesh_order(arrays, layout), dtype)
 
 
 def make_array_from_callback(

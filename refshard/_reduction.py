@@ -11,6 +11,8 @@ from refshard._errors import ShardingError
 
 Reduction = Literal["sum", "mean", "max", "min", "product"]
 
+NEUTRAL = {"sum": 0, "product": 1}
+
 _UFUNCS: dict[Reduction, np.ufunc] = {
     "sum": np.add,
     "mean": np.add,
@@ -40,7 +42,7 @@ def combine(terms: Array, reduction: Reduction, axis: int | tuple[int, ...] = 0)
 def filler(value: Array, reduction: Reduction) -> Array:
     """What every term but the first holds, so that the terms reduce to ``value``."""
     _check_numeric(value, reduction)
-    neutral = {"sum": 0, "product": 1}.get(reduction)
+    neutral = NEUTRAL.get(reduction)
     if neutral is None:
         return value
     return np.broadcast_to(np.array(neutral).astype(value.dtype), value.shape)

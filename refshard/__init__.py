@@ -24,6 +24,8 @@ from refshard._placement import (
     make_array_from_single_device_arrays,
     reshard,
 )
+from refshard._plan import ReshardPlan, Transfer, plan_reshard
+from refshard._plan_collective import Collective
 from refshard._sdy import SdyArray, SdyDim
 from refshard._sharding import NamedSharding
 from refshard._spec import (
@@ -44,6 +46,7 @@ __all__ = [
     "UNSPECIFIED",
     "AbstractMesh",
     "AxisType",
+    "Collective",
     "Device",
     "DuplicateSpecError",
     "HostLocal",
@@ -53,12 +56,14 @@ __all__ = [
     "NamedSharding",
     "P",
     "PartitionSpec",
+    "ReshardPlan",
     "ResourceEnv",
     "SdyArray",
     "SdyDim",
     "Shard",
     "ShardedArray",
     "ShardingError",
+    "Transfer",
     "array_mapping_to_axis_resources",
     "as_process",
     "device_put",
@@ -70,6 +75,7 @@ __all__ = [
     "make_array_from_callback",
     "make_array_from_single_device_arrays",
     "make_mesh",
+    "plan_reshard",
     "process_index",
     "reshard",
     "set_mesh",

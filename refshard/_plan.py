@@ -1,0 +1,369 @@
+"""Transfer plans: what must move to turn one Layout into another."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from refshard._array import ShardedArray, buffers_of
+from refshard._device import Ints
+from refshard._dtypes import Array, as_dtype
+from refshard._errors import ShardingError, wrong_type
+from refshard._frozen import Frozen, read_only
+from refshard._layout import Index, Layout, Uneven
+from refshard._limits import MAX_EXTENT, Shape, as_shape
+from refshard._placement import checked_buffers, in_mesh_order
+from refshard._plan_collective import Collective, find_grouped, find_permute
+from refshard._reduction import NEUTRAL, combine, filler
+from refshard._tiling import Tiling
+
+
+class HasLayout(Protocol):
+    def layout(self, shape: Sequence[int], uneven: Uneven = ...) -> Layout: ...
+
+
+class Transfer(NamedTuple):
+    """Device ``sender`` gives ``receiver`` a box of a source term, in global coordinates."""
+
+    sender: int
+    receiver: int
+    start: Shape
+    stop: Shape
+    term: int
+    nbytes: int
+
+    @property
+    def index(self) -> Index:
+        return tuple(map(slice, self.start, self.stop))
+
+
+def _volume(start: Sequence[int], stop: Sequence[int]) -> int:
+    return math.prod(high - low for low, high in zip(start, stop, strict=True))
+
+
+def _run_as_boxes(start: Shape, stop: Shape, begin: int, end: int) -> Iterator[tuple[Shape, Shape]]:
+    """Elements ``begin`` up to ``end`` of a box, in row-major order, as a few boxes."""
+    if end - begin == _volume(start, stop):
+        yield start, stop
+        return
+    slab = _volume(start[1:], stop[1:])
+    while begin < end:
+        first, offset = divmod(begin, slab)
+        count = 1 if offset else max((end - begin) // slab, 1)
+        length = min(slab - offset, end - begin)
+        for low, high in _run_as_boxes(start[1:], stop[1:], offset, offset + length):
+            yield (start[0] + first, *low), (start[0] + first + count, *high)
+        begin += count * length
+
+
+def _rows_of(ids: Ints, among: Ints) -> Ints:
+    """Where each id stands in ``among``, or -1."""
+    size = int(max(ids.max(), among.max())) + 1
+    if size <= 8 * (len(ids) + len(among)):
+        table = np.full(size, -1)
+        table[among] = np.arange(len(among))
+        return table[ids]
+    order = np.argsort(among)
+    rows = order[np.searchsorted(among[order], ids) % len(among)]
+    return np.where(among[rows] == ids, rows, -1)
+
+
+def _local(start: Sequence[int], stop: Sequence[int], origin: Sequence[int]) -> tuple[Any, ...]:
+    """A global box as an index into the buffer that begins at ``origin``."""
+    return (*(slice(a - at, b - at) for a, b, at in zip(start, stop, origin, strict=True)), ...)
+
+
+class ReshardPlan(Frozen):
+    """The transfers from ``source`` to ``target``, with no device forwarding another's data.
+
+    Byte counts are int64, or Python integers (dtype object) where a sum of them could wrap.
+    """
+
+    source: Layout
+    target: Layout
+    dtype: np.dtype[Any]
+
+    def __init__(self, source: Layout, target: Layout, dtype: np.dtype[Any]) -> None:
+        self.__dict__.update(source=source, target=target, dtype=dtype)
+
+    # Who needs what
+
+    @cached_property
+    def _source_rows(self) -> Ints | slice:
+        """For each target row, the same device's row in the source, or -1."""
+        before, after = self.source.device_ids, self.target.device_ids
+        return slice(None) if np.array_equal(before, after) else _rows_of(after, before)
+
+    @cached_property
+    def _pools(self) -> tuple[Ints, Ints]:
+        """A pool for each source term and for each target term, which reduces its pool's terms."""
+        source, target = self.source, self.target
+        apart = np.arange(target.num_terms)
+        if target.reduction is not None and target.reduction == source.reduction:
+            # A term joins the first target term that one of its devices is to hold.
+            rows = np.arange(source.num_devices)[self._source_rows][self._in_source]
+            pools = np.full(source.num_terms, target.num_terms)
+            np.minimum.at(pools, source.term_ids[rows], target.term_ids[self._in_source])
+            pools[pools == target.num_terms] = 0
+            sizes = np.bincount(pools, minlength=target.num_terms)
+            if target.reduction in NEUTRAL or sizes.min() == sizes.max():
+                return pools, apart
+        whole = np.zeros(source.num_terms, np.int64)
+        return whole, apart if target.reduction in NEUTRAL else np.zeros_like(apart)
+
+    @cached_property
+    def _in_source(self) -> Any:
+        rows = self._source_rows
+        return rows if isinstance(rows, slice) else rows >= 0
+
+    @cached_property
+    def _terms_needed(self) -> Ints:
+        """For each target term, how many source terms go into it."""
+        sources, targets = self._pools
+        return np.bincount(sources, minlength=len(targets))[targets]
+
+    @cached_property
+    def _tilings(self) -> tuple[Tiling, Tiling]:
+        return Tiling(self.source), Tiling(self.target)
+
+    # Totals
+
+    def _volumes(self, lengths: Ints) -> Array:
+        """The products of ``lengths[dim, row]``, in a type that holds any total of this plan."""
+        source, target = self.source, self.target
+        copies = -(-target.num_devices // math.prod(target.tiles)) * source.num_terms
+        fits = math.prod(source.shape) * copies * self.dtype.itemsize <= MAX_EXTENT
+        return np.multiply.reduce(lengths, dtype=np.int64 if fits else object, initial=1)
+
+    @cached_property
+    def _kept(self) -> Array:
+        """For each target row, how many of the elements it needs are on its device already."""
+        source, target, rows = self.source, self.target, self._source_rows
+        lengths = np.empty(target.starts.T.shape, np.int64)
+        for dim, length in enumerate(lengths):
+            np.minimum(source.stops[:, dim][rows], target.stops[:, dim], out=length)
+            length -= np.maximum(source.starts[:, dim][rows], target.starts[:, dim])
+        kept = self._volumes(np.maximum(lengths, 0, out=lengths))
+        if not isinstance(rows, slice):
+            kept *= self._in_source
+        if target.reduction is not None:
+            sources, targets = self._pools
+            kept *= sources[source.term_ids[rows]] == targets[target.term_ids]
+        return kept
+
+    @cached_property
+    def bytes_received(self) -> Array:
+        """What each device takes from others, in the target's mesh order."""
+        target = self.target
+        needed = self._volumes(target.stops.T - target.starts.T)
+        if self.source.reduction or target.reduction:
+            needed *= self._terms_needed[target.term_ids]
+        needed -= self._kept
+        needed *= self.dtype.itemsize
+        return read_only(needed)
+
+    @cached_property
+    def _elements_sent(self) -> Array:
+        source, target = self.source, self.target
+        sent = np.zeros(source.num_devices, self._kept.dtype)
+        if 0 in source.shape:
+            return sent
+        # What is wanted of a block is its every element, once for each target replica, less
+        # what its holders keep. No pair of devices need be looked at.
+        holders = Tiling(source).holders
+        holders = holders.reshape(-1, holders.shape[-1])
+        if isinstance(self._source_rows, slice):
+            kept = self._kept
+        else:
+            kept = sent.copy()
+            kept[self._source_rows[self._in_source]] = self._kept[self._in_source]
+        copies = target.num_devices // (math.prod(target.tiles) * len(set(self._pools[1].tolist())))
+        wanted = self._volumes(source.stops.T - source.starts.T)[holders[:, 0]] * copies
+        wanted -= kept[holders].sum(axis=1)
+        replicas = holders.shape[1]
+        share = wanted // replicas
+        sent[holders] = share[:, None] + (
+            np.arange(replicas) < (wanted - share * replicas)[:, None]
+        )
+        return sent
+
+    @cached_property
+    def bytes_sent(self) -> Array:
+        """What each device gives others, in the source's mesh order. Replicas share the work."""
+        return read_only(self._elements_sent * self.dtype.itemsize)
+
+    @property
+    def total_bytes(self) -> int:
+        return int(self.bytes_received.sum())
+
+    @property
+    def is_minimal(self) -> bool:
+        """Whether no way of doing the move lets any device receive less.
+
+        That is promised only if nothing is pending. Else terms could be combined on the way,
+        as a ring all-reduce does, or be split in another way.
+        """
+        return not (self.source.reduction or self.target.reduction) or not self.total_bytes
+
+    # Transfers
+
+    def _demands(self, row: int, holders: Ints) -> Iterator[tuple[int, Shape, Shape]]:
+        """Each device that lacks part of a source row's block, with that part."""
+        source, tiling = self.source, self._tilings[1]
+        sources, targets = self._pools
+        terms = np.flatnonzero(targets == sources[source.term_ids[row]])
+        have = set(source.device_ids[holders].tolist())
+        block = tuple(source.starts[row].tolist()), tuple(source.stops[row].tolist())
+        for tile, start, stop in tiling.overlaps(*block):
+            for device in self.target.device_ids[tiling.holders[terms, tile]].ravel().tolist():
+                if device not in have:
+                    yield device, start, stop
+
+    def transfers(self) -> Iterator[Transfer]:
+        """Every transfer, one source block after another. They are made as they are asked for."""
+        if 0 in self.source.shape:
+            return
+        tiling, itemsize = self._tilings[0], self.dtype.itemsize
+        for holders in tiling.holders.reshape(-1, tiling.replicas):
+            if not self._elements_sent[holders[0]]:
+                continue
+            term = int(self.source.term_ids[holders[0]])
+            ids, shares = self.source.device_ids[holders], self._elements_sent[holders]
+            senders, left = zip(ids.tolist(), shares.tolist(), strict=True), 0
+            # The demands lie end to end, and each replica in turn serves its share of the line.
+            for receiver, start, stop in self._demands(holders[0], holders):
+                done, size = 0, _volume(start, stop)
+                while done < size:
+                    if not left:
+                        sender, left = next(senders)
+                    count = min(left, size - done)
+                    for box in _run_as_boxes(start, stop, done, done + count):
+                        yield Transfer(sender, receiver, *box, term, _volume(*box) * itemsize)
+                    done, left = done + count, left - count
+
+    @cached_property
+    def collective(self) -> Collective | None:
+        """The one collective that is the whole move; None if there is none, or nothing moves."""
+        if not self.total_bytes:
+            return None
+        source, target, (before, after) = self.source, self.target, self._tilings
+        sources, targets = self._pools
+        needed = set(self._terms_needed.tolist())
+        if before.has_empty_blocks or after.has_empty_blocks or len(needed) > 1:
+            return None
+        if needed == {1} and before.grid == after.grid:
+            if len(sources) != len(targets) or not all(
+                map(np.array_equal, before.edges, after.edges)
+            ):
+                return None
+            return find_permute(
+                source.device_ids[before.holders].reshape(-1, before.replicas),
+                target.device_ids[after.holders[sources]].reshape(-1, after.replicas),
+            )
+        rows = np.arange(source.num_devices)[self._source_rows]
+        if source.num_devices != target.num_devices or len(rows[self._in_source]) != len(rows):
+            return None
+        terms, pools = source.term_ids[rows], targets[target.term_ids]
+        if (sources[terms] != pools).any():
+            return None
+        return find_grouped(before, after, target.device_ids, rows, terms, pools)
+
+    def execute(
+        self, shards: ShardedArray | Mapping[Any, ArrayLike] | Sequence[ArrayLike]
+    ) -> dict[int, Array]:
+        """Carries out the transfers, and returns each target device's buffer by its id.
+
+        ``shards`` is an array laid out as the source, or its buffers by device or in mesh order.
+        """
+        source, target = self.source, self.target
+        if isinstance(shards, ShardedArray):
+            if shards.layout != source:
+                raise ShardingError(
+                    "PLAN-6", f"the plan starts from {source}, not from the layout of {shards}"
+                )
+            shards = dict(zip(shards.layout.device_ids.tolist(), buffers_of(shards), strict=True))
+        buffers = checked_buffers(source, in_mesh_order(shards, source), self.dtype)
+        held = {
+            device: (buffers[row], *block) for row, (device, *block) in enumerate(_blocks(source))
+        }
+
+        # Each device has an inbox with a slot for every term that it needs.
+        sources, targets = self._pools
+        slots = [np.flatnonzero(sources == pool).tolist() for pool in targets]
+        inboxes, origins = {}, {}
+        for device, start, stop, term in _blocks(target):
+            shape = [high - low for low, high in zip(start, stop, strict=True)]
+            inboxes[device] = np.empty((len(slots[term]), *shape), self.dtype), slots[term]
+            origins[device] = start
+
+        def deliver(sender: int, receiver: int, start: Sequence[int], stop: Sequence[int]) -> None:
+            (buffer, origin, _, term), (inbox, terms) = held[sender], inboxes[receiver]
+            place = terms.index(term), *_local(start, stop, origins[receiver])
+            inbox[place] = buffer[_local(start, stop, origin)]
+
+        for (device, start, stop, _), kept in zip(_blocks(target), self._kept, strict=True):
+            if kept:
+                _, low, high, _ = held[device]
+                deliver(device, device, list(map(max, start, low)), list(map(min, stop, high)))
+        for transfer in self.transfers():
+            deliver(*transfer[:4])
+        return {device: self._combined(inbox) for device, (inbox, _) in inboxes.items()}
+
+    def _combined(self, terms: Array) -> Array:
+        if not len(terms) and self.target.reduction:
+            return filler(np.empty(terms.shape[1:], self.dtype), self.target.reduction).copy()
+        if len(terms) > 1 and self.source.reduction:
+            return combine(terms, self.source.reduction)
+        return terms[0, ...]
+
+    def __repr__(self) -> str:
+        return (
+            f"ReshardPlan({self.dtype}{list(self.source.shape)}, {self.source.num_devices} to "
+            f"{self.target.num_devices} devices, {self.total_bytes:,} bytes in all, "
+            f"at most {int(self.bytes_received.max()):,} to one device)"
+        )
+
+
+def _blocks(layout: Layout) -> Iterator[Any]:
+    """Each row's device, start, stop and term, as Python values."""
+    columns = layout.device_ids, layout.starts, layout.stops, layout.term_ids
+    return zip(*(column.tolist() for column in columns), strict=True)
+
+
+def _as_layout(given: Layout | HasLayout, shape: Shape, uneven: Uneven | None, what: str) -> Layout:
+    if not isinstance(given, Layout):
+        if not callable(getattr(given, "layout", None)):
+            raise wrong_type(what, "a sharding or a Layout (an array has .sharding)", given)
+        return given.layout(shape) if uneven is None else given.layout(shape, uneven=uneven)
+    if given.shape != shape:
+        raise ShardingError(
+            "PLAN-1",
+            f"{what} is a layout of shape {given.shape}, not {shape}; a move keeps the shape",
+        )
+    return given
+
+
+def plan_reshard(
+    shape: Sequence[int],
+    source: Layout | HasLayout,
+    target: Layout | HasLayout,
+    dtype: DTypeLike,
+    *,
+    uneven: Uneven | None = None,
+) -> ReshardPlan:
+    """Plans the move of an array between two shardings or Layouts, on any meshes.
+
+    Devices with the same id are the same device. ``uneven`` overrides the shardings' own
+    policy; to give each side its own, pass Layouts.
+    """
+    extents = as_shape(shape)
+    return ReshardPlan(
+        _as_layout(source, extents, uneven, "the source"),
+        _as_layout(target, extents, uneven, "the target"),
+        as_dtype(dtype),
+    )

@@ -1,0 +1,93 @@
+"""A Layout turned round: for each tile of the array, the rows that hold it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from refshard._device import Ints
+from refshard._errors import ShardingError
+from refshard._layout import Layout
+from refshard._limits import Shape
+
+
+def rows_by_key(keys: Ints, count: int) -> Ints | None:
+    """``result[k]`` lists, ascending, where ``keys`` is k. None unless all k are equally common."""
+    if len(keys) % count:
+        return None
+    # With the position in its low bits every key is distinct, so the fast unstable sort serves.
+    bits = len(keys).bit_length()
+    packed = keys << bits
+    packed |= np.arange(len(keys))
+    packed.sort()
+    table = packed.reshape(count, -1)
+    expected = np.arange(count)
+    if (table[:, 0] >> bits != expected).any() or (table[:, -1] >> bits != expected).any():
+        return None
+    table &= (1 << bits) - 1
+    return table
+
+
+def flat_index(indices: Sequence[Ints], sizes: Sequence[int], first: Ints) -> Ints:
+    """Row-major numbers of coordinates, with ``first`` as the most significant."""
+    number = first.copy()
+    for index, size in zip(indices, sizes, strict=True):
+        if size > 1:
+            number *= size
+            number += index
+    return number
+
+
+def _cuts(starts: Ints, stops: Ints, extent: int, ways: int) -> tuple[Ints, Ints]:
+    """The edges of one dimension's non-empty tiles, and each row's tile."""
+    step = extent // ways
+    if extent % ways == 0 and (stops - starts == step).all():
+        return np.arange(ways + 1) * step, starts // step
+    edges, tile = np.unique(starts, return_inverse=True)
+    return np.append(edges, extent), tile
+
+
+class Tiling:
+    """The non-empty tiles of a non-empty array.
+
+    Along dimension ``d``, tile ``t`` runs from ``edges[d][t]`` to ``edges[d][t + 1]``. Tiles are
+    numbered in row-major order, and ``holders[term, tile]`` are the rows that hold one.
+    ``coordinates[d]`` gives the tile of each row whose block is not empty.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        starts, stops, terms = layout.starts.T, layout.stops.T, layout.term_ids
+        filled = (starts < stops).all(axis=0)
+        self.has_empty_blocks = not filled.all()
+        if self.has_empty_blocks:
+            starts, stops, terms = starts[:, filled], stops[:, filled], terms[filled]
+        cuts = list(map(_cuts, starts, stops, layout.shape, layout.tiles))
+        self.edges = [edges for edges, _ in cuts]
+        self.coordinates = [tile for _, tile in cuts]
+        self.grid = tuple(len(edges) - 1 for edges in self.edges)
+        count = layout.num_terms * math.prod(self.grid)
+        holders = rows_by_key(flat_index(self.coordinates, self.grid, terms), count)
+        if holders is None:
+            raise ShardingError(
+                "PLAN-1",
+                f"the blocks of {layout} are not a grid of tiles with equally many replicas each; "
+                "take the layout from a sharding",
+            )
+        if self.has_empty_blocks:
+            holders = np.flatnonzero(filled)[holders]
+        self.replicas: int = holders.shape[1]
+        self.holders: Ints = holders.reshape(layout.num_terms, -1, self.replicas)
+
+    def overlaps(self, start: Shape, stop: Shape) -> Iterator[tuple[int, Shape, Shape]]:
+        """Each tile that meets a box, with the start and stop of what they share."""
+        spans, stride = [], math.prod(self.grid)
+        for edges, low, high in zip(self.edges, start, stop, strict=True):
+            stride //= len(edges) - 1
+            first, last = edges.searchsorted(low, "right") - 1, edges.searchsorted(high)
+            pairs = itertools.pairwise(edges[first : last + 1].clip(low, high).tolist())
+            spans.append([(t * stride, *pair) for t, pair in enumerate(pairs, int(first))])
+        for span in itertools.product(*spans):
+            yield sum(s[0] for s in span), tuple(s[1] for s in span), tuple(s[2] for s in span)

@@ -1,0 +1,230 @@
+"""Meshes: as people type them, as the frameworks print them, and which one a sharding is on."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from refshard._device import Ints
+from refshard._errors import ShardingError, listing, wrong_type
+from refshard._limits import MAX_AXES, Shape, check_device_count
+from refshard._mesh import AbstractMesh, AxisType, Mesh
+from refshard._notation.axes import AnyMesh, Iota, Order, Ref, factors, listed, mesh_text, resolved
+from refshard._notation.parsed import NEEDS_MESH, Dim, ParsedSharding, Roles, ids_of
+from refshard._notation.scanner import Scanner
+
+_TYPED_NAME = re.compile(r"[^\W\d][\w.-]*+")
+_TYPED_SEPARATOR = re.compile(r"[,;*]|x(?=\s*[0-9])")
+_BINDS = re.compile("[=:]")
+
+
+class TextMesh(NamedTuple):
+    """A mesh and what came with it: another order of positions, or a doubt about its devices."""
+
+    mesh: AnyMesh
+    order: Order | None = None
+    named: bool = True
+    doubt: str = ""
+
+
+def numbered_names(count: int) -> list[str]:
+    return [f"axis_{number}" for number in range(count)]
+
+
+def text_mesh(
+    sizes: Sequence[int],
+    names: Sequence[str] | None = None,
+    ids: Ints | None = None,
+    types: Sequence[AxisType] | None = None,
+    doubt: str = "",
+) -> TextMesh:
+    """Abstract unless ids are given, so that reading it allocates nothing."""
+    axes = numbered_names(len(sizes)) if names is None else names
+    mesh: AnyMesh = AbstractMesh(sizes, axes, types)
+    if ids is not None:
+        if ids.size != math.prod(sizes):
+            raise ShardingError(
+                "MESH-1",
+                f"mesh {mesh_text(mesh)} has {math.prod(sizes)} devices, but {ids.size} are listed",
+            )
+        mesh = Mesh(ids.reshape(sizes), axes, types)
+    return TextMesh(mesh, None, names is not None, doubt)
+
+
+def one_device(device: int) -> TextMesh:
+    return text_mesh((), (), np.array(device))
+
+
+def check_permutation(positions: Ints, count: int, rule: str) -> None:
+    if len(positions) != count or not np.array_equal(np.sort(positions), np.arange(count)):
+        raise ShardingError(
+            rule,
+            f"the device ids must list 0 to {count - 1} once each, but are "
+            f"{listing(positions[:4096].tolist())}",
+        )
+
+
+def counts_up(ids: Ints) -> bool:
+    return np.array_equal(ids.ravel(), np.arange(ids.size))
+
+
+def read_nested(scanner: Scanner, leaf: Callable[[], Ints]) -> tuple[Shape, Ints]:
+    """The shape and numbers of nested lists. A run of numbers from ``leaf`` is a row."""
+    if scanner.peek() != "[":
+        row = leaf()
+        return (len(row),), row
+    nested = False
+    shapes, rows = [], []
+    for _ in scanner.items("[", commas=False):
+        nested = scanner.peek() == "["
+        shape, row = read_nested(scanner, leaf)
+        shapes.append(shape if nested else ())
+        rows.append(row)
+    if len(set(shapes)) != 1:
+        raise scanner.error("the devices must form a rectangular array, and not an empty one")
+    numbers = np.concatenate(rows)
+    return (len(rows), *shapes[0]) if nested else (len(numbers),), numbers
+
+
+def read_typed_mesh(scanner: Scanner) -> TextMesh:
+    """``x=2,y=4``, ``x:2 y:4``, ``{'x': 2, 'y': 4}`` or, with no names, ``2x4``."""
+    closer = next((pair[1] for pair in ("{}", "()", "[]") if scanner.take(pair[0])), "")
+    named = not scanner.peek().isdigit()
+    names: list[str] = []
+    sizes: list[int] = []
+    while not sizes or (scanner.peek() != closer and len(sizes) <= MAX_AXES):
+        if named:
+            names.append(scanner.string() or scanner.need(_TYPED_NAME, "an axis name")[0])
+            scanner.need(_BINDS, "'=' or ':'")
+        sizes.append(scanner.integer(1))
+        if not named or scanner.peek() != "x":
+            scanner.match(_TYPED_SEPARATOR)
+    scanner.expect(closer)
+    return text_mesh(sizes, names if named else None)
+
+
+def mesh_from_object(mesh: Any) -> TextMesh:
+    """A mesh of ours, a mapping of names to sizes, or a mesh of JAX."""
+    if isinstance(mesh, Mesh | AbstractMesh):
+        return TextMesh(mesh)
+    if isinstance(mesh, Mapping):
+        return text_mesh(list(mesh.values()), list(mesh))
+    if not hasattr(mesh, "axis_sizes"):
+        raise wrong_type(
+            "mesh", "a Mesh, a mapping of names to sizes, or text like 'x=2,y=4'", mesh
+        )
+    concrete = type(mesh).__name__ != "AbstractMesh"
+    return text_mesh(mesh.axis_sizes, mesh.axis_names, mesh.device_ids if concrete else None)
+
+
+def device_count(sizes: Sequence[int]) -> int:
+    count = math.prod(sizes)
+    check_device_count(count)
+    return count
+
+
+def flattened(mesh: TextMesh) -> AnyMesh:
+    """The mesh with its order carried out."""
+    if mesh.order is None:
+        return mesh.mesh
+    ids = ids_of(mesh.mesh)[listed(mesh.order)]
+    return Mesh(ids.reshape(mesh.mesh.axis_sizes), mesh.mesh.axis_names, mesh.mesh.axis_types)
+
+
+@dataclass
+class Setting:
+    """What a draft may draw on: the caller's mesh and shape, and the meshes elsewhere in the text.
+
+    If ``strict``, a mesh of the caller that contradicts the sharding is refused, and otherwise set
+    aside. ``manual`` names the axes that an enclosing region has made manual.
+    """
+
+    given: TextMesh | None = None
+    shape: Shape | None = None
+    strict: bool = True
+    meshes: dict[str, TextMesh] = field(default_factory=dict)
+    manual: tuple[Ref, ...] = ()
+    partitions: int | None = None
+
+    def ambient(self) -> TextMesh | None:
+        """The mesh of a sharding that names none."""
+        if len(self.meshes) == 1 and not self.given:
+            return next(iter(self.meshes.values()))
+        return self.given
+
+    def conflict(self, described: str) -> str:
+        """Refuses the caller's mesh, or gives the assumption that sets it aside."""
+        given = mesh_text(self.given.mesh) if self.given else ""
+        if self.strict:
+            raise ShardingError(
+                "PARSE-3",
+                f"the text is for {described}, but the mesh given is {given}; leave the mesh out, "
+                "or make them agree",
+            )
+        return f"The mesh given, {given}, is not used: the text is for {described}."
+
+    def mesh_for(self, own: TextMesh | None, needs: str) -> TextMesh:
+        """The sharding's own mesh, completed by the caller's, or else the ambient one."""
+        if own is None:
+            if ambient := self.ambient():
+                return ambient
+            several = f", and the text shows {len(self.meshes)} meshes" * (len(self.meshes) > 1)
+            raise ShardingError("PARSE-3", f"{needs}{several}; {NEEDS_MESH}")
+        if self.given is None or not own.mesh.axis_sizes:
+            return own
+        given = flattened(self.given)
+        other_names = list(map(str, given.axis_names)) != list(own.mesh.axis_names)
+        if given.axis_sizes != own.mesh.axis_sizes or (
+            other_names and own.named and self.given.named
+        ):
+            return own._replace(doubt=self.conflict(f"mesh {mesh_text(own.mesh)}"))
+        names = own.mesh.axis_names if own.named else given.axis_names
+        named = own.named or self.given.named
+        settled = isinstance(own.mesh, Mesh) and not own.doubt
+        if isinstance(given, Mesh) and not settled:
+            return TextMesh(Mesh(given.devices, names, own.mesh.axis_types), own.order, named)
+        ids = ids_of(given)
+        if settled and not counts_up(ids) and not np.array_equal(ids, ids_of(own.mesh)):
+            return own._replace(doubt=self.conflict("other devices, or another order of them"))
+        return own._replace(mesh=own.mesh.update(axis_names=names), named=named)
+
+
+# A sharding that has been read, and waits for its mesh.
+Draft = Callable[[Setting], ParsedSharding]
+
+
+class NamedDim(NamedTuple):
+    refs: Sequence[Ref] = ()
+    is_open: bool = False
+    priority: int | None = None
+
+
+def named_roles(
+    mesh: AnyMesh, dims: Sequence[NamedDim], exact: bool, sets: Mapping[str, Sequence[Ref]]
+) -> Roles:
+    """Roles from names. ``sets`` is keyed by the fields of `Roles`, and is put in mesh order."""
+    ordered: dict[str, Any] = {
+        role: tuple(sorted(resolved(mesh, refs))) for role, refs in sets.items()
+    }
+    return Roles(
+        tuple(Dim(resolved(mesh, dim.refs), dim.is_open, dim.priority) for dim in dims),
+        len(dims) if exact else None,
+        **ordered,
+    )
+
+
+def on_mesh(notation: str, on: TextMesh, roles: Roles, **fields: Any) -> ParsedSharding:
+    """The sharding, once no part of the mesh is found to have two roles."""
+    if on.mesh.empty:
+        return ParsedSharding(notation, None, roles, **fields)
+    factors(on.mesh, roles.used)
+    order = None if isinstance(on.order, Iota) and len(on.order.digits) < 2 else on.order
+    doubts = (on.doubt,) if on.doubt else ()
+    return ParsedSharding(
+        notation, on.mesh, roles, _order=order, _named=on.named, assumptions=doubts, **fields
+    )

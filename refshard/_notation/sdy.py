@@ -1,0 +1,192 @@
+"""Shardy's notation. XLA's mesh form shares its syntax of axes and dimensions."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple, cast
+
+from refshard._errors import ShardingError
+from refshard._notation.axes import Part, Parts, Ref, merged, ref_of
+from refshard._notation.meshes import (
+    Draft,
+    NamedDim,
+    Setting,
+    TextMesh,
+    check_permutation,
+    named_roles,
+    on_mesh,
+    one_device,
+    text_mesh,
+)
+from refshard._notation.parsed import Dim, ParsedSharding, required_mesh
+from refshard._notation.scanner import Scanner, shortened
+from refshard._reduction import Reduction
+
+_SYMBOL = re.compile(r"[\w$.-]++")
+_PREFIX = re.compile(r"#?(?:sdy\.)?sharding(?:_per_value)?")
+_MESH_PREFIX = re.compile(r"#?(?:sdy\.)?mesh")
+_PRIORITY = re.compile(r"p(?=[0-9])")
+
+
+def read_ref(scanner: Scanner) -> Ref:
+    name = scanner.name()
+    if not scanner.take(":"):
+        return Ref(name)
+    scanner.expect("(")
+    before = scanner.integer(1)
+    scanner.expect(")")
+    return Ref(name, (before, scanner.integer(2)))
+
+
+def read_refs(scanner: Scanner) -> list[Ref]:
+    return scanner.few("{", lambda: read_ref(scanner))
+
+
+def _read_dim(scanner: Scanner) -> NamedDim:
+    entries = scanner.few("{", lambda: None if scanner.take("?") else read_ref(scanner))
+    if None in entries[:-1]:
+        raise scanner.error("'?' must come last in its dimension")
+    priority = scanner.integer() if scanner.match(_PRIORITY) else None
+    return NamedDim([ref for ref in entries if ref], None in entries, priority)
+
+
+def read_dims(scanner: Scanner) -> list[NamedDim]:
+    return scanner.few("[", lambda: _read_dim(scanner))
+
+
+def read_axis_sizes(scanner: Scanner) -> TextMesh:
+    """``["x"=2, "y"=4]``."""
+
+    def axis() -> tuple[str, int]:
+        name = scanner.name()
+        scanner.expect("=")
+        return name, scanner.integer(1)
+
+    axes = scanner.few("[", axis)
+    return text_mesh([size for _, size in axes], [name for name, _ in axes])
+
+
+class AxisSets:
+    """The ``role={axes}`` that follow the dimensions."""
+
+    def __init__(self) -> None:
+        self.sets: dict[str, list[Ref]] = {}
+        self.reduction: Reduction = "sum"
+
+    def read(self, scanner: Scanner, *roles: str) -> None:
+        role = scanner.one_of(*(role for role in roles if role not in self.sets))
+        scanner.expect("=")
+        if role == "unreduced" and scanner.peek() != "{":
+            self.reduction = cast(Reduction, scanner.one_of("sum", "max", "min"))
+        self.sets[role] = read_refs(scanner)
+
+
+def read_mesh(scanner: Scanner) -> TextMesh:
+    """``<["x"=2, "y"=2], device_ids=[3, 2, 1, 0]>``, with or without ``#sdy.mesh``."""
+    scanner.match(_MESH_PREFIX)
+    scanner.expect("<")
+    mesh = read_axis_sizes(scanner)
+    if scanner.take(","):
+        scanner.expect("device_ids", "=", "[")
+        ids = scanner.device_list()
+        scanner.expect("]")
+        if mesh.mesh.empty and len(ids) == 1:
+            mesh = one_device(int(ids[0]))
+        else:
+            check_permutation(ids, max(mesh.mesh.size, 1), "PARSE-6")
+            mesh = mesh._replace(order=ids)
+    scanner.expect(">")
+    return mesh
+
+
+def _read_symbol(scanner: Scanner) -> str:
+    scanner.expect("@")
+    return "@" + (scanner.string() or scanner.need(_SYMBOL, "the name of a mesh")[0])
+
+
+def read_mesh_definition(scanner: Scanner) -> tuple[str, TextMesh]:
+    """``sdy.mesh @name = <...>``."""
+    scanner.expect("sdy.mesh")
+    symbol = _read_symbol(scanner)
+    scanner.expect("=")
+    return symbol, read_mesh(scanner)
+
+
+def _read_sharding(scanner: Scanner) -> Draft:
+    scanner.expect("<")
+    reference = _read_symbol(scanner) if scanner.peek() == "@" else read_mesh(scanner)
+    scanner.expect(",")
+    dims, tail = read_dims(scanner), AxisSets()
+    while scanner.take(","):
+        tail.read(scanner, "replicated", "unreduced")
+    scanner.expect(">")
+
+    def draft(setting: Setting) -> ParsedSharding:
+        own = setting.meshes.get(reference) if isinstance(reference, str) else reference
+        if own is None and setting.given is None:
+            # Another mesh of the text is no stand-in for the one that is named.
+            setting = Setting()
+        needs = f"the sharding is on {shortened(str(reference))}, which the text does not define"
+        on = setting.mesh_for(own, needs if own is None else "")
+        if setting.manual:
+            taken = [ref for refs in tail.sets.values() for ref in refs]
+            manual = {"manual": [ref for ref in setting.manual if ref not in taken]}
+        else:
+            manual = {}
+        exact = bool(on.mesh.axis_sizes or dims)
+        roles = named_roles(on.mesh, dims, exact, tail.sets | manual)
+        return on_mesh("sdy", on, roles._replace(reduction=tail.reduction), uneven="pad")
+
+    return draft
+
+
+def read(scanner: Scanner) -> list[Draft]:
+    """One sharding, or a per-value list."""
+    prefix = scanner.match(_PREFIX)
+    wrapped = bool(prefix and prefix[0].endswith("per_value"))
+    if wrapped:
+        scanner.expect("<")
+    elif scanner.peek() != "[":
+        return [_read_sharding(scanner)]
+    drafts = [_read_sharding(scanner) for _ in scanner.items("[")]
+    scanner.expect(">" if wrapped else "")
+    return drafts
+
+
+class AxisWriter(NamedTuple):
+    """Writes a sharding's axes with one notation's quotes."""
+
+    sharding: ParsedSharding
+    quote: Callable[[str], str]
+
+    def ref(self, part: Part) -> str:
+        name, sub = ref_of(required_mesh(self.sharding), part)
+        return self.quote(name) + (":({}){}".format(*sub) if sub else "")
+
+    def refs(self, parts: Parts, is_open: bool = False) -> str:
+        return f"{{{', '.join([*map(self.ref, merged(parts)), *['?'] * is_open])}}}"
+
+    def dim(self, dim: Dim, priorities: bool) -> str:
+        priority = f"p{dim.priority}" if priorities and dim.priority is not None else ""
+        return self.refs(dim.parts, dim.is_open) + priority
+
+    def body(self, priorities: bool) -> str:
+        """The dimensions, and then each set that is not empty."""
+        roles = self.sharding._roles
+        if roles.unreduced and roles.reduction not in ("sum", "max", "min"):
+            raise ShardingError(
+                "CONVERT-1", f"it has no pending {roles.reduction}, only a sum, max or min"
+            )
+        kind = "" if roles.reduction == "sum" else roles.reduction
+        sets = {
+            "replicated=": roles.replicated,
+            f"unreduced={kind}": roles.unreduced,
+            "manual=": roles.manual,
+        }
+        dims = ", ".join(self.dim(dim, priorities) for dim in roles.dims)
+        return ", ".join([f"[{dims}]", *(key + self.refs(of) for key, of in sets.items() if of)])
+
+    def axis_sizes(self, separator: str) -> str:
+        axes = required_mesh(self.sharding).shape_tuple
+        return f"[{separator.join(f'{self.quote(str(name))}={size}' for name, size in axes)}]"

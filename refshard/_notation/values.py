@@ -1,0 +1,133 @@
+"""Shapes and dtypes, as people type them and as compilers print them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from refshard._errors import ShardingError
+from refshard._limits import MAX_AXES, Shape, as_shape
+from refshard._notation.scanner import Scanner, cleaned, shortened
+
+_ALIASES = {
+    "pred": "bool",
+    "i1": "bool",
+    "half": "float16",
+    "double": "float64",
+    "long": "int64",
+    "complex<f32>": "complex64",
+    "complex<f64>": "complex128",
+}
+_KINDS = {"bf": "bfloat", "f": "float", "fp": "float", "c": "complex"}
+_KINDS |= dict.fromkeys(("s", "i", "si"), "int") | dict.fromkeys(("u", "ui"), "uint")
+_SPELLING = re.compile(r"([a-z]+)([0-9]{1,3})_?(e[0-9]m[0-9][a-z0-9]{0,8})?")
+_DTYPE = re.compile(
+    r"bool|u?int(?:1|2|4|8|16|32|64)|bfloat16|float(?:16|32|64)|complex(?:64|128)|float[468]_\w+"
+)
+_SEPARATOR = re.compile(r"[xX*,]")
+_SHAPE_CALL = re.compile(r"(?:torch\.Size|TensorShape)\s*\(")
+_ELEMENT = re.compile(r"[a-z][a-z0-9]*+(?=\s*\[)")
+
+MLIR_TYPE = re.compile(
+    r"tensor<((?:(?:[0-9]{1,18}+|\?)x){0,64}+)(complex<\w{1,8}>|[^<>,\s]{1,40}+)|!\w{1,20}\.token"
+)
+
+
+class ArrayType(NamedTuple):
+    """A shape and a dtype. Either is None where the text does not settle it."""
+
+    shape: Shape | None = None
+    dtype: str | None = None
+
+
+def known_dtype(spelling: str) -> str | None:
+    """NumPy's name for a dtype as any framework spells it. Numbers count bits: i8 is int8."""
+    name = spelling.lower().rpartition(".")[2]
+    name = _ALIASES.get(name, name)
+    if parts := _SPELLING.fullmatch(name):
+        name = _KINDS.get(parts[1], parts[1]) + parts[2] + (f"_{parts[3]}" if parts[3] else "")
+    return name if _DTYPE.fullmatch(name) else None
+
+
+def parse_dtype(dtype: Any) -> str:
+    """NumPy's name for ``bf16``, ``bfloat16``, ``torch.float32``, ``np.int8`` and the like."""
+    try:
+        spelling = (
+            cleaned(dtype).strip(" \n'\"") if isinstance(dtype, str) else np.dtype(dtype).name
+        )
+    except (TypeError, ValueError):
+        spelling = str(dtype)
+    if name := known_dtype(spelling):
+        return name
+    raise ShardingError(
+        "PARSE-4",
+        f"{shortened(spelling)!r} is not a dtype; give one with its width, such as f32, bf16, "
+        "int8, bool or f8e4m3fn",
+    )
+
+
+def itemsize(dtype: str) -> int:
+    """The bytes of an element of a dtype from `parse_dtype`. Narrow types take a whole byte."""
+    bits = re.search("[0-9]+", dtype)
+    return -(-int(bits[0]) // 8) if bits else 1
+
+
+def parse_shape(shape: str | Sequence[int]) -> Shape:
+    """Reads ``8x16``, ``8,16``, ``8 16``, ``(8, 16)`` or ``[8, 16]``; ``()`` is a scalar."""
+    if not isinstance(shape, str):
+        return as_shape(shape)
+    scanner = Scanner(cleaned(shape))
+    wrapped = scanner.match(_SHAPE_CALL)
+    closer = ")" if scanner.take("(") else "]" if scanner.take("[") else ""
+    extents: list[int] = []
+    try:
+        while scanner.peek() != closer:
+            if len(extents) == MAX_AXES:
+                raise scanner.error(f"the rank is past the limit of {MAX_AXES}")
+            if re.match("0[0-9]", scanner.text[scanner.position : scanner.position + 2]):
+                raise scanner.error("a number starts with 0 (leave out thousands separators)")
+            extents.append(scanner.integer())
+            if scanner.match(_SEPARATOR) and not closer and not scanner.peek():
+                scanner.position -= not scanner.text.rstrip().endswith(",")
+        scanner.expect(closer, ")" if wrapped else "")
+        scanner.finish()
+    except ShardingError as error:
+        advice = "a shape is written 8x16, 8,16 or (8, 16)"
+        raise ShardingError("PARSE-4", f"{advice}; {error.message}") from None
+    return tuple(extents)
+
+
+def _hlo_extent(scanner: Scanner) -> int:
+    if scanner.take("?"):
+        return -1
+    scanner.take("<=")  # a dynamic extent is laid out at its bound
+    return scanner.integer()
+
+
+def read_hlo_shape(scanner: Scanner) -> list[ArrayType]:
+    """The arrays of an HLO shape, with tuples flattened as their shardings are."""
+    if scanner.peek() == "(":
+        return [leaf for _ in scanner.items("(") for leaf in read_hlo_shape(scanner)]
+    element = scanner.need(_ELEMENT, "a shape such as f32[8,16]")[0]
+    extents = tuple(scanner.few("[", lambda: _hlo_extent(scanner)))
+    if scanner.text.startswith("{", scanner.position):  # the order in memory
+        scanner.skip_brackets()
+    known = -1 not in extents and element != "token"
+    return [ArrayType(extents if known else None, known_dtype(element))]
+
+
+def parse_hlo_shape(text: str) -> list[ArrayType]:
+    """The arrays of the HLO shape with which ``text`` begins: one, or the leaves of a tuple."""
+    return read_hlo_shape(Scanner(cleaned(text)))
+
+
+def mlir_type(found: re.Match[str]) -> ArrayType:
+    """The array of a match of `MLIR_TYPE`."""
+    if found[1] is None:
+        return ArrayType()
+    if "?" in found[1] or found[2].startswith("*"):
+        return ArrayType(None, known_dtype(found[2]))
+    return ArrayType(tuple(map(int, found[1].split("x")[:-1])), known_dtype(found[2]))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +12,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from refshard._device import Device, process_index
-from refshard._dtypes import Array, same_bits
+from refshard._dtypes import Array, all_same_bits, same_bits
 from refshard._errors import ShardingError, listing
 from refshard._frozen import read_only
 from refshard._layout import Index, Layout
 from refshard._limits import Shape
-from refshard._reduction import combine
+from refshard._reduction import reduced
 from refshard._sharding import NamedSharding, concrete_mesh
 
 
@@ -92,10 +93,10 @@ class ShardedArray:
     @property
     def global_shards(self) -> list[Shard]:
         """Every device's shard, in mesh order, with its data whichever process owns it."""
-        devices, layout = concrete_mesh(self.sharding).devices.flat, self._layout
-        return list(
-            map(Shard, devices, layout.indices, layout.replica_ids.tolist(), buffers_of(self))
-        )
+        devices, layout = concrete_mesh(self.sharding).devices.ravel(), self._layout
+        # Views, because even a read-only array lets its holder assign to `shape` and `dtype`.
+        views = (buffer.view() for buffer in buffers_of(self))
+        return list(map(Shard, devices, layout.indices, layout.replica_ids.tolist(), views))
 
     @property
     def addressable_shards(self) -> list[Shard]:
@@ -132,7 +133,7 @@ class ShardedArray:
                 f"the {self._layout.reduction} is still pending under {self.sharding.spec}; "
                 "reshard to a spec without unreduced axes, or read addressable_shards",
             )
-        return np.asarray(value_of(self), dtype=dtype, copy=copy)
+        return np.asarray(value_of(self).view(), dtype=dtype, copy=copy)
 
     def __getitem__(self, index: Any) -> Any:
         return np.asarray(self)[index]
@@ -141,6 +142,9 @@ class ShardedArray:
         if not self.shape:
             raise TypeError("len() of a scalar")
         return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(np.asarray(self))
 
     def __bool__(self) -> bool:
         return bool(np.asarray(self))
@@ -151,16 +155,28 @@ class ShardedArray:
     def __int__(self) -> int:
         return int(np.asarray(self))
 
+    def __complex__(self) -> complex:
+        return complex(np.asarray(self))
+
+    def __index__(self) -> int:
+        return operator.index(np.asarray(self))
+
     def item(self) -> Any:
         return np.asarray(self).item()
 
     def tolist(self) -> Any:
         return np.asarray(self).tolist()
 
+    def __getstate__(self) -> dict[str, Any]:
+        # Buffers that are views of the terms would be stored again, once for each replica.
+        views = self._buffers and self._terms and self._buffers[0].base is self._terms[0].base
+        return {**self.__dict__, "_buffers": None} if views else self.__dict__
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        for array in [*(self._terms or ()), *(self._buffers or ())]:
-            array.setflags(write=False)  # pickling forgets the flag
+        # Pickling forgets that arrays were locked.
+        self._terms = self._terms and list(map(read_only, self._terms))
+        self._buffers = self._buffers and list(map(read_only, self._buffers))
 
     def __repr__(self) -> str:
         state = ", deleted" if self.is_deleted() else ""
@@ -182,18 +198,17 @@ def terms_of(array: ShardedArray) -> Sequence[Array]:
     array._check_alive()
     if array._terms is None:
         layout, buffers = array.layout, buffers_of(array)
-        terms = np.empty((layout.num_terms, *layout.shape), array.dtype)
+        terms = [np.empty(layout.shape, array.dtype) for _ in range(layout.num_terms)]
         for row in np.flatnonzero(layout.replica_ids == 0).tolist():
-            terms[(layout.term_ids[row], *layout.indices[row], ...)] = buffers[row]
-        locked = read_only(terms)
-        array._terms = [locked[term, ...] for term in range(len(locked))]
+            terms[layout.term_ids[row]][(*layout.indices[row], ...)] = buffers[row]
+        array._terms = list(map(read_only, terms))
     return array._terms
 
 
 def value_of(array: ShardedArray) -> Array:
     """The whole value, read-only, with any pending reduction carried out."""
     terms, reduction = terms_of(array), array.layout.reduction
-    return terms[0] if reduction is None else read_only(combine(np.stack(terms), reduction))
+    return terms[0] if reduction is None else reduced(terms, reduction)
 
 
 def check_replicas(layout: Layout, buffers: Sequence[Array], rule: str, advice: str) -> None:
@@ -202,14 +217,14 @@ def check_replicas(layout: Layout, buffers: Sequence[Array], rule: str, advice: 
     differing = [
         (row, first)
         for row, first in enumerate(layout.first_replicas.tolist())
-        if buffers[row] is not buffers[first] and not same_bits(buffers[row], buffers[first]).all()
+        if not all_same_bits(buffers[row], buffers[first])
     ]
     if not differing:
         return
     row, first = differing[0]
     at = tuple(np.argwhere(~same_bits(buffers[row], buffers[first]))[0].tolist())
     others = [ids[other] for other, _ in differing[1:]]
-    more = f" (device {listing(others)} also differs from its replicas)" if others else ""
+    more = f" (other devices that differ from their replicas: {listing(others)})" if others else ""
     raise ShardingError(
         rule,
         f"devices {ids[first]} and {ids[row]} must hold the same block, but at {list(at)} they "

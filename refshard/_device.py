@@ -47,7 +47,7 @@ def as_device(device: Any) -> Device:
 def device_arrays(devices: Any) -> tuple[Ints, Ints]:
     """Fresh arrays of the ids and process indices of an array-like of devices."""
     if isinstance(devices, range):
-        check_device_count(len(devices))
+        check_device_count((devices.stop - devices.start) // devices.step)  # len() can overflow
     try:
         given = np.asarray(devices)
     except ValueError:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from refshard._errors import wrong_type
+from refshard._errors import ShardingError, wrong_type
 
 Array = NDArray[Any]
+
+_CHUNK = 2**14  # elements: temporaries of this size stay in the cache
 
 
 def as_dtype(given: DTypeLike) -> np.dtype[Any]:
@@ -23,6 +27,32 @@ def as_dtype(given: DTypeLike) -> np.dtype[Any]:
     if dtype is None or given is None or not dtype.itemsize:
         raise wrong_type("dtype", "one such as np.float32 or ml_dtypes.bfloat16", given)
     return dtype
+
+
+def as_array(value: ArrayLike, dtype: DTypeLike | None = None) -> Array:
+    """``np.asarray``, which may share memory with ``value``."""
+    wanted = None if dtype is None else as_dtype(dtype)
+    try:
+        return np.asarray(value, wanted)
+    except ShardingError:
+        raise
+    except (TypeError, ValueError, OverflowError) as error:
+        raise wrong_type("data", f"an array ({error})", value) from None
+
+
+def chunks(shape: Sequence[int]) -> Iterator[tuple[Any, ...]]:
+    """Indices that cover an array in small pieces, which bounds the memory of work on it."""
+    inner = 1
+    for dim in reversed(range(len(shape))):
+        if inner * shape[dim] > _CHUNK:
+            step = _CHUNK // inner
+            for *outer, at in itertools.product(
+                *map(range, shape[:dim]), range(0, shape[dim], step)
+            ):
+                yield (*outer, slice(at, at + step))
+            return
+        inner *= shape[dim]
+    yield (...,)
 
 
 def kind_of(dtype: np.dtype[Any]) -> str:
@@ -43,6 +73,21 @@ def widened(array: Array) -> Array:
         return array.astype(wide[kind])
 
 
+def _same_object(a: Any, b: Any) -> bool:
+    if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
+        return a is b or np.array_equal(a, b)
+    return a is b or bool(a == b) or bool(a != a and b != b)
+
+
+def all_same_bits(a: Array, b: Array) -> bool:
+    """``same_bits(a, b).all()``, quickly and in little memory."""
+    plain = not a.dtype.hasobject  # else the bytes are references
+    return a is b or all(
+        (plain and a[at].tobytes() == b[at].tobytes()) or same_bits(a[at], b[at]).all()
+        for at in chunks(a.shape)
+    )
+
+
 def same_bits(a: Array, b: Array) -> NDArray[np.bool_]:
     """Where two arrays of one shape and dtype hold the same datum. Any NaN equals any NaN."""
     kind = kind_of(a.dtype)
@@ -50,6 +95,8 @@ def same_bits(a: Array, b: Array) -> NDArray[np.bool_]:
         fields = [same_bits(a[name], b[name]) for name in a.dtype.names]
         within = [each.all(axis=tuple(range(a.ndim, each.ndim))) for each in fields]
         return np.asarray(np.all(within, axis=0))
+    if kind == "O":
+        return np.asarray(np.frompyfunc(_same_object, 2, 1)(a, b), bool)
     a, b = widened(a), widened(b)
     if kind == "c":
         return np.asarray(same_bits(a.real, b.real) & same_bits(a.imag, b.imag))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NoReturn, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 _Array = TypeVar("_Array", bound=NDArray[Any])
@@ -23,3 +24,8 @@ def read_only(array: _Array) -> _Array:
     """Locks an array that nobody else holds, and returns a view, which cannot be unlocked."""
     array.setflags(write=False)
     return array.view()
+
+
+def repeated(value: Any, shape: tuple[int, ...], dtype: Any = np.int64) -> NDArray[Any]:
+    """A locked array that is ``value`` everywhere, and takes the memory of one element."""
+    return np.broadcast_to(read_only(np.array(value).astype(dtype)), shape)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from refshard._array import ShardedArray, buffers_of
 from refshard._device import as_process
-from refshard._dtypes import Array
-from refshard._errors import ShardingError, listing
+from refshard._dtypes import Array, as_array
+from refshard._errors import ShardingError, listing, wrong_type
 from refshard._mesh import Mesh
 from refshard._placement import as_sharding, device_put, make_array_from_single_device_arrays
 from refshard._sharding import NamedSharding, concrete_mesh
@@ -23,8 +23,10 @@ class HostLocal(Mapping[int, Array]):
     """One array for each process, by process index: what each would pass to JAX on its own."""
 
     def __init__(self, arrays: Mapping[int, ArrayLike] | Sequence[ArrayLike]) -> None:
+        if not isinstance(arrays, Iterable):
+            raise wrong_type("arrays", "a sequence, or a mapping from process indices", arrays)
         pairs = arrays.items() if isinstance(arrays, Mapping) else enumerate(arrays)
-        self._arrays = {process: np.asarray(array) for process, array in pairs}
+        self._arrays = {process: as_array(array) for process, array in pairs}
 
     def __getitem__(self, process: int) -> Array:
         return self._arrays[process]

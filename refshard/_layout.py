@@ -11,7 +11,7 @@ import numpy as np
 
 from refshard._device import Ints
 from refshard._errors import IndivisibleError, ShardingError, listing
-from refshard._frozen import Frozen, read_only
+from refshard._frozen import Frozen, read_only, repeated
 from refshard._limits import Shape
 from refshard._reduction import Reduction
 
@@ -19,6 +19,13 @@ Uneven = Literal["reject", "pad", "nested"]
 Index = tuple[slice, ...]
 
 _POLICIES = get_args(Uneven)
+
+
+def _locked(values: Ints) -> Ints:
+    """As int64, copied unless locked already, so that the caller's array stays the caller's."""
+    if isinstance(values, np.ndarray) and not values.flags.writeable and values.dtype == np.int64:
+        return values.view()
+    return read_only(np.array(values, np.int64))
 
 
 class Layout(Frozen):
@@ -51,15 +58,15 @@ class Layout(Frozen):
         reduction: Reduction | None = None,
     ) -> None:
         self.__dict__.update(
-            shape=shape,
-            tiles=tiles,
-            device_ids=read_only(device_ids),
-            starts=read_only(starts),
-            stops=read_only(stops),
+            shape=tuple(shape),
+            tiles=tuple(tiles),
+            device_ids=_locked(device_ids),
+            starts=_locked(starts),
+            stops=_locked(stops),
             reduction=reduction,
         )
         if term_ids is not None:
-            self.__dict__["term_ids"] = read_only(term_ids)
+            self.__dict__["term_ids"] = _locked(term_ids)
 
     @property
     def num_devices(self) -> int:
@@ -67,7 +74,7 @@ class Layout(Frozen):
 
     @cached_property
     def term_ids(self) -> Ints:
-        return np.broadcast_to(np.int64(0), self.device_ids.shape)
+        return repeated(0, self.device_ids.shape)
 
     @property
     def num_terms(self) -> int:

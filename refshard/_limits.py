@@ -10,6 +10,7 @@ from refshard._errors import ShardingError, wrong_type
 
 MAX_DEVICES = 2**24
 MAX_AXES = 64  # NumPy's limit on the rank of `Mesh.devices`
+MAX_RANK = 2**16  # far past any array, and small enough to list the dimensions
 MAX_EXTENT = 2**63 - 1
 
 Shape = tuple[int, ...]
@@ -30,6 +31,16 @@ def as_shape(shape: Iterable[SupportsIndex]) -> Shape:
                 "LIMIT-2", f"shape {extents} has extent {extent}; extents run from 0 to 2**63 - 1"
             )
     return extents
+
+
+def as_rank(ndim: SupportsIndex) -> int:
+    try:
+        rank = operator.index(ndim)
+    except TypeError:
+        raise wrong_type("ndim", "an integer, the number of dimensions", ndim) from None
+    if not 0 <= rank <= MAX_RANK:
+        raise ShardingError("LIMIT-2", f"ranks run from 0 to {MAX_RANK:,}, but got {rank}")
+    return rank
 
 
 def check_device_count(count: int) -> None:

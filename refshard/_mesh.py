@@ -5,12 +5,11 @@ from __future__ import annotations
 import enum
 import math
 import weakref
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import ContextDecorator
 from contextvars import ContextVar
 from functools import cached_property
-from types import MappingProxyType
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -18,7 +17,7 @@ from numpy.typing import NDArray
 
 from refshard._device import Device, Ints, device_arrays, process_index
 from refshard._errors import ShardingError, listing, wrong_type
-from refshard._frozen import Frozen, read_only
+from refshard._frozen import Frozen, read_only, repeated
 from refshard._limits import MAX_AXES, as_integers, check_device_count
 
 AxisName = Hashable
@@ -39,7 +38,7 @@ AxisTypes = AxisType | Sequence[AxisType] | None
 
 
 def _checked_names(names: str | Iterable[AxisName], rank: int) -> tuple[AxisName, ...]:
-    if not isinstance(names, Iterable):
+    if not isinstance(names, Iterable) or isinstance(names, set | frozenset | bytes):
         raise wrong_type("axis_names", "a name or a sequence of names", names)
     given = (names,) if isinstance(names, str) else tuple(names)
     if any(name is None or isinstance(name, tuple) or name.__hash__ is None for name in given):
@@ -51,9 +50,9 @@ def _checked_names(names: str | Iterable[AxisName], rank: int) -> tuple[AxisName
             "MESH-1", f"a mesh of rank {rank} needs {rank} axis names, but got {given}"
         )
     if len(set(given)) != rank:
-        repeated = [name for name, count in Counter(given).items() if count > 1]
+        twice = [name for name, count in Counter(given).items() if count > 1]
         raise ShardingError(
-            "MESH-3", f"axis names {given} repeat {listing(repeated)}; give each axis its own"
+            "MESH-3", f"axis names {given} repeat {listing(twice)}; give each axis its own"
         )
     return given
 
@@ -105,9 +104,10 @@ class BaseMesh(Frozen):
     def _axes(self) -> tuple[tuple[int, ...], tuple[AxisName, ...], tuple[AxisType, ...]]:
         return self.axis_sizes, self.axis_names, self.axis_types
 
-    @cached_property
+    @property
     def shape(self) -> Mapping[AxisName, int]:
-        return MappingProxyType(dict(self.shape_tuple))
+        """Each axis's size. It is a copy, so changing it changes no mesh."""
+        return OrderedDict(self.shape_tuple)
 
     @property
     def shape_tuple(self) -> tuple[tuple[AxisName, int], ...]:
@@ -150,7 +150,9 @@ class BaseMesh(Frozen):
 
     def update_axis_types(self, name_to_type: Mapping[AxisName, AxisType]) -> Self:
         """This mesh with the types of the named axes replaced."""
-        if unknown := [name for name in name_to_type if name not in self.shape]:
+        if not isinstance(name_to_type, Mapping):
+            raise wrong_type("name_to_type", "a mapping from axis names to types", name_to_type)
+        if unknown := [name for name in name_to_type if name not in self.axis_names]:
             raise ShardingError(
                 "MESH-6", f"cannot set the type of {listing(unknown)}: {self} has no such axis"
             )
@@ -230,6 +232,8 @@ class Mesh(BaseMesh, ContextDecorator):
     def __new__(
         cls, devices: Any, axis_names: str | Sequence[AxisName], axis_types: AxisTypes = None
     ) -> Mesh:
+        if isinstance(devices, np.ndarray) and not devices.ndim and devices.item() is None:
+            return EMPTY_MESH  # as JAX spells it
         ids, processes = device_arrays(devices)
         _check_distinct(ids)
         return _build(ids, processes, axis_names, axis_types)
@@ -251,12 +255,16 @@ class Mesh(BaseMesh, ContextDecorator):
         return tuple(np.unique(self.process_indices).tolist())
 
     @property
+    def is_scalar(self) -> bool:
+        return self.size == 1 and not self.axis_names
+
+    @property
     def is_multi_process(self) -> bool:
         return len(self.processes) > 1
 
     @property
     def local_devices(self) -> list[Device]:
-        return list(self.devices[self.process_indices == process_index()])
+        return list(self.devices.ravel()[self.process_indices.ravel() == process_index()])
 
     @property
     def local_mesh(self) -> Mesh:
@@ -312,7 +320,9 @@ class Mesh(BaseMesh, ContextDecorator):
     def __hash__(self) -> int:
         # A sample of the devices keeps this cheap on a large mesh.
         sample = slice(None, None, self.size // 64 + 1)
-        ids, processes = self.device_ids.flat[sample], self.process_indices.flat[sample]
+        ids, processes = (
+            each.reshape(-1)[sample] for each in (self.device_ids, self.process_indices)
+        )
         return hash((self._axes, ids.tobytes(), processes.tobytes()))
 
     def __reduce__(self) -> str | tuple[Any, ...]:
@@ -326,10 +336,10 @@ def _check_distinct(ids: Ints) -> None:
     if (flat[1:] > flat[:-1]).all():
         return
     ordered = np.sort(flat)
-    repeated = np.unique(ordered[1:][ordered[1:] == ordered[:-1]])
-    if repeated.size:
+    twice = np.unique(ordered[1:][ordered[1:] == ordered[:-1]])
+    if twice.size:
         raise ShardingError(
-            "MESH-4", f"device {listing(repeated.tolist())} is repeated; list each device once"
+            "MESH-4", f"device {listing(twice.tolist())} is repeated; list each device once"
         )
 
 
@@ -369,7 +379,7 @@ def make_mesh(
     types = (AxisType.Explicit,) * len(sizes) if axis_types is None else axis_types
     if devices is None:
         ids = read_only(np.arange(count, dtype=np.int64)).reshape(sizes)
-        return _build(ids, np.broadcast_to(np.int64(0), sizes), axis_names, types)
+        return _build(ids, repeated(0, sizes), axis_names, types)
     ids, processes = device_arrays(devices)
     if ids.size < count:
         raise ShardingError(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,12 @@ from numpy.typing import ArrayLike, DTypeLike
 from refshard._array import ShardedArray, check_replicas, terms_of, value_of
 from refshard._context import require_mesh
 from refshard._device import Device, as_device
-from refshard._dtypes import Array
+from refshard._dtypes import Array, all_same_bits, as_array, as_dtype
 from refshard._errors import ShardingError, listing, wrong_type
 from refshard._frozen import read_only
 from refshard._layout import Index, Layout, Uneven
-from refshard._mesh import Mesh
-from refshard._reduction import combine, filler
+from refshard._mesh import AxisName, Mesh
+from refshard._reduction import filler, reduced
 from refshard._sharding import NamedSharding, concrete_mesh
 from refshard._spec import UNCONSTRAINED, PartitionSpec
 from refshard._tree import map_with_prefix
@@ -38,8 +39,8 @@ def as_sharding(target: Any) -> NamedSharding:
     return target
 
 
-def _private_copy(value: ArrayLike, dtype: DTypeLike | None = None) -> Array:
-    return read_only(np.array(value, dtype=dtype, order="C"))
+def _private_copy(value: Array) -> Array:
+    return read_only(value.copy())
 
 
 def _split(value: Array, layout: Layout) -> list[Array]:
@@ -53,15 +54,18 @@ def _kept_terms(array: ShardedArray, target: NamedSharding) -> list[Array]:
     """Terms for a move within one mesh: only the axes that leave ``unreduced`` are summed."""
     mesh, before, after = target.mesh, array.sharding.spec.unreduced, target.spec.unreduced
     axes = [axis for axis in mesh.axis_names if axis in before | after and mesh.shape[axis] > 1]
-    stacked = np.stack(terms_of(array))
-    stacked = stacked.reshape(*(mesh.shape[a] if a in before else 1 for a in axes), *array.shape)
-    if dropped := tuple(number for number, axis in enumerate(axes) if axis not in after):
-        stacked = combine(stacked, "sum", dropped)
-    sizes = [mesh.shape[axis] for axis in axes if axis in after]
-    terms = np.zeros((*sizes, *array.shape), array.dtype)
-    terms[tuple(map(slice, stacked.shape))] = stacked
-    locked = read_only(terms)
-    return [locked[(*coordinate, ...)] for coordinate in np.ndindex(*sizes)]
+
+    def coordinates(pending: frozenset[AxisName]) -> Iterable[tuple[int, ...]]:
+        """Each term's place on ``axes``, with 0 on those that are not pending."""
+        return np.ndindex(*(mesh.shape[axis] if axis in pending else 1 for axis in axes))
+
+    pools = defaultdict(list)
+    for at, term in zip(coordinates(before), terms_of(array), strict=True):
+        pools[tuple(c * (axis in after) for c, axis in zip(at, axes, strict=True))].append(term)
+    return [
+        reduced(pools[at], "sum") if at in pools else filler(terms_of(array)[0], "sum")
+        for at in coordinates(after)
+    ]
 
 
 def _place(value: Any, target: Any, uneven: Uneven) -> ShardedArray:
@@ -69,7 +73,8 @@ def _place(value: Any, target: Any, uneven: Uneven) -> ShardedArray:
         target = value.sharding if isinstance(value, ShardedArray) else Device(0)
     sharding = as_sharding(target)
     if not isinstance(value, ShardedArray):
-        layout = sharding.layout(np.shape(value), uneven)
+        value = as_array(value)
+        layout = sharding.layout(value.shape, uneven)
         return ShardedArray(sharding, layout, terms=_split(_private_copy(value), layout))
     layout = sharding.layout(value.shape, uneven)
     stays_pending = layout.reduction == value.layout.reduction == "sum"
@@ -83,8 +88,8 @@ def device_put(
     device: Any = None,
     *,
     src: Any = None,
-    donate: bool = False,
-    may_alias: bool | None = None,
+    donate: Any = False,
+    may_alias: Any = None,
     uneven: Uneven = "reject",
 ) -> Any:
     """Places an array, or a pytree of arrays, as a sharding (or a prefix tree of them) says.
@@ -92,15 +97,11 @@ def device_put(
     The data is copied, so changing the source later changes no shard. ``donate`` deletes a
     source that is a `ShardedArray`. ``src`` and ``may_alias`` are JAX's hints, and change nothing.
     """
-    sources = []
-
-    def place(leaf: Any, target: Any) -> ShardedArray:
-        sources.append(leaf)
-        return _place(leaf, target, uneven)
-
-    placed = map_with_prefix(place, x, device, "device")
-    for source in sources:
-        if donate and isinstance(source, ShardedArray):
+    donated: list[Any] = []
+    map_with_prefix(lambda leaf, given: given and donated.append(leaf), x, donate, "donate")
+    placed = map_with_prefix(lambda leaf, target: _place(leaf, target, uneven), x, device, "device")
+    for source in donated:
+        if isinstance(source, ShardedArray):
             source.delete()
     return placed
 
@@ -112,6 +113,10 @@ def reshard(xs: Any, out_shardings: Any, *, uneven: Uneven = "reject") -> Any:
 
 def in_mesh_order(arrays: Sequence[Any] | Mapping[Any, Any], layout: Layout) -> Sequence[Any]:
     ids = layout.device_ids.tolist()
+    if not isinstance(arrays, Iterable):
+        raise wrong_type("arrays", "a sequence or a mapping of buffers", arrays)
+    if not isinstance(arrays, Mapping):
+        arrays = list(arrays)
     if isinstance(arrays, Mapping):
         pairs = [(as_device(device).id, array) for device, array in arrays.items()]
     elif all(isinstance(a, ShardedArray) and a.layout.num_devices == 1 for a in arrays):
@@ -134,8 +139,8 @@ def in_mesh_order(arrays: Sequence[Any] | Mapping[Any, Any], layout: Layout) -> 
 
 def checked_buffers(layout: Layout, given: Sequence[Any], dtype: DTypeLike | None) -> list[Array]:
     """One array a row, each with its block's shape and ``dtype`` (by default, the first one's)."""
-    buffers = [np.asarray(buffer) for buffer in given]
-    wanted = buffers[0].dtype if dtype is None else np.dtype(dtype)
+    buffers = [as_array(buffer) for buffer in given]
+    wanted = buffers[0].dtype if dtype is None else as_dtype(dtype)
     shapes = (layout.stops - layout.starts).tolist()
     for device, buffer, shape in zip(layout.device_ids.tolist(), buffers, shapes, strict=True):
         if list(buffer.shape) != shape or buffer.dtype != wanted:
@@ -147,14 +152,24 @@ def checked_buffers(layout: Layout, given: Sequence[Any], dtype: DTypeLike | Non
     return buffers
 
 
-def _from_buffers(
-    sharding: NamedSharding, layout: Layout, given: Sequence[Any], dtype: DTypeLike | None
+def _from_blocks(
+    sharding: NamedSharding, layout: Layout, blocks: Iterable[Array], dtype: DTypeLike | None
 ) -> ShardedArray:
-    buffers = checked_buffers(layout, given, dtype)
+    """Copies each block as it comes, unless it equals its first replica, whose copy it shares."""
+    buffers: list[Array] = []
+    for block, first in zip(blocks, layout.first_replicas.tolist(), strict=True):
+        twin = buffers[first] if first < len(buffers) else None
+        if (
+            twin is not None
+            and (twin.shape, twin.dtype) == (block.shape, block.dtype)
+            and all_same_bits(twin, block)
+        ):
+            buffers.append(twin)
+        else:
+            buffers.append(_private_copy(block))
+    checked_buffers(layout, buffers, dtype)
     check_replicas(layout, buffers, "ARRAY-3", "give replicas equal buffers")
-    firsts = layout.first_replicas.tolist()
-    copies = {row: _private_copy(buffers[row]) for row in set(firsts)}
-    return ShardedArray(sharding, layout, buffers=[copies[row] for row in firsts])
+    return ShardedArray(sharding, layout, buffers=buffers)
 
 
 def make_array_from_single_device_arrays(
@@ -172,7 +187,7 @@ def make_array_from_single_device_arrays(
     """
     sharding = as_sharding(sharding)
     layout = sharding.layout(shape, uneven)
-    return _from_buffers(sharding, layout, in_mesh_order(arrays, layout), dtype)
+    return _from_blocks(sharding, layout, map(as_array, in_mesh_order(arrays, layout)), dtype)
 
 
 def make_array_from_callback(
@@ -186,6 +201,8 @@ def make_array_from_callback(
     """Builds an array by asking for each device's block, in mesh order; replicas must be equal."""
     sharding = as_sharding(sharding)
     layout = sharding.layout(shape, uneven)
-    # Copied at once, because a callback may fill the same scratch array every time.
-    blocks = [np.array(data_callback(index), dtype=dtype) for index in layout.indices]
-    return _from_buffers(sharding, layout, blocks, dtype)
+    if not callable(data_callback):
+        raise wrong_type("data_callback", "a function from an index to a block", data_callback)
+    # Lazy, because a callback may fill the same scratch array every time.
+    blocks = (as_array(data_callback(index), dtype) for index in layout.indices)
+    return _from_blocks(sharding, layout, blocks, dtype)

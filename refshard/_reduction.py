@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
-from refshard._dtypes import Array, kind_of, widened
+from refshard._dtypes import Array, chunks, kind_of, widened
 from refshard._errors import ShardingError
+from refshard._frozen import read_only, repeated
 
 Reduction = Literal["sum", "mean", "max", "min", "product"]
 
@@ -39,10 +41,26 @@ def combine(terms: Array, reduction: Reduction, axis: int | tuple[int, ...] = 0)
         return result.astype(terms.dtype)
 
 
+def reduced(terms: Sequence[Array], reduction: Reduction) -> Array:
+    """`combine` for read-only terms that are separate arrays, without stacking them whole."""
+    if len(terms) == 1:
+        return terms[0]
+    result = np.empty(terms[0].shape, terms[0].dtype)
+    for at in chunks(result.shape):
+        stacked = np.stack([term[at].ravel() for term in terms])
+        result[at] = combine(stacked, reduction).reshape(result[at].shape)
+    return read_only(result)
+
+
 def filler(value: Array, reduction: Reduction) -> Array:
     """What every term but the first holds, so that the terms reduce to ``value``."""
     _check_numeric(value, reduction)
     neutral = NEUTRAL.get(reduction)
     if neutral is None:
         return value
-    return np.broadcast_to(np.array(neutral).astype(value.dtype), value.shape)
+    if repeated(neutral, (), value.dtype).item() != neutral:
+        raise ShardingError(
+            "UNRED-3",
+            f"{value.dtype} has no {neutral} for the other terms; cast to a dtype that has",
+        )
+    return repeated(neutral, value.shape, value.dtype)

@@ -13,7 +13,7 @@ def quoted(name: AxisName) -> str:
     """An MLIR string: printable ASCII as it is, every other byte as an escape."""
     escaped = (
         "\\\\" if byte == 92 else chr(byte) if 32 <= byte < 127 and byte != 34 else f"\\{byte:02X}"
-        for byte in str(name).encode()
+        for byte in str(name).encode(errors="surrogatepass")
     )
     return f'"{"".join(escaped)}"'
 
@@ -24,6 +24,9 @@ class SdyDim:
 
     axes: tuple[AxisName, ...]
     is_open: bool
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "axes", tuple(self.axes))
 
     def replace(self, **changes: Any) -> SdyDim:
         return dataclasses.replace(self, **changes)
@@ -41,6 +44,12 @@ class SdyArray:
     logical_device_ids: tuple[int, ...] | None = None
     replicated_axes: frozenset[AxisName] = frozenset()
     unreduced_axes: frozenset[AxisName] = frozenset()
+
+    def __post_init__(self) -> None:
+        # Lists and sets are taken too, and copied, so that the result is immutable and hashable.
+        object.__setattr__(self, "dim_shardings", tuple(self.dim_shardings))
+        for role in ("replicated_axes", "unreduced_axes"):
+            object.__setattr__(self, role, frozenset(getattr(self, role)))
 
     def replace(self, **changes: Any) -> SdyArray:
         return dataclasses.replace(self, **changes)

@@ -15,7 +15,7 @@ from refshard._errors import DuplicateSpecError, ShardingError, listing, wrong_t
 from refshard._frozen import Frozen
 from refshard._hlo import hlo_text
 from refshard._layout import Index, Layout, Uneven, check_divisible, grid_layout, take_rows
-from refshard._limits import Shape, as_integers, as_shape
+from refshard._limits import Shape, as_integers, as_rank, as_shape
 from refshard._mesh import AbstractMesh, AxisName, AxisType, Mesh, no_devices
 from refshard._sdy import SdyArray, SdyDim
 from refshard._spec import UNCONSTRAINED, PartitionSpec, entry_axes
@@ -31,7 +31,7 @@ def _check_spec(mesh: Mesh | AbstractMesh, spec: PartitionSpec) -> None:
         raise DuplicateSpecError(
             "SPEC-2", f"{spec} uses {listing(repeated)} more than once; use each axis at most once"
         )
-    if unknown := [axis for axis in used if axis not in mesh.shape]:
+    if unknown := [axis for axis in used if axis not in mesh.axis_names]:
         raise ShardingError(
             "SPEC-3", f"{spec} names {listing(unknown)}, but the mesh's axes are {mesh.axis_names}"
         )
@@ -46,7 +46,7 @@ def _check_spec(mesh: Mesh | AbstractMesh, spec: PartitionSpec) -> None:
             "SPEC-5", f"{spec} leaves a dimension open, which needs an Auto axis; {mesh} has none"
         )
     for axis in sorted(spec.unreduced | spec.reduced, key=str):
-        if axis not in mesh.shape:
+        if axis not in mesh.axis_names:
             raise ShardingError(
                 "SPEC-3", f"{spec} names {axis!r}, but the mesh's axes are {mesh.axis_names}"
             )
@@ -134,7 +134,7 @@ class NamedSharding(Frozen):
 
     def _dim_axes(self, ndim: int) -> list[list[int]]:
         """The axes that cut each of ``ndim`` dimensions. Surplus None entries are let pass."""
-        if ndim < 0 or any(entry is not None for entry in self.spec.partitions[ndim:]):
+        if any(entry is not None for entry in self.spec.partitions[as_rank(ndim) :]):
             raise self._too_long(ndim)
         return self._entry_axes[:ndim] + [[]] * (ndim - len(self.spec))
 
@@ -151,8 +151,8 @@ class NamedSharding(Frozen):
 
     def check_compatible_aval(self, aval_shape: Sequence[int]) -> None:
         """Refuses a shape with fewer dimensions than the spec has entries."""
-        if len(self.spec) > len(aval_shape):
-            raise self._too_long(len(aval_shape))
+        if len(self.spec) > (rank := len(as_shape(aval_shape))):
+            raise self._too_long(rank)
 
     @property
     def replicated_axes(self) -> frozenset[AxisName]:
@@ -171,7 +171,8 @@ class NamedSharding(Frozen):
     def layout(self, shape: Sequence[int], uneven: Uneven = "reject") -> Layout:
         """The box that each device holds of an array of this shape. Open dimensions stay whole."""
         extents = as_shape(shape)
-        self.check_compatible_aval(extents)
+        if len(self.spec) > len(extents):
+            raise self._too_long(len(extents))
         return self._layout(extents, uneven, self._unreduced_axes)
 
     def _layout(self, shape: Shape, uneven: Uneven, pending: Sequence[int]) -> Layout:
@@ -194,7 +195,7 @@ class NamedSharding(Frozen):
 
     def devices_indices_map(self, global_shape: Sequence[int]) -> dict[Device, Index]:
         """Each device's slices, in mesh order."""
-        devices = concrete_mesh(self).devices.flat
+        devices = concrete_mesh(self).devices.ravel()
         layout = self._layout(as_shape(global_shape), "reject", ())
         return dict(zip(devices, layout.indices, strict=True))
 
@@ -226,7 +227,7 @@ class NamedSharding(Frozen):
 
     @property
     def device_set(self) -> set[Device]:
-        return set(concrete_mesh(self).devices.flat)
+        return set(concrete_mesh(self).devices.ravel())
 
     @property
     def addressable_devices(self) -> set[Device]:
@@ -272,7 +273,7 @@ class NamedSharding(Frozen):
         """
         names = self.mesh.axis_names
         opened = modify_wrt_axis_types and AxisType.Auto in self.mesh.axis_types
-        entries = [*self.spec, *[None] * ndim]
+        entries = [*self.spec, *[None] * as_rank(ndim)]
         dims = tuple(
             SdyDim(tuple(names[axis] for axis in axes), opened or entries[dim] is UNCONSTRAINED)
             for dim, axes in enumerate(self._dim_axes(ndim))

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, overload
 
 from refshard._errors import ShardingError, listing, wrong_type
 from refshard._frozen import Frozen
+from refshard._limits import as_integers, as_rank
 from refshard._mesh import AbstractMesh, AxisName, Mesh
 
 
@@ -41,7 +42,8 @@ def _normalised(entry: Any) -> Hashable:
     if len(names) == 1 and (names[0] is None or names[0] is UNCONSTRAINED):
         return names[0]
     for name in names:
-        if name is None or isinstance(name, tuple | Marker) or not isinstance(name, Hashable):
+        nested = isinstance(name, tuple | frozenset | Marker | PartitionSpec)
+        if name is None or nested or not isinstance(name, Hashable):
             raise ShardingError(
                 "SPEC-1",
                 f"a spec entry is None, UNCONSTRAINED, an axis name or a flat tuple of names, "
@@ -105,11 +107,17 @@ class PartitionSpec(Frozen):
         unreduced: Set[AxisName] | None = None,
         reduced: Set[AxisName] | None = None,
     ) -> PartitionSpec:
+        if isinstance(partitions, str) or not isinstance(partitions, Iterable | None):
+            raise wrong_type("partitions", "a sequence of entries", partitions)
         return PartitionSpec(
             *(self.partitions if partitions is None else partitions),
             unreduced=self.unreduced if unreduced is None else unreduced,
             reduced=self.reduced if reduced is None else reduced,
         )
+
+    def to_ct_spec(self) -> PartitionSpec:
+        """The spec of a gradient with respect to the array: unreduced and reduced change places."""
+        return self.update(unreduced=self.reduced, reduced=self.unreduced)
 
     def count(self, entry: Any) -> int:
         return self.partitions.count(_normalised(entry))
@@ -176,9 +184,12 @@ def get_array_mapping(
 
 def array_mapping_to_axis_resources(array_mapping: Mapping[AxisName, int]) -> PartitionSpec:
     """The shortest spec with this mapping: the inverse of `get_array_mapping`."""
-    if any(dim < 0 for dim in array_mapping.values()):
+    if not isinstance(array_mapping, Mapping):
+        raise wrong_type("array_mapping", "a mapping from axis names to dimensions", array_mapping)
+    dims = as_integers(array_mapping.values(), "the dimensions of a mapping")
+    if any(dim < 0 for dim in dims):
         raise ShardingError("SPEC-8", f"dimensions count from 0, but got {dict(array_mapping)}")
-    entries: list[list[AxisName]] = [[] for _ in range(max(array_mapping.values(), default=-1) + 1)]
+    entries: list[list[AxisName]] = [[] for _ in range(as_rank(max(dims, default=-1) + 1))]
     for axis, dim in array_mapping.items():
         entries[dim].append(axis)
     return PartitionSpec(*entries)

@@ -1,5 +1,6 @@
 """The executable specification of how arrays are sharded over a device mesh."""
 
+from refshard import sharding
 from refshard._array import Shard, ShardedArray
 from refshard._context import (
     ResourceEnv,
@@ -79,6 +80,7 @@ __all__ = [
     "process_index",
     "reshard",
     "set_mesh",
+    "sharding",
     "thread_resources",
     "use_abstract_mesh",
 ]

@@ -61,7 +61,7 @@ def hlo_text(
     else:
         order += [axis for axis in range(len(grid)) if axis not in order]
         tiled = np.reshape(positions, grid).transpose(order)
-        if kinds == ["replicated"]:  # XLA sorts the members of each replica group
+        if "replicated" in kinds:  # XLA sorts the members of each replica group
             tiled = np.sort(tiled.reshape(-1, size(tile_axes[-1])))
         devices = _joined(tiled.ravel().tolist())
 

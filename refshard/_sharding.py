@@ -217,7 +217,10 @@ class NamedSharding(Frozen):
     def _probes(self, tiles: Shape) -> list[Layout]:
         """Layouts of one element a tile, which tell apart both pending and Manual groups."""
         groups = self._unreduced_axes, self._free_manual_axes
-        return [self._layout(tiles, "reject", axes) for axes in groups]
+        sizes = (math.prod(self.mesh.axis_sizes[axis] for axis in axes) for axes in groups)
+        # One group of all the devices is {manual} or {unreduced} to XLA, which has no order.
+        probed = self.update(logical_device_ids=None) if self.mesh.size in sizes else self
+        return [probed._layout(tiles, "reject", axes) for axes in groups]
 
     # Devices and processes
 

@@ -4,12 +4,12 @@ import pickle
 import random
 from collections import Counter, defaultdict
 
-import naive
 import numpy as np
 import pytest
-from random_shardings import counting, every_spec, random_mesh, random_sharding, with_terms
 
+import naive
 import refshard as rs
+from random_shardings import counting, every_spec, random_mesh, random_sharding, with_terms
 from refshard import P
 
 MESH = rs.make_mesh((4, 2), ("x", "y"))

@@ -2,8 +2,8 @@
 
     def test_gather(compare):
         copy = compare.peer("a plain copy", value.copy, within=1.5)
-        compare(lambda: gather(array), copy, compare.peer("JAX", jax_gather, faster=1))
-        compare.figure("peak memory / data", compare.peak(lambda: gather(array)) / size, at_most=1.2)
+        compare(subject, copy, compare.peer("JAX", jax_gather, faster=1))
+        compare.figure("peak memory / data", compare.peak(subject) / size, at_most=1.2)
 
 The run ends with a table of every ratio beside its target. A miss is shown and fails nothing,
 because a busy machine can cause one. The rows are also in `--benchmark-json`, under `extra_info`.
@@ -13,6 +13,7 @@ import os
 import statistics
 import tracemalloc
 from collections.abc import Callable
+from time import perf_counter
 from typing import NamedTuple
 
 import pytest
@@ -40,13 +41,11 @@ class Comparison:
         self._benchmark = benchmark
         self._name = request.node.name.removeprefix("test_")
         self._rows = request.config.stash.setdefault(ROWS, [])
-        timer = request.config.getoption("benchmark_timer")
-        self._clock = getattr(timer, "target", timer)
 
     def __call__(self, subject, *peers, rounds=11):
-        """Benchmarks ``subject``, records its median's ratio to each peer's, and returns its result.
+        """Benchmarks ``subject``, records its ratio to each peer, and returns its result.
 
-        Subject and peers take turns, so that a change in the machine's load falls on all alike.
+        Ratios are of medians. The calls take turns, so that a change of load falls on all alike.
         """
         calls = [subject, *(peer.call for peer in peers)]
         for call in calls:
@@ -66,10 +65,10 @@ class Comparison:
         return self._benchmark.pedantic(subject, rounds=rounds, iterations=batches[0])
 
     def _time(self, call, count):
-        start = self._clock()
+        start = perf_counter()
         for _ in range(count):
             call()
-        return (self._clock() - start) / count
+        return (perf_counter() - start) / count
 
     def figure(self, what, value, *, at_most=None, at_least=None, note=""):
         """Records any measured number for the closing table, with its target if it has one."""

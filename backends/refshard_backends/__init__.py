@@ -1,0 +1,35 @@
+"""Backends and their worker. This package needs only NumPy, and never imports the model."""
+
+from refshard_backends._backend import (
+    Answer,
+    Backend,
+    Description,
+    Device,
+    Options,
+    Rejected,
+    Script,
+    Shard,
+    Unavailable,
+    Unsupported,
+)
+from refshard_backends._question import Body, Buffer, Input, Mesh, Question, Sharding, Step
+
+__all__ = [
+    "Answer",
+    "Backend",
+    "Body",
+    "Buffer",
+    "Description",
+    "Device",
+    "Input",
+    "Mesh",
+    "Options",
+    "Question",
+    "Rejected",
+    "Script",
+    "Shard",
+    "Sharding",
+    "Step",
+    "Unavailable",
+    "Unsupported",
+]

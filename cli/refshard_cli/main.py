@@ -16,7 +16,11 @@ from refshard_cli._errors import CommandError, printable
 __all__ = ["main"]
 
 # Command `name` is the function `name` of the module `refshard_cli._name`.
-_COMMANDS: tuple[str, ...] = ()
+_COMMANDS: tuple[str, ...] = (
+    "conform",
+    "replay",
+    "backends",
+)
 
 
 def _show_version(wanted: bool) -> None:

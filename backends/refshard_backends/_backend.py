@@ -1,0 +1,110 @@
+"""The class that a backend implements, and what it answers with."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from refshard_backends._question import Buffer, Question
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user asked for. ``devices`` is None to leave the count to the backend."""
+
+    platform: str = "cpu"
+    devices: int | None = None
+
+
+@dataclass(frozen=True)
+class Device:
+    """A device, by the framework's own id. Questions refer to it by its position in the list."""
+
+    id: int
+    process: int = 0
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a backend is, and what it declares that it can do.
+
+    A case that needs a feature outside ``features`` is not sent. ``limits`` names and explains
+    the narrower gaps for which `Backend.run` may raise `Unsupported`. ``settings`` gives the
+    values of each setting that cases may vary, the default first. ``mode`` tells apart ways to
+    run one backend.
+    """
+
+    name: str
+    version: str
+    platform: str
+    devices: tuple[Device, ...]
+    features: frozenset[str]
+    limits: Mapping[str, str] = field(default_factory=dict)
+    settings: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    mode: str = ""
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The real buffer of the device at position ``device``, and what the backend claims of it.
+
+    ``index`` is a (start, stop) for each dimension. A claim that is None is not checked.
+    """
+
+    device: int
+    data: Buffer
+    index: tuple[tuple[int, int], ...] | None = None
+    replica_id: int | None = None
+    memory: str | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A shard for each device that holds the result; or, if the last step is a query, facts."""
+
+    shards: Sequence[Shard] = ()
+    facts: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Script:
+    """Python source that needs only the framework and NumPy (as ``np``), and defines ``run()``.
+
+    ``run()`` returns a query's facts, or (device position, slices or None, NumPy array) for each
+    shard. ``refusals`` is an expression for the exceptions by which the framework refuses.
+    """
+
+    source: str
+    refusals: str = "ValueError"
+
+
+class Rejected(Exception):
+    """The framework refused the request on purpose. An internal error is not a refusal."""
+
+
+class Unsupported(Exception):
+    """The request falls under a declared limit, whose name is the argument."""
+
+
+class Unavailable(Exception):
+    """The backend cannot start. The message is the one line that the user sees."""
+
+
+class Backend(abc.ABC):
+    """An adapter for one framework. It lives in a worker process and never sees the model."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    @abc.abstractmethod
+    def describe(self) -> Description: ...
+
+    @abc.abstractmethod
+    def run(self, question: Question) -> Answer:
+        """Answers, or raises `Rejected` or `Unsupported`. Any other exception is an error."""
+
+    def script(self, question: Question) -> Script | None:
+        """The same run as a standalone script, if the backend can write one."""
+        return None

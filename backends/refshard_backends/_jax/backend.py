@@ -1,0 +1,151 @@
+"""JAX/XLA as a backend, from 0.6.2 on."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+
+from refshard_backends import _jax
+from refshard_backends._backend import (
+    Answer,
+    Backend,
+    Description,
+    Device,
+    Options,
+    Rejected,
+    Script,
+    Shard,
+    Unavailable,
+)
+from refshard_backends._jax.program import QUERIES, STEPS, VERSION, Program
+from refshard_backends._question import Buffer, Question
+from refshard_backends._stage import Recorder, Stage
+
+for _module in pkgutil.iter_modules(_jax.__path__):
+    importlib.import_module(f"{_jax.__name__}.{_module.name}")
+
+_DTYPES = (
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (4, 8, 16, 32, 64)),
+    *("float8_e4m3fn", "float8_e5m2", "bfloat16", "float16", "float32", "float64"),
+    *("bool", "complex64", "complex128"),
+)
+
+# Some of JAX's refusals have private classes that derive from Exception alone.
+_REFUSALS = (ValueError, TypeError, NotImplementedError, NameError)
+_PRIVATE_REFUSALS = ("DuplicateSpecError", "ShardingTypeError")
+# JAX reports these failures of its own as a ValueError or a TypeError.
+_INTERNAL = ("verifier errors", "INTERNAL:", "RET_CHECK", "Please report this")
+
+
+def _is_refusal(error: Exception) -> bool:
+    if any(sign in str(error) for sign in _INTERNAL):
+        return False
+    if isinstance(error, jax.errors.JaxRuntimeError):
+        return str(error).startswith("UNIMPLEMENTED")
+    return isinstance(error, _REFUSALS) or type(error).__name__ in _PRIVATE_REFUSALS
+
+
+def _is_unreduced(array: Any) -> bool:
+    return bool(getattr(getattr(array.sharding, "spec", None), "unreduced", ()))
+
+
+class JaxBackend(Backend):
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        if VERSION < (0, 6, 2):
+            raise Unavailable(f"JAX {jax.__version__} is too old; 0.6.2 or later is needed")
+        warnings.simplefilter("ignore")
+        self._set_up(Stage())
+        try:
+            self._devices = jax.devices(options.platform)[: options.devices]
+        except RuntimeError as error:
+            raise Unavailable(f"JAX has no platform {options.platform!r}: {error}") from None
+        self._positions = {device: position for position, device in enumerate(self._devices)}
+        self._partitioners = self._find_partitioners()
+
+    def _set_up(self, stage: Stage) -> None:
+        update = stage.module("jax").config.update
+        if self.options.platform == "cpu":
+            stage.do(update("jax_platforms", "cpu"))
+            stage.do(update("jax_num_cpu_devices", self.options.devices or 8))
+        else:  # accelerators otherwise multiply float32 in fewer bits
+            stage.do(update("jax_default_matmul_precision", "highest"))
+        stage.do(update("jax_enable_x64", True))
+
+    def _find_partitioners(self) -> tuple[str, ...]:
+        """The default one first. The newest releases keep the flag but ignore it."""
+        if not jax.config.jax_use_shardy_partitioner:
+            return ("gspmd", "shardy")
+        mesh = jax.sharding.Mesh(np.array(self._devices), "x")
+        sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("x"))
+        value = jax.ShapeDtypeStruct((mesh.size,), "float32", sharding=sharding)
+        jax.config.update("jax_use_shardy_partitioner", False)
+        obeyed = "sdy." not in jax.jit(jax.numpy.negative).lower(value).as_text()
+        return ("shardy", "gspmd") if obeyed else ("shardy",)
+
+    def describe(self) -> Description:
+        features = {
+            *(f"op:{op}" for op in STEPS),
+            *(f"dtype:{name}" for name in _DTYPES),
+            *(f"memory:{memory.kind}" for memory in self._devices[0].addressable_memories()),
+            *("axis:explicit", "axis:manual", "meshes:several", "uneven:reject"),
+            *("spec:tuple", "spec:open", "spec:logical-ids", "spec:memory"),
+        }
+        if VERSION >= (0, 7):  # 0.6 has the type, but its buffers hold whole sums
+            features |= {"spec:unreduced", "spec:reduced"}
+        return Description(
+            name="jax",
+            version=jax.__version__,
+            platform=self.options.platform,
+            devices=tuple(Device(device.id, device.process_index) for device in self._devices),
+            features=frozenset(features),
+            settings={"partitioner": self._partitioners},
+        )
+
+    def _configure(self, stage: Stage, question: Question) -> None:
+        shardy = question.config.get("partitioner", self._partitioners[0]) == "shardy"
+        stage.do(stage.module("jax").config.update("jax_use_shardy_partitioner", shardy))
+
+    def run(self, question: Question) -> Answer:
+        self._configure(Stage(), question)
+        try:
+            result = jax.block_until_ready(Program(Stage(), question, self._devices).result())
+        except Exception as error:
+            if _is_refusal(error):
+                raise Rejected(f"{type(error).__name__}: {error}") from None
+            raise
+        if isinstance(result, dict):
+            return Answer(facts=result)
+        return Answer([self._read(result, shard) for shard in result.addressable_shards])
+
+    def _read(self, array: Any, shard: Any) -> Shard:
+        device, data = self._positions[shard.device], Buffer.of(shard.data)
+        memory = shard.data.sharding.memory_kind
+        if _is_unreduced(array):  # JAX makes no claim about where a term lies
+            return Shard(device, data, memory=memory)
+        bounds = zip(shard.index, array.shape, strict=True)
+        index = tuple(part.indices(extent)[:2] for part, extent in bounds)
+        return Shard(device, data, index, shard.replica_id, memory)
+
+    def script(self, question: Question) -> Script:
+        recorder = Recorder()
+        self._set_up(recorder)
+        if "partitioner" in question.config:
+            self._configure(recorder, question)
+        platform = () if self.options.platform == "cpu" else (self.options.platform,)
+        devices = recorder.let("devices", recorder.module("jax").devices(*platform))
+        recorder.line("")
+        recorder.open_block("def run():")
+        result = recorder.source_of(Program(recorder, question, devices).result())
+        if question.steps and question.steps[-1].op in QUERIES:
+            recorder.line(f"return {result}")
+        else:
+            pending = any(sharding.unreduced for sharding in question.all_shardings())
+            shard = f"devices.index(s.device), {None if pending else 's.index'}, np.asarray(s.data)"
+            recorder.line(f"return [({shard}) for s in {result}.addressable_shards]")
+        return Script(recorder.source(), "(ValueError, TypeError, NotImplementedError, NameError)")

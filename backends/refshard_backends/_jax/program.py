@@ -1,0 +1,116 @@
+"""Turning a question into JAX calls, on a stage that either runs or records them."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax as installed_jax
+
+from refshard_backends._question import Body, Mesh, Question, Sharding, Step
+from refshard_backends._stage import Stage
+
+VERSION = tuple(int(part) for part in re.findall(r"\d+", installed_jax.__version__)[:3])
+
+# An entry is called as `entry(program, *args, **params)`.
+STEPS: dict[str, Callable[..., Any]] = {}
+# The steps that give facts in place of an array.
+QUERIES: set[str] = set()
+
+_Entry = TypeVar("_Entry", bound=Callable[..., Any])
+
+
+def step(op: str, *, query: bool = False) -> Callable[[_Entry], _Entry]:
+    def register(entry: _Entry) -> _Entry:
+        STEPS[op] = entry
+        if query:
+            QUERIES.add(op)
+        return entry
+
+    return register
+
+
+class Program:
+    """One question's meshes, and JAX's modules as the stage provides them."""
+
+    def __init__(self, stage: Stage, question: Question, devices: Any) -> None:
+        self.stage = stage
+        self.question = question
+        self.devices = devices
+        self.jax = stage.module("jax")
+        self.jnp = stage.module("jax.numpy", "jnp")
+        self.lax = stage.member("jax", "lax")
+        self.np = stage.module("numpy", "np")
+        self.P = stage.member("jax.sharding", "PartitionSpec", "P")
+        self.meshes = [stage.let("mesh", self._mesh(mesh)) for mesh in question.meshes]
+
+    def _mesh(self, mesh: Mesh) -> Any:
+        count = len(mesh.devices)
+        if mesh.devices == tuple(range(count)):
+            devices = self.np.array(self.devices[:count])
+        else:
+            devices = self.np.array(self.devices)[list(mesh.devices)]
+        types = {}
+        if mesh.types != ("auto",) * len(mesh.sizes):
+            axis_type = self.stage.member("jax.sharding", "AxisType")
+            types["axis_types"] = tuple(getattr(axis_type, each.title()) for each in mesh.types)
+        build = self.stage.member("jax.sharding", "Mesh")
+        return build(devices.reshape(mesh.sizes), mesh.names, **types)
+
+    def spec(self, sharding: Sharding) -> Any:
+        entries = [
+            self.P.UNCONSTRAINED if axes is None else axes[0] if len(axes) == 1 else axes or None
+            for axes in sharding.spec
+        ]
+        marks = {"unreduced": sharding.unreduced, "reduced": sharding.reduced}
+        return self.P(*entries, **{mark: set(axes) for mark, axes in marks.items() if axes})
+
+    def sharding(self, sharding: Sharding) -> Any:
+        extras = {"memory_kind": sharding.memory, "_logical_device_ids": sharding.logical_ids}
+        return self.stage.member("jax.sharding", "NamedSharding")(
+            self.meshes[sharding.mesh],
+            self.spec(sharding),
+            **{name: value for name, value in extras.items() if value is not None},
+        )
+
+    def is_explicit(self, mesh: int = 0) -> bool:
+        return "explicit" in self.question.meshes[mesh].types
+
+    def under_mesh(self, mesh: int = 0) -> Any:
+        """A context in which this mesh is current."""
+        enter = self.jax.set_mesh if VERSION >= (0, 7) else self.jax.sharding.use_mesh
+        return enter(self.meshes[mesh])
+
+    def evaluate(self, steps: Sequence[Step], arguments: Sequence[Any]) -> Any:
+        values = list(arguments)
+        for each in steps:
+            result = STEPS[each.op](self, *(values[arg] for arg in each.args), **each.params)
+            values.append(self.stage.let(f"v{len(values)}", result))
+        return values[-1]
+
+    def function(self, name: str, arity: int, body: Body) -> Any:
+        return self.stage.function(name, arity, lambda *args: self.evaluate(body.steps, args))
+
+    def result(self) -> Any:
+        question, stage = self.question, self.stage
+        inputs = []
+        for number, each in enumerate(question.inputs):
+            value = stage.array(each.value)
+            if each.sharding is not None:
+                value = self.jax.device_put(value, self.sharding(each.sharding))
+            inputs.append(stage.let(f"v{number}", value))
+
+        if not question.jit:
+            result = self.evaluate(question.steps, inputs)
+            if question.out is not None:
+                result = self.jax.device_put(result, self.sharding(question.out))
+            return stage.let("result", result)
+
+        function = self.function("program", len(inputs), Body(question.steps))
+        out = {} if question.out is None else {"out_shardings": self.sharding(question.out)}
+        # Explicit types need a current mesh, which a program over several cannot have.
+        typed = len(self.meshes) == 1 and self.is_explicit()
+        with self.under_mesh() if typed else contextlib.nullcontext():
+            return stage.let("result", self.jax.jit(function, **out)(*inputs))

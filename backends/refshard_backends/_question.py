@@ -1,0 +1,144 @@
+"""What a backend is asked. Nothing here is resolved: no boxes, and no expected values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    """The dtype of this name. Only bfloat16, int4 and their like need ml_dtypes."""
+    try:
+        return np.dtype(name)
+    except TypeError:
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, name, name))
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """An array as row-major, little-endian bytes. Types narrower than a byte take a byte each."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes
+
+    @classmethod
+    def of(cls, array: ArrayLike) -> Buffer:
+        given = np.asarray(array)
+        return cls(given.dtype.name, given.shape, given.tobytes())
+
+    def numpy(self) -> NDArray[Any]:
+        return np.frombuffer(self.data, numpy_dtype(self.dtype)).reshape(self.shape).copy()
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """``devices`` are positions in the backend's own list, in row-major order over ``sizes``.
+
+    ``types`` has "auto", "explicit" or "manual" for each axis. A case that tests a refusal may
+    break any of this.
+    """
+
+    names: tuple[str | None, ...]
+    sizes: tuple[int, ...]
+    devices: tuple[int, ...]
+    types: tuple[str, ...]
+
+    @property
+    def shape(self) -> dict[str, int]:
+        pairs = zip(self.names, self.sizes, strict=False)
+        return {name: size for name, size in pairs if name is not None}
+
+    def ways(self, axes: Sequence[str] | None) -> int:
+        """Into how many tiles these axes cut a dimension."""
+        shape = self.shape
+        return math.prod(shape.get(axis, 1) for axis in axes or ())
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """A spec on ``question.meshes[mesh]``: each dimension's axes, major first, or None if open."""
+
+    spec: tuple[tuple[str, ...] | None, ...] = ()
+    unreduced: tuple[str, ...] = ()
+    reduced: tuple[str, ...] = ()
+    mesh: int = 0
+    memory: str | None = None
+    uneven: str = "reject"
+    reduction: str = "sum"
+    logical_ids: tuple[int, ...] | None = None
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """The axes that split some dimension."""
+        return tuple(axis for entry in self.spec for axis in entry or ())
+
+
+@dataclass(frozen=True)
+class Step:
+    """One op. ``args`` number earlier values: the inputs first, then each step's result.
+
+    A parameter is None, a bool, number or string, a `Sharding`, a `Body`, or a tuple of these.
+    """
+
+    op: str
+    args: tuple[int, ...] = ()
+    params: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Body:
+    """A function: its arguments are values 0, 1, ..., and its result is its last value."""
+
+    steps: tuple[Step, ...] = ()
+
+
+@dataclass(frozen=True)
+class Input:
+    """A value to place before the steps run. Without a sharding it stays on the host."""
+
+    value: Buffer
+    sharding: Sharding | None = None
+
+
+@dataclass(frozen=True)
+class Question:
+    """A program, whose last value is wanted from every device, under ``out`` if that is given.
+
+    With ``jit``, a backend that has a compiler runs the steps and the move to ``out`` as one
+    compiled function. ``config`` has values for settings that the backend has declared.
+    """
+
+    meshes: tuple[Mesh, ...]
+    inputs: tuple[Input, ...] = ()
+    steps: tuple[Step, ...] = ()
+    out: Sharding | None = None
+    jit: bool = False
+    config: Mapping[str, str] = field(default_factory=dict)
+
+    def all_steps(self) -> list[Step]:
+        """The steps, and those of their bodies."""
+        return [part for part in _parts(self.steps) if isinstance(part, Step)]
+
+    def all_shardings(self) -> list[Sharding]:
+        """Every sharding of an input, a parameter or the result."""
+        everything = (*(each.sharding for each in self.inputs), self.steps, self.out)
+        return [part for part in _parts(everything) if isinstance(part, Sharding)]
+
+
+def _parts(value: object) -> Iterator[object]:
+    yield value
+    if isinstance(value, Step):
+        value = tuple(value.params.values())
+    elif isinstance(value, Body):
+        value = value.steps
+    if isinstance(value, tuple):
+        for each in value:
+            yield from _parts(each)

@@ -1,0 +1,32 @@
+"""`refshard backends`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from refshard_cli._errors import printable
+from refshard_cli._report_view import backend_title, new_console
+from refshard_conformance import Launch, SetupError, probe_backends
+
+
+def backends(
+    python: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Look in this interpreter.")
+    ] = None,
+    features: Annotated[bool, typer.Option("--features", help="List what each declares.")] = False,
+) -> None:
+    """List the backends, and start each to see whether it works here."""
+    console = new_console()
+    for name, found in probe_backends(Launch(python=python)):
+        if isinstance(found, SetupError):
+            cause = str(found).removeprefix(f"cannot start backend {name}: ")
+            console.print(printable(f"{name:<12} unavailable: {cause}"), style="dim")
+            continue
+        settings = "".join(f"; {key}: {', '.join(each)}" for key, each in found.settings.items())
+        console.print(printable(f"{name:<12} {backend_title(found)}{settings}"))
+        if features:
+            console.print(printable(f"  features: {' '.join(sorted(found.features))}"))
+            for limit, reason in found.limits.items():
+                console.print(printable(f"  limit {limit}: {reason}"))

@@ -1,0 +1,68 @@
+"""`refshard conform`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+import refshard_conformance as suite
+from refshard_cli._errors import CommandError
+from refshard_cli._report_view import new_console, progress_bar, show_report
+from refshard_cli._run_options import Jobs, Seed, check_writable, starts_backend
+
+
+@starts_backend
+def conform(
+    launch: suite.Launch,
+    known: list[suite.KnownFailure],
+    profile: Annotated[
+        Literal["smoke", "quick", "full"],
+        typer.Option(help="On two cores: seconds, about a minute, or ten times that."),
+    ] = "quick",
+    select: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN",
+            help="A family, a case id, text in an id, or a pattern with *. May be repeated.",
+        ),
+    ] = None,
+    seed: Seed = 0,
+    jobs: Jobs = None,
+    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a JSON report.")] = None,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
+) -> int:
+    """Check a backend against the model, device by device.
+
+    \b
+    Examples:
+      refshard conform
+      refshard conform --python other-env/bin/python --json report.json
+      refshard conform --platform gpu --select 'reshard*'
+
+    Exits with 0 if nothing new failed, 1 on a new failure or a stale known failure, and 2 if the
+    run shows nothing.
+    """
+    check_writable(json, junit)
+    with progress_bar() as progress:
+        report = suite.conform(
+            launch,
+            profile=profile,
+            select=select or (),
+            seed=seed,
+            jobs=jobs,
+            known=known,
+            progress=progress,
+        )
+    for path, render in ((json, report.to_json), (junit, report.to_junit)):
+        if path:
+            path.write_text(render(), encoding="utf-8")
+    console = new_console()
+    show_report(console, report)
+    if report.interrupted:
+        console.print(f"Interrupted after {len(report.results)} of {report.planned} cases.")
+        return 130
+    if report.stopped or report.exit_status == 2:
+        raise CommandError(report.stopped or "no case passed or failed, so the run shows nothing")
+    return report.exit_status

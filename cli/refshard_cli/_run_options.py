@@ -1,0 +1,108 @@
+"""The flags that every command which starts a backend shares."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import math
+import os
+import signal
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from refshard_backends import Options
+from refshard_cli._errors import CommandError
+from refshard_conformance import KnownFailure, Launch, SetupError, load_known_failures
+
+Seed = Annotated[int, typer.Option(metavar="N", help="Fixes the sampled cases.")]
+Jobs = Annotated[
+    int | None,
+    typer.Option(metavar="N", min=1, help="Workers to run at once. By default, one a core."),
+]
+
+
+def _launch(
+    backend: Annotated[
+        str, typer.Option(metavar="NAME", help="A name from `refshard backends`, or module:Class.")
+    ] = "jax",
+    python: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="Run the backend in this interpreter."),
+    ] = None,
+    platform: Annotated[
+        str, typer.Option(metavar="NAME", help="cpu, gpu, tpu, or a PJRT plugin's name.")
+    ] = "cpu",
+    devices: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, max=4096, help="Devices to use: 8 on cpu, else all."),
+    ] = None,
+    timeout: Annotated[
+        float, typer.Option(metavar="S", help="Seconds that one case may take.")
+    ] = 60.0,
+) -> Launch:
+    if not 0 < timeout < math.inf:
+        raise CommandError(f"--timeout must be a positive number of seconds, not {timeout:g}")
+    return Launch(backend, python, Options(platform.lower(), devices), timeout)
+
+
+def _known(
+    known_failures: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="More known failures, in TOML. May be repeated."),
+    ] = None,
+    shipped_failures: Annotated[
+        bool, typer.Option(help="Whether the known failures that ship with refshard count.")
+    ] = True,
+) -> list[KnownFailure]:
+    return load_known_failures(known_failures or (), shipped=shipped_failures)
+
+
+_GROUPS: dict[str, Callable[..., Any]] = {"launch": _launch, "known": _known}
+
+
+def starts_backend(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Replaces a command's parameters ``launch`` and ``known`` with the flags that make them.
+
+    It also treats SIGTERM and SIGHUP as Ctrl-C, so that workers end and reports are written.
+    """
+    own = inspect.signature(command, eval_str=True).parameters
+    groups = {
+        name: inspect.signature(build, eval_str=True).parameters
+        for name, build in _GROUPS.items()
+        if name in own
+    }
+
+    @functools.wraps(command)
+    def run(**given: Any) -> Any:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                signal.signal(number, signal.default_int_handler)
+        try:
+            for name, flags in groups.items():
+                given[name] = _GROUPS[name](**{flag: given.pop(flag) for flag in flags})
+            return command(**given)
+        except SetupError as error:
+            raise CommandError(str(error)) from None
+
+    parameters = [
+        each.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for name, parameter in own.items()
+        for each in (groups[name].values() if name in groups else [parameter])
+    ]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run
+
+
+def check_writable(*paths: Path | None) -> None:
+    """Refuses a report's path before the run, and not after it."""
+    for path in filter(None, paths):
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        existing = path if path.exists() else path.parent
+        if path.is_dir() or not path.parent.is_dir() or not os.access(existing, os.W_OK):
+            raise CommandError(f"cannot write {path}; give a file in a writable directory")

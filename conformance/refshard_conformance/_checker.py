@@ -1,0 +1,150 @@
+"""From one run of a case to a result that can be trusted: second opinions before any blame."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from refshard_conformance._case import Case
+from refshard_conformance._errors import InvalidCase
+from refshard_conformance._expectation import Expectation, expect
+from refshard_conformance._known import KnownFailure
+from refshard_conformance._session import Session
+from refshard_conformance._verdict import Outcome, Verdict
+
+# A fresh worker costs seconds, so a backend that fails everywhere is rechecked only in part.
+_RECHECKS_PER_KIND = 2
+_RECHECKS = 20
+_HISTORY_SEARCHES = 2
+
+
+@dataclass(frozen=True)
+class Result:
+    """A case's verdict. ``known_as`` names the known failure that explains it.
+
+    ``repeated`` says whether a new failure showed again in a fresh worker (None: not tried).
+    If it did not, ``history`` has earlier cases after which it does.
+    """
+
+    id: str
+    outcome: Outcome
+    rules: tuple[str, ...] = ()
+    features: tuple[str, ...] = ()
+    known_as: str | None = None
+    repeated: bool | None = None
+    history: tuple[str, ...] = ()
+    seconds: float = 0.0
+
+    @property
+    def family(self) -> str:
+        return self.id.partition("/")[0]
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.outcome.verdict
+
+    @property
+    def is_new_failure(self) -> bool:
+        return self.verdict.is_failure and self.known_as is None
+
+
+def unsharded(case: Case) -> Case:
+    """The same program on one device: every mesh axis has size 1."""
+    meshes = tuple(
+        dataclasses.replace(mesh, sizes=(1,) * len(mesh.sizes), devices=(0,))
+        for mesh in case.meshes
+    )
+    return case.replace(meshes=meshes)
+
+
+def second_opinion(session: Session, expectation: Expectation, outcome: Outcome) -> Outcome:
+    """A failed computation is no sharding defect if the backend's unsharded run fails too."""
+    if not (outcome.verdict.is_failure and expectation.computes) or expectation.refusal:
+        return outcome
+    try:
+        control = session.run(expect(unsharded(expectation.case)))
+    except InvalidCase:
+        return outcome
+    if not control.verdict.is_failure:
+        return outcome
+    diagnosis = f"the backend's unsharded run differs from the model too: {control.diagnosis}"
+    return dataclasses.replace(control, verdict=Verdict.INCONCLUSIVE, diagnosis=diagnosis)
+
+
+class Checker:
+    """Checks cases in one session."""
+
+    def __init__(self, session: Session, known: Sequence[KnownFailure] = ()) -> None:
+        self.session = session
+        self.known = known
+        self._rechecks: Counter[tuple[str, Verdict, str]] = Counter()
+        self._searches = 0
+
+    def known_as(self, expectation: Expectation, outcome: Outcome) -> str | None:
+        backend = self.session.description
+        return next((e.name for e in self.known if e.matches(expectation, outcome, backend)), None)
+
+    def check(self, expectation: Expectation, *, recheck: bool = True) -> Result:
+        started, earlier = time.monotonic(), self.session.history
+        ran_before = len(earlier)
+        outcome = second_opinion(self.session, expectation, self.session.run(expectation))
+        if outcome.verdict.is_failure:
+            outcome = dataclasses.replace(outcome, rule=outcome.rule or expectation.rule)
+        result = Result(
+            id=expectation.case.id,
+            outcome=outcome,
+            rules=tuple(sorted(expectation.rules)),
+            features=tuple(sorted(expectation.features)),
+            known_as=self.known_as(expectation, outcome),
+            seconds=time.monotonic() - started,
+        )
+        if recheck and result.is_new_failure:
+            return self._recheck(expectation, result, earlier[:ran_before])
+        return result
+
+    def _fails_after(self, earlier: Sequence[Expectation], expectation: Expectation) -> bool:
+        self.session.retire()
+        for each in earlier:
+            self.session.run(each)
+        return self.session.run(expectation).verdict.is_failure
+
+    def _recheck(
+        self, expectation: Expectation, result: Result, earlier: list[Expectation]
+    ) -> Result:
+        kind = result.family, result.verdict, result.outcome.signature
+        spent = self._rechecks[kind] >= _RECHECKS_PER_KIND or self._rechecks.total() >= _RECHECKS
+        if spent:
+            return result
+        self._rechecks[kind] += 1
+        if self._fails_after([], expectation):
+            return dataclasses.replace(result, repeated=True)
+        history = self._find_history(earlier, expectation)
+        outcome = result.outcome
+        if outcome.verdict is Verdict.TIMEOUT and not history:
+            diagnosis = f"{outcome.diagnosis}, but passed when run again; was the machine busy?"
+            outcome = dataclasses.replace(
+                outcome, verdict=Verdict.INCONCLUSIVE, diagnosis=diagnosis
+            )
+        ids = tuple(each.case.id for each in history)
+        return dataclasses.replace(result, outcome=outcome, repeated=False, history=ids)
+
+    def _find_history(
+        self, earlier: list[Expectation], expectation: Expectation
+    ) -> list[Expectation]:
+        """Earlier cases that bring the failure about, halved for as long as one half does."""
+        self._searches += 1
+        if not earlier or self._searches > _HISTORY_SEARCHES:
+            return []
+        if not self._fails_after(earlier, expectation):
+            return []
+        while len(earlier) > 1:
+            halves = earlier[len(earlier) // 2 :], earlier[: len(earlier) // 2]
+            guilty = next((half for half in halves if self._fails_after(half, expectation)), None)
+            if guilty is None:
+                break
+            earlier = guilty
+        self.session.retire()
+        return earlier

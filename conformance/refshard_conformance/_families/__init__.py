@@ -1,0 +1,1 @@
+"""The families of cases. Each module lists its own in `FAMILIES`."""

@@ -1,0 +1,144 @@
+"""One worker process: lines in and out by a deadline, and an end that leaves nothing behind."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import selectors
+import signal
+import subprocess
+import time
+from collections.abc import Sequence
+
+from refshard_backends._wire import MAX_MESSAGE
+from refshard_conformance._errors import SetupError
+from refshard_conformance._judge import signature_of
+from refshard_conformance._verdict import Outcome, Verdict
+
+_LOG_KEPT = 2**16
+_FATAL = re.compile(r"(Check failed|Assertion|terminate called|LLVM ERROR|Fatal Python error).*")
+
+
+class WorkerLost(Exception):
+    """The worker gave no usable reply, and cannot be asked again."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        super().__init__(outcome.diagnosis)
+        self.outcome = outcome
+
+
+def nonsense(what: str) -> WorkerLost:
+    return WorkerLost(Outcome(Verdict.ERROR, "protocol", f"the worker broke the protocol: {what}"))
+
+
+def too_large() -> WorkerLost:
+    diagnosis = f"a message is past the protocol's limit of {MAX_MESSAGE >> 20} MiB"
+    return WorkerLost(Outcome(Verdict.INCONCLUSIVE, "too large", diagnosis))
+
+
+class WorkerProcess:
+    """A child in a process group of its own, so that Ctrl-C reaches the runner alone."""
+
+    def __init__(self, command: Sequence[str]) -> None:
+        pipe = subprocess.PIPE
+        try:
+            self._child = subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0, start_new_session=True
+            )
+        except OSError as error:
+            raise SetupError(f"cannot run {command[0]}: {error.strerror}") from None
+        self._pipes = [
+            each for each in (self._child.stdin, self._child.stdout, self._child.stderr) if each
+        ]
+        self._input, self._output, self._errors = (each.fileno() for each in self._pipes)
+        for each in self._pipes:
+            os.set_blocking(each.fileno(), False)
+        self._log = b""
+        self._unsent = memoryview(b"")
+        self._closed = False
+
+    @property
+    def log(self) -> str:
+        """The end of what the worker has printed since the last request."""
+        return self._log.decode(errors="replace")
+
+    def send(self, line: bytes) -> None:
+        """Begins a request. What does not fit the pipe now goes out during `receive`."""
+        if len(line) > MAX_MESSAGE:
+            raise too_large()
+        self._log, self._unsent = b"", memoryview(line)
+        self._write()
+
+    def _write(self) -> None:
+        try:
+            self._unsent = self._unsent[os.write(self._input, self._unsent) :]
+        except BlockingIOError:
+            pass
+        except BrokenPipeError:
+            self._unsent = memoryview(b"")
+
+    def _read_log(self) -> bool:
+        with contextlib.suppress(BlockingIOError):
+            chunk = os.read(self._errors, _LOG_KEPT)
+            self._log = (self._log + chunk)[-_LOG_KEPT:]
+            return bool(chunk)
+        return False
+
+    def receive(self, timeout: float) -> bytearray:
+        """The reply. Standard error is drained meanwhile, so a flood cannot block the worker."""
+        deadline, line = time.monotonic() + timeout, bytearray()
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._output, selectors.EVENT_READ)
+            selector.register(self._errors, selectors.EVENT_READ)
+            if self._unsent:
+                selector.register(self._input, selectors.EVENT_WRITE)
+            while (left := deadline - time.monotonic()) > 0:
+                ready = {key.fd for key, _ in selector.select(min(left, 0.2))}
+                if self._errors in ready and not self._read_log():
+                    selector.unregister(self._errors)
+                if self._input in ready:
+                    self._write()
+                    if not self._unsent:
+                        selector.unregister(self._input)
+                if self._output in ready:
+                    chunk = os.read(self._output, 2**20)
+                    if not chunk:
+                        raise self._crash()
+                    line += chunk
+                    if len(line) > MAX_MESSAGE:
+                        raise too_large()
+                    if b"\n" in chunk:
+                        return line
+                elif self._child.poll() is not None and not ready:
+                    raise self._crash()  # its own children may still hold the pipe open
+        diagnosis = f"the worker gave no answer within {timeout:g} s"
+        raise WorkerLost(Outcome(Verdict.TIMEOUT, "timeout", diagnosis, log=self.log[-4000:]))
+
+    def _crash(self) -> WorkerLost:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._child.wait(2)
+        self.kill()
+        status = self._child.wait()
+        for _ in range(4):
+            self._read_log()
+        how = f"exit status {status}"
+        with contextlib.suppress(ValueError):
+            how = signal.Signals(-status).name
+        fatal = _FATAL.search(self.log)
+        signature = f"{how}: {signature_of(fatal[0])}" if fatal else how
+        diagnosis = f"the worker died ({how})" + (f": {fatal[0][:300]}" if fatal else "")
+        return WorkerLost(Outcome(Verdict.CRASH, signature, diagnosis, log=self.log[-4000:]))
+
+    def kill(self) -> None:
+        """Ends the whole process group. Any thread may call this."""
+        if not self._closed:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._child.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
+        self._closed = True
+        self._child.wait()
+        for each in self._pipes:
+            each.close()

@@ -1,0 +1,69 @@
+"""The model behind the protocol: it tests the protocol, and is where faults are planted."""
+
+from __future__ import annotations
+
+import refshard as rs
+from refshard._array import buffers_of
+from refshard._sharding import MEMORY_KINDS
+from refshard_backends import (
+    Answer,
+    Backend,
+    Buffer,
+    Description,
+    Device,
+    Question,
+    Rejected,
+    Shard,
+    Unavailable,
+)
+from refshard_conformance._evaluation import Evaluation, Value
+from refshard_conformance._expectation import known_ops
+from refshard_conformance._values import DTYPES
+
+
+def answer_of(value: Value, question: Question) -> Answer:
+    """A model value as a backend would report it. One with no sharding is replicated."""
+    if isinstance(value, dict):
+        return Answer(facts=value)
+    if not isinstance(value, rs.ShardedArray):
+        everywhere = rs.NamedSharding(rs.Mesh(question.meshes[0].devices, "all"), rs.P())
+        return answer_of(rs.device_put(value, everywhere), question)
+    layout = value.layout
+    rows = zip(
+        layout.device_ids.tolist(),
+        map(Buffer.of, buffers_of(value)),
+        map(zip, layout.starts.tolist(), layout.stops.tolist()),
+        layout.replica_ids.tolist(),
+        strict=True,
+    )
+    memory = value.sharding.memory_kind
+    return Answer([Shard(at, data, tuple(box), copy, memory) for at, data, box, copy in rows])
+
+
+class ReferenceBackend(Backend):
+    def describe(self) -> Description:
+        if self.options.platform != "cpu":
+            raise Unavailable(f"the reference runs on cpu, not on {self.options.platform!r}")
+        choices = {
+            "op": known_ops(),
+            "dtype": DTYPES.values(),
+            "memory": MEMORY_KINDS,
+            "axis": ("explicit", "manual"),
+            "meshes": ("several",),
+            "uneven": ("reject", "pad", "nested"),
+            "spec": ("tuple", "open", "unreduced", "reduced", "logical-ids", "memory"),
+        }
+        return Description(
+            name="reference",
+            version=rs.__version__,
+            platform="cpu",
+            devices=tuple(map(Device, range(self.options.devices or 8))),
+            features=frozenset(f"{kind}:{one}" for kind, each in choices.items() for one in each),
+        )
+
+    def run(self, question: Question) -> Answer:
+        known_ops()
+        try:
+            return answer_of(Evaluation(question).result(), question)
+        except rs.ShardingError as error:
+            raise Rejected(str(error)) from None

@@ -1,0 +1,196 @@
+"""Running a suite against a backend, on several workers at once."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import get_args
+
+from refshard_backends import Description
+from refshard_conformance._checker import Checker, Result
+from refshard_conformance._errors import SetupError
+from refshard_conformance._expectation import Expectation
+from refshard_conformance._family import Profile, Target
+from refshard_conformance._ids import parse_id
+from refshard_conformance._known import KnownFailure, load_known_failures, witness_of
+from refshard_conformance._report import INTERRUPTED, Report
+from refshard_conformance._session import Launch, Session, Stopped
+from refshard_conformance._suite import expect_id, families, plan
+from refshard_conformance._verdict import Verdict
+
+# Called with each result and the number of cases planned, from any thread.
+Progress = Callable[[Result, int], None]
+
+
+def default_jobs(launch: Launch) -> int:
+    """One worker a core, up to 8. Accelerators are not shared."""
+    if launch.options.platform != "cpu":
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, 8)
+
+
+def check_devices(launch: Launch, backend: Description) -> None:
+    """One device shows nothing about sharding, so it must have been asked for."""
+    found, asked = len(backend.devices), launch.options.devices
+    if found < (asked or 1):
+        raise SetupError(f"{backend.name} has {found} {backend.platform} device(s), not {asked}")
+    if found == 1 and asked is None:
+        raise SetupError(
+            f"{backend.name} found only one {backend.platform} device, on which nothing is "
+            "sharded; give --devices 1 to run anyway"
+        )
+
+
+def run_on_sessions(sessions: Sequence[Session], work: Callable[[Session], None]) -> str | None:
+    """Runs ``work`` on a thread for each session. Returns why it ended early, if it did.
+
+    However it ends, every worker has ended when this returns.
+    """
+    errors: list[BaseException] = []
+    finished = [threading.Event() for _ in sessions]
+
+    def stop_all() -> None:
+        for session in sessions:
+            session.stop()
+
+    def serve(session: Session, done: threading.Event) -> None:
+        try:
+            with session:
+                work(session)
+        except Stopped:
+            pass
+        except BaseException as error:
+            errors.append(error)
+            stop_all()
+        finally:
+            done.set()
+
+    for pair in zip(sessions, finished, strict=True):
+        threading.Thread(target=serve, args=pair, daemon=True).start()
+    interrupted = False
+    while not all(done.is_set() for done in finished):
+        try:
+            for done in finished:
+                done.wait()
+        except KeyboardInterrupt:
+            interrupted = True
+            stop_all()
+    if errors and not isinstance(errors[0], SetupError):
+        raise errors[0]
+    return INTERRUPTED if interrupted else str(errors[0]) if errors else None
+
+
+def _stale(known: Sequence[KnownFailure], results: Sequence[Result]) -> tuple[str, ...]:
+    passed = {result.id for result in results if result.verdict is Verdict.PASS}
+    return tuple(entry.name for entry in known if parse_id(entry.witness).id in passed)
+
+
+def _with_witnesses(
+    cases: list[Expectation], known: Sequence[KnownFailure], target: Target
+) -> list[Expectation]:
+    present = {each.case.id for each in cases}
+    fitting = (e for e in known if parse_id(e.witness).devices_needed <= target.devices)
+    witnesses = {w.case.id: w for w in (witness_of(entry, target.processes) for entry in fitting)}
+    return cases + [each for name, each in witnesses.items() if name not in present]
+
+
+def conform(
+    launch: Launch | None = None,
+    *,
+    profile: Profile = "quick",
+    select: Sequence[str] = (),
+    seed: int = 0,
+    jobs: int | None = None,
+    known: Sequence[KnownFailure] | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Holds a backend to the model. ``known`` defaults to the shipped known failures.
+
+    Raises `SetupError` if nothing can be run. Ctrl-C gives the report of what has run.
+    """
+    launch = launch or Launch()
+    if profile not in get_args(Profile):
+        raise SetupError(f"there is no profile {profile!r}; choose smoke, quick or full")
+    started = time.monotonic()
+    with Session(launch) as first:
+        backend = first.description
+        check_devices(launch, backend)
+        target = Target.of(backend, profile)
+        known = load_known_failures() if known is None else known
+        known = [entry for entry in known if entry.holds_for(backend)]
+        cases = plan(target, seed, [select] if isinstance(select, str) else select)
+        if not cases:
+            raise SetupError(
+                f"no case of profile {profile} matches {' or '.join(map(repr, select))}; "
+                f"the families are {', '.join(families())}"
+            )
+        if not select and profile != "smoke":
+            cases = _with_witnesses(cases, known, target)
+
+        waiting = deque(enumerate(cases))
+        results: dict[int, Result] = {}
+
+        def work(session: Session) -> None:
+            checker = Checker(session, known)
+            session.description  # noqa: B018  (a worker that is still starting holds no case)
+            while True:
+                try:
+                    number, expectation = waiting.popleft()
+                except IndexError:
+                    return
+                results[number] = checker.check(expectation)
+                if progress:
+                    progress(results[number], len(cases))
+
+        # Another worker costs seconds to start, which a few cases do not repay.
+        count = min(jobs or default_jobs(launch), 1 + len(cases) // 20)
+        stopped = run_on_sessions([first, *(Session(launch) for _ in range(count - 1))], work)
+
+    ordered = tuple(results[number] for number in sorted(results))
+    return Report(
+        backend=backend,
+        flags=tuple(launch.flags),
+        profile=profile,
+        seed=seed,
+        results=ordered,
+        known_failures=tuple(known),
+        stale=_stale(known, ordered),
+        planned=len(cases),
+        seconds=time.monotonic() - started,
+        stopped=stopped,
+    )
+
+
+def replay(
+    case_id: str,
+    launch: Launch | None = None,
+    *,
+    after: Sequence[str] = (),
+    known: Sequence[KnownFailure] | None = None,
+) -> Report:
+    """Runs one case in a fresh worker, ``after`` other cases if its failure depends on them."""
+    launch = launch or Launch()
+    for each in (*after, case_id):
+        parse_id(each)  # a bad id is refused before a worker is started for it
+    started = time.monotonic()
+    with Session(launch) as session:
+        backend = session.description
+        *earlier, expectation = (expect_id(each, Target.of(backend)) for each in (*after, case_id))
+        for one in earlier:
+            session.run(one)
+        known = load_known_failures() if known is None else known
+        result = Checker(session, known).check(expectation, recheck=False)
+    return Report(
+        backend=backend,
+        flags=tuple(launch.flags),
+        profile="replay",
+        seed=0,
+        results=(result,),
+        known_failures=tuple(entry for entry in known if entry.name == result.known_as),
+        planned=1,
+        seconds=time.monotonic() - started,
+    )

@@ -1,0 +1,66 @@
+"""The cases of a run: every family's, under a profile, narrowed by patterns."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Sequence
+from functools import cache
+
+from refshard_conformance import _families
+from refshard_conformance._discovery import import_all
+from refshard_conformance._errors import InvalidCase, SetupError
+from refshard_conformance._expectation import Expectation, expect
+from refshard_conformance._family import Family, Target
+from refshard_conformance._ids import parse_id
+
+
+@cache
+def families() -> dict[str, Family]:
+    """Every module of `_families` lists its own in ``FAMILIES``."""
+    found = (getattr(module, "FAMILIES", ()) for module in import_all(_families))
+    return {family.name: family for listed in found for family in listed}
+
+
+def _glob(pattern: str) -> str:
+    return ".*".join(map(re.escape, pattern.split("*")))
+
+
+def selects(pattern: str, case_id: str) -> bool:
+    """A family's name selects it, ``*`` stands for any text, and other text is sought in the id."""
+    if pattern in families():
+        return case_id.startswith(f"{pattern}/")
+    return bool(re.fullmatch(_glob(pattern), case_id)) if "*" in pattern else pattern in case_id
+
+
+def _may_select(pattern: str, family: str) -> bool:
+    """False only if no case of the family can match, which saves generating them."""
+    if pattern in families():
+        return pattern == family
+    head = pattern.partition("*")[0] if "*" in pattern else ""
+    return f"{family}/".startswith(head) or head.startswith(f"{family}/")
+
+
+def expect_id(case_id: str, target: Target) -> Expectation:
+    """The expectation for an id that a user gave."""
+    try:
+        return expect(parse_id(case_id), target.processes)
+    except InvalidCase as error:
+        raise SetupError(f"the model has no answer for {case_id}: {error}") from None
+
+
+def plan(target: Target, seed: int = 0, select: Sequence[str] = ()) -> list[Expectation]:
+    """The cases to run, each once. A whole id selects its case, whatever the profile and seed."""
+    cases, patterns = [], []
+    for pattern in select:
+        with contextlib.suppress(SetupError):
+            cases.append(expect_id(pattern, target))
+            continue
+        patterns.append(pattern.strip())
+    for family in families().values():
+        if not select:
+            cases += family.cases(target, seed)
+        elif any(_may_select(pattern, family.name) for pattern in patterns):
+            every = family.cases(target, seed)
+            cases += [each for each in every if any(selects(p, each.case.id) for p in patterns)]
+    return list({each.case.id: each for each in cases}.values())

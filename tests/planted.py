@@ -1,0 +1,39 @@
+"""Plants a fault in the reference backend, and looks for a `quick` case that catches it."""
+
+import functools
+from unittest import mock
+
+from refshard_backends import Options, Rejected
+from refshard_conformance._evaluation import STEPS
+from refshard_conformance._family import Target
+from refshard_conformance._judge import judge_answer
+from refshard_conformance._reference import ReferenceBackend
+from refshard_conformance._suite import families
+
+REFERENCE = ReferenceBackend(Options())
+
+
+@functools.cache
+def quick_cases(family, seed=0):
+    return families()[family].cases(Target(), seed)
+
+
+def first_catch(names, *, question=None, answer=None, steps=None):
+    """The outcome of the first case of these families that fails on the faulty backend, or None.
+
+    `question(q)` changes what the backend sees, `answer(a, q)` what it reports, and
+    `steps[op](right_meaning, run, *args, **params)` what an op means to it.
+    """
+    cases = [case for name in names for case in quick_cases(name)]  # expected before any fault
+    faulty = {op: functools.partial(wrong, STEPS[op]) for op, wrong in (steps or {}).items()}
+    with mock.patch.dict(STEPS, faulty):
+        for case in cases:
+            asked = case.case.question
+            try:
+                given = REFERENCE.run(question(asked) if question else asked)
+            except Rejected:
+                continue  # a refusal would be caught too, but is not the fault under test
+            outcome = judge_answer(case, answer(given, asked) if answer else given)
+            if outcome.verdict.is_failure:
+                return outcome
+    return None

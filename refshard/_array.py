@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from refshard._copy import copy_blocks
 from refshard._device import Device, process_index
 from refshard._dtypes import Array, all_same_bits, same_bits
 from refshard._errors import ShardingError, listing
@@ -49,6 +51,7 @@ class ShardedArray:
         self._layout = layout
         self._terms = terms
         self._buffers = buffers
+        self._from_buffers = terms is None
         self._dtype: np.dtype[Any] = (terms or buffers or ())[0].dtype
 
     @property
@@ -168,9 +171,8 @@ class ShardedArray:
         return np.asarray(self).tolist()
 
     def __getstate__(self) -> dict[str, Any]:
-        # Buffers that are views of the terms would be stored again, once for each replica.
-        views = self._buffers and self._terms and self._buffers[0].base is self._terms[0].base
-        return {**self.__dict__, "_buffers": None} if views else self.__dict__
+        # Only what was given: views of the terms would be stored again, once for each replica.
+        return {**self.__dict__, "_terms" if self._from_buffers else "_buffers": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -193,22 +195,45 @@ def buffers_of(array: ShardedArray) -> Sequence[Array]:
     return array._buffers
 
 
+def _assembled(layout: Layout, blocks: dict[int, Array]) -> Array:
+    """The whole array, from a read-only block for each of some rows that cover it."""
+    first = next(iter(blocks.values()))
+    if first.shape == layout.shape:
+        return first
+    whole = np.empty(layout.shape, first.dtype)
+    copy_blocks([(whole[layout.indices[row]], block) for row, block in blocks.items()])
+    return read_only(whole)
+
+
 def terms_of(array: ShardedArray) -> Sequence[Array]:
     """Each term as a whole array. Where replicas differ, the first one counts."""
     array._check_alive()
     if array._terms is None:
         layout, buffers = array.layout, buffers_of(array)
-        terms = [np.empty(layout.shape, array.dtype) for _ in range(layout.num_terms)]
+        rows: list[list[int]] = [[] for _ in range(layout.num_terms)]
         for row in np.flatnonzero(layout.replica_ids == 0).tolist():
-            terms[layout.term_ids[row]][(*layout.indices[row], ...)] = buffers[row]
-        array._terms = list(map(read_only, terms))
+            rows[layout.term_ids[row]].append(row)
+        array._terms = [_assembled(layout, {row: buffers[row] for row in each}) for each in rows]
     return array._terms
 
 
 def value_of(array: ShardedArray) -> Array:
     """The whole value, read-only, with any pending reduction carried out."""
-    terms, reduction = terms_of(array), array.layout.reduction
-    return terms[0] if reduction is None else reduced(terms, reduction)
+    layout = array.layout
+    if layout.reduction is None:
+        return terms_of(array)[0]
+    if array._terms is not None:
+        return reduced(array._terms, layout.reduction)
+    # Block by block, so that no term is ever assembled.
+    buffers, boxes = buffers_of(array), defaultdict(list)
+    for row in np.argsort(layout.term_ids).tolist():
+        if layout.replica_ids[row] == 0:
+            boxes[layout.starts[row].tobytes(), layout.stops[row].tobytes()].append(row)
+    blocks = {
+        rows[0]: reduced([buffers[row] for row in rows], layout.reduction)
+        for rows in boxes.values()
+    }
+    return _assembled(layout, blocks)
 
 
 def check_replicas(layout: Layout, buffers: Sequence[Array], rule: str, advice: str) -> None:

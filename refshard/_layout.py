@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal, get_args
 
 import numpy as np
@@ -18,12 +19,14 @@ from refshard._reduction import Reduction
 Uneven = Literal["reject", "pad", "nested"]
 Index = tuple[slice, ...]
 
+_INT64 = np.dtype(np.int64)
 _POLICIES = get_args(Uneven)
+_FEW_DEVICES = 256  # up to here, the overhead of NumPy calls outweighs their work
 
 
 def _locked(values: Ints) -> Ints:
     """As int64, copied unless locked already, so that the caller's array stays the caller's."""
-    if isinstance(values, np.ndarray) and not values.flags.writeable and values.dtype == np.int64:
+    if isinstance(values, np.ndarray) and not values.flags.writeable and values.dtype == _INT64:
         return values.view()
     return read_only(np.array(values, np.int64))
 
@@ -197,6 +200,44 @@ def _over_grid(values: Ints, axes: Sequence[int], grid: Sequence[int]) -> Ints:
     return spread.transpose([order.index(axis) for axis in range(len(grid))])
 
 
+def _bounds(
+    shape: Shape, grid: Sequence[int], dim_axes: Sequence[Sequence[int]], uneven: Uneven
+) -> Ints:
+    """Starts and stops, as ``[2, dimension, row]``: each fill is then one contiguous write."""
+    bounds = np.empty((2, len(shape), *grid), np.int64)
+    for dim, axes in enumerate(dim_axes):
+        if axes:
+            edges = _edges(shape, dim, [grid[axis] for axis in axes], uneven)
+            bounds[0, dim] = _over_grid(edges[:-1], axes, grid)
+            bounds[1, dim] = _over_grid(edges[1:], axes, grid)
+        else:
+            bounds[0, dim] = 0
+            bounds[1, dim] = shape[dim]
+    return read_only(bounds).reshape(2, len(shape), math.prod(grid))
+
+
+@lru_cache(maxsize=1024)
+def _unit_bounds(grid: Shape, dim_axes: tuple[Shape, ...]) -> tuple[Shape, Ints]:
+    """The tiles, and the bounds at one element a tile, of which any even shape's are a multiple."""
+    tiles = _tiles(grid, dim_axes)
+    return tiles, _bounds(tiles, grid, dim_axes, "reject")
+
+
+def _tiles(grid: Sequence[int], dim_axes: Sequence[Sequence[int]]) -> Shape:
+    return tuple([math.prod([grid[axis] for axis in axes]) for axes in dim_axes])
+
+
+def _tiles_and_bounds(
+    shape: Shape, grid: Sequence[int], dim_axes: Sequence[Sequence[int]], uneven: Uneven
+) -> tuple[Shape, Ints]:
+    if math.prod(grid) <= _FEW_DEVICES:
+        tiles, unit = _unit_bounds(tuple(grid), tuple(map(tuple, dim_axes)))
+        if not any(map(operator.mod, shape, tiles)):
+            steps = np.array(list(map(operator.floordiv, shape, tiles)), np.int64)
+            return tiles, read_only(unit * steps[:, None])
+    return _tiles(grid, dim_axes), _bounds(shape, grid, dim_axes, uneven)
+
+
 def grid_layout(
     shape: Shape,
     grid: Sequence[int],
@@ -220,22 +261,9 @@ def grid_layout(
         pending = [kept.index(axis) for axis in pending if grid[axis] > 1]
         grid = [grid[axis] for axis in kept]
 
-    # Dimension-major storage makes every fill below one contiguous write.
-    bounds = np.empty((2, len(shape), *grid), np.int64)
-    tiles = []
-    for dim, axes in enumerate(dim_axes):
-        if axes:
-            edges = _edges(shape, dim, [grid[axis] for axis in axes], uneven)
-            bounds[0, dim] = _over_grid(edges[:-1], axes, grid)
-            bounds[1, dim] = _over_grid(edges[1:], axes, grid)
-            tiles.append(len(edges) - 1)
-        else:
-            bounds[0, dim] = 0
-            bounds[1, dim] = shape[dim]
-            tiles.append(1)
-    rows = read_only(bounds).reshape(2, len(shape), len(device_ids))
+    tiles, bounds = _tiles_and_bounds(shape, grid, dim_axes, uneven)
     if not pending:
-        return Layout(shape, tuple(tiles), device_ids, rows[0].T, rows[1].T)
+        return Layout(shape, tiles, device_ids, bounds[0].T, bounds[1].T)
     terms = _over_grid(np.arange(math.prod(grid[axis] for axis in pending)), pending, grid)
-    term_ids = np.broadcast_to(terms, grid).flatten()
-    return Layout(shape, tuple(tiles), device_ids, rows[0].T, rows[1].T, term_ids, reduction)
+    term_ids = read_only(np.broadcast_to(terms, grid).flatten())
+    return Layout(shape, tiles, device_ids, bounds[0].T, bounds[1].T, term_ids, reduction)

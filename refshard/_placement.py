@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from refshard._array import ShardedArray, check_replicas, terms_of, value_of
 from refshard._context import require_mesh
+from refshard._copy import private_copy
 from refshard._device import Device, as_device
 from refshard._dtypes import Array, all_same_bits, as_array, as_dtype
 from refshard._errors import ShardingError, listing, wrong_type
-from refshard._frozen import read_only
 from refshard._layout import Index, Layout, Uneven
 from refshard._mesh import AxisName, Mesh
 from refshard._reduction import filler, reduced
@@ -37,10 +37,6 @@ def as_sharding(target: Any) -> NamedSharding:
             "ARRAY-4", f"{target.spec} leaves a dimension open, so it places nothing; use None"
         )
     return target
-
-
-def _private_copy(value: Array) -> Array:
-    return read_only(value.copy())
 
 
 def _split(value: Array, layout: Layout) -> list[Array]:
@@ -75,7 +71,7 @@ def _place(value: Any, target: Any, uneven: Uneven) -> ShardedArray:
     if not isinstance(value, ShardedArray):
         value = as_array(value)
         layout = sharding.layout(value.shape, uneven)
-        return ShardedArray(sharding, layout, terms=_split(_private_copy(value), layout))
+        return ShardedArray(sharding, layout, terms=_split(private_copy(value), layout))
     layout = sharding.layout(value.shape, uneven)
     stays_pending = layout.reduction == value.layout.reduction == "sum"
     if stays_pending and sharding.mesh == value.sharding.mesh:
@@ -166,7 +162,7 @@ def _from_blocks(
         ):
             buffers.append(twin)
         else:
-            buffers.append(_private_copy(block))
+            buffers.append(private_copy(block))
     checked_buffers(layout, buffers, dtype)
     check_replicas(layout, buffers, "ARRAY-3", "give replicas equal buffers")
     return ShardedArray(sharding, layout, buffers=buffers)

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from refshard._array import ShardedArray, buffers_of
 from refshard._device import Ints
-from refshard._dtypes import Array, as_dtype
+from refshard._dtypes import Array, as_dtype, chunks
 from refshard._errors import ShardingError, wrong_type
 from refshard._frozen import Frozen, read_only
 from refshard._layout import Index, Layout, Uneven
@@ -67,7 +67,7 @@ def _rows_of(ids: Ints, among: Ints) -> Ints:
     if size <= 8 * (len(ids) + len(among)):
         table = np.full(size, -1)
         table[among] = np.arange(len(among))
-        return table[ids]
+        return table.take(ids)
     order = np.argsort(among)
     rows = order[np.searchsorted(among[order], ids) % len(among)]
     return np.where(among[rows] == ids, rows, -1)
@@ -133,24 +133,35 @@ class ReshardPlan(Frozen):
 
     # Totals
 
-    def _volumes(self, lengths: Ints) -> Array:
-        """The products of ``lengths[dim, row]``, in a type that holds any total of this plan."""
+    @cached_property
+    def _count_type(self) -> type:
+        """A type that holds any total of this plan."""
         source, target = self.source, self.target
         copies = -(-target.num_devices // math.prod(target.tiles)) * source.num_terms
-        fits = math.prod(source.shape) * copies * self.dtype.itemsize <= MAX_EXTENT
-        return np.multiply.reduce(lengths, dtype=np.int64 if fits else object, initial=1)
+        total = math.prod(source.shape) * copies * self.dtype.itemsize
+        return np.int64 if total + source.num_devices <= MAX_EXTENT else object
+
+    def _volumes(self, starts: Ints, stops: Ints) -> Array:
+        """The number of elements in each box, of boxes given as ``[dimension, box]``."""
+        lengths = stops - starts
+        np.maximum(lengths, 0, out=lengths)
+        return np.asarray(np.multiply.reduce(lengths, dtype=self._count_type, initial=1))
 
     @cached_property
     def _kept(self) -> Array:
         """For each target row, how many of the elements it needs are on its device already."""
         source, target, rows = self.source, self.target, self._source_rows
-        lengths = np.empty(target.starts.T.shape, np.int64)
-        for dim, length in enumerate(lengths):
-            np.minimum(source.stops[:, dim][rows], target.stops[:, dim], out=length)
-            length -= np.maximum(source.starts[:, dim][rows], target.starts[:, dim])
-        kept = self._volumes(np.maximum(lengths, 0, out=lengths))
+        kept = np.empty(target.num_devices, self._count_type)
+        for (at,) in chunks(kept.shape):
+            starts, stops = (
+                each[:, at] if isinstance(rows, slice) else each.take(rows[at], axis=1)
+                for each in (source.starts.T, source.stops.T)
+            )
+            kept[at] = self._volumes(
+                np.maximum(starts, target.starts.T[:, at]), np.minimum(stops, target.stops.T[:, at])
+            )
         if not isinstance(rows, slice):
-            kept *= self._in_source
+            kept[rows < 0] = 0
         if target.reduction is not None:
             sources, targets = self._pools
             kept *= sources[source.term_ids[rows]] == targets[target.term_ids]
@@ -160,7 +171,9 @@ class ReshardPlan(Frozen):
     def bytes_received(self) -> Array:
         """What each device takes from others, in the target's mesh order."""
         target = self.target
-        needed = self._volumes(target.stops.T - target.starts.T)
+        needed = np.empty_like(self._kept)
+        for (at,) in chunks(needed.shape):
+            needed[at] = self._volumes(target.starts.T[:, at], target.stops.T[:, at])
         if self.source.reduction or target.reduction:
             needed *= self._terms_needed[target.term_ids]
         needed -= self._kept
@@ -169,27 +182,25 @@ class ReshardPlan(Frozen):
 
     @cached_property
     def _elements_sent(self) -> Array:
-        source, target = self.source, self.target
-        sent = np.zeros(source.num_devices, self._kept.dtype)
+        source, target, rows = self.source, self.target, self._source_rows
         if 0 in source.shape:
-            return sent
-        # What is wanted of a block is its every element, once for each target replica, less
-        # what its holders keep. No pair of devices need be looked at.
+            return np.zeros(source.num_devices, self._count_type)
         holders = Tiling(source).holders
         holders = holders.reshape(-1, holders.shape[-1])
-        if isinstance(self._source_rows, slice):
+        if isinstance(rows, slice):
             kept = self._kept
         else:
-            kept = sent.copy()
-            kept[self._source_rows[self._in_source]] = self._kept[self._in_source]
+            kept = np.zeros(source.num_devices + 1, self._count_type)
+            kept[rows] = self._kept  # row -1 is the spare at the end
+
+        # What is wanted of a block is its every element, once for each target replica, less
+        # what its holders keep. No pair of devices need be looked at.
         copies = target.num_devices // (math.prod(target.tiles) * len(set(self._pools[1].tolist())))
-        wanted = self._volumes(source.stops.T - source.starts.T)[holders[:, 0]] * copies
-        wanted -= kept[holders].sum(axis=1)
+        block = (each.T.take(holders[:, 0], axis=1) for each in (source.starts, source.stops))
+        wanted = self._volumes(*block) * copies - kept[holders].sum(axis=1)
         replicas = holders.shape[1]
-        share = wanted // replicas
-        sent[holders] = share[:, None] + (
-            np.arange(replicas) < (wanted - share * replicas)[:, None]
-        )
+        sent = np.zeros(source.num_devices, self._count_type)
+        sent[holders] = (wanted[:, None] + np.arange(replicas)[::-1]) // replicas
         return sent
 
     @cached_property

@@ -134,9 +134,10 @@ class NamedSharding(Frozen):
 
     def _dim_axes(self, ndim: int) -> list[list[int]]:
         """The axes that cut each of ``ndim`` dimensions. Surplus None entries are let pass."""
-        if any(entry is not None for entry in self.spec.partitions[as_rank(ndim) :]):
+        missing = as_rank(ndim) - len(self._entry_axes)
+        if missing < 0 and any(entry is not None for entry in self.spec.partitions[ndim:]):
             raise self._too_long(ndim)
-        return self._entry_axes[:ndim] + [[]] * (ndim - len(self.spec))
+        return self._entry_axes[:ndim] + [[]] * missing
 
     def _tiles(self, ndim: int) -> list[int]:
         sizes = self.mesh.axis_sizes

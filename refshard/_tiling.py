@@ -16,19 +16,11 @@ from refshard._limits import Shape
 
 def rows_by_key(keys: Ints, count: int) -> Ints | None:
     """``result[k]`` lists, ascending, where ``keys`` is k. None unless all k are equally common."""
-    if len(keys) % count:
+    counts = np.bincount(keys, minlength=count)
+    if len(counts) > count or counts.min() != counts.max():
         return None
-    # With the position in its low bits every key is distinct, so the fast unstable sort serves.
-    bits = len(keys).bit_length()
-    packed = keys << bits
-    packed |= np.arange(len(keys))
-    packed.sort()
-    table = packed.reshape(count, -1)
-    expected = np.arange(count)
-    if (table[:, 0] >> bits != expected).any() or (table[:, -1] >> bits != expected).any():
-        return None
-    table &= (1 << bits) - 1
-    return table
+    # NumPy sorts integers of up to 16 bits in linear time.
+    return np.argsort(keys.astype(np.min_scalar_type(count - 1)), kind="stable").reshape(count, -1)
 
 
 def flat_index(indices: Sequence[Ints], sizes: Sequence[int], first: Ints) -> Ints:

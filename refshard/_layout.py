@@ -49,6 +49,7 @@ class Layout(Frozen):
     starts: Ints
     stops: Ints
     reduction: Reduction | None
+    _grid: tuple[Sequence[int], Sequence[Sequence[int]]] | None = None  # see `equal_blocks`
 
     def __init__(
         self,
@@ -262,8 +263,26 @@ def grid_layout(
         grid = [grid[axis] for axis in kept]
 
     tiles, bounds = _tiles_and_bounds(shape, grid, dim_axes, uneven)
-    if not pending:
-        return Layout(shape, tiles, device_ids, bounds[0].T, bounds[1].T)
-    terms = _over_grid(np.arange(math.prod(grid[axis] for axis in pending)), pending, grid)
-    term_ids = read_only(np.broadcast_to(terms, grid).flatten())
-    return Layout(shape, tiles, device_ids, bounds[0].T, bounds[1].T, term_ids, reduction)
+    rows = device_ids, bounds[0].T, bounds[1].T
+    if pending:
+        terms = _over_grid(np.arange(math.prod(grid[axis] for axis in pending)), pending, grid)
+        term_ids = read_only(np.broadcast_to(terms, grid).flatten())
+        layout = Layout(shape, tiles, *rows, term_ids, reduction)
+    else:
+        layout = Layout(shape, tiles, *rows)
+    layout.__dict__["_grid"] = grid, [pending, *dim_axes]
+    return layout
+
+
+def equal_blocks(layout: Layout) -> bool:
+    """Whether `grid_layout` cut it evenly. Then its grid tells what would take a search."""
+    return layout._grid is not None and not any(map(operator.mod, layout.shape, layout.tiles))
+
+
+def grid_holders(layout: Layout) -> Ints:
+    """Of a layout with `equal_blocks`, the rows that hold each tile of each term, ascending."""
+    grid, groups = layout._grid or ((), ())
+    used = [axis for axes in groups for axis in axes]
+    order = used + [axis for axis in range(len(grid)) if axis not in used]
+    rows = np.arange(layout.num_devices).reshape(grid).transpose(order)
+    return rows.reshape(math.prod(grid[axis] for axis in used), -1)

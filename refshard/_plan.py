@@ -15,7 +15,7 @@ from refshard._device import Ints
 from refshard._dtypes import Array, as_dtype, chunks
 from refshard._errors import ShardingError, wrong_type
 from refshard._frozen import Frozen, read_only
-from refshard._layout import Index, Layout, Uneven
+from refshard._layout import Index, Layout, Uneven, equal_blocks, grid_holders
 from refshard._limits import MAX_EXTENT, Shape, as_shape
 from refshard._placement import checked_buffers, in_mesh_order
 from refshard._plan_collective import Collective, find_grouped, find_permute
@@ -147,6 +147,12 @@ class ReshardPlan(Frozen):
         np.maximum(lengths, 0, out=lengths)
         return np.asarray(np.multiply.reduce(lengths, dtype=self._count_type, initial=1))
 
+    def _block_sizes(self, layout: Layout, rows: Ints | slice) -> Array:
+        """The number of elements that some rows hold; just once, if it is the same for all."""
+        if equal_blocks(layout):
+            rows = slice(1)
+        return self._volumes(layout.starts[rows].T, layout.stops[rows].T)
+
     @cached_property
     def _kept(self) -> Array:
         """For each target row, how many of the elements it needs are on its device already."""
@@ -154,7 +160,7 @@ class ReshardPlan(Frozen):
         kept = np.empty(target.num_devices, self._count_type)
         for (at,) in chunks(kept.shape):
             starts, stops = (
-                each[:, at] if isinstance(rows, slice) else each.take(rows[at], axis=1)
+                each[:, at] if isinstance(rows, slice) else each.take(rows[at], axis=1, mode="clip")
                 for each in (source.starts.T, source.stops.T)
             )
             kept[at] = self._volumes(
@@ -171,12 +177,10 @@ class ReshardPlan(Frozen):
     def bytes_received(self) -> Array:
         """What each device takes from others, in the target's mesh order."""
         target = self.target
-        needed = np.empty_like(self._kept)
-        for (at,) in chunks(needed.shape):
-            needed[at] = self._volumes(target.starts.T[:, at], target.stops.T[:, at])
+        needed = self._block_sizes(target, slice(None))
         if self.source.reduction or target.reduction:
-            needed *= self._terms_needed[target.term_ids]
-        needed -= self._kept
+            needed = needed * self._terms_needed[target.term_ids]
+        needed = needed - self._kept
         needed *= self.dtype.itemsize
         return read_only(needed)
 
@@ -185,7 +189,7 @@ class ReshardPlan(Frozen):
         source, target, rows = self.source, self.target, self._source_rows
         if 0 in source.shape:
             return np.zeros(source.num_devices, self._count_type)
-        holders = Tiling(source).holders
+        holders = grid_holders(source) if equal_blocks(source) else Tiling(source).holders
         holders = holders.reshape(-1, holders.shape[-1])
         if isinstance(rows, slice):
             kept = self._kept
@@ -196,11 +200,12 @@ class ReshardPlan(Frozen):
         # What is wanted of a block is its every element, once for each target replica, less
         # what its holders keep. No pair of devices need be looked at.
         copies = target.num_devices // (math.prod(target.tiles) * len(set(self._pools[1].tolist())))
-        block = (each.T.take(holders[:, 0], axis=1) for each in (source.starts, source.stops))
-        wanted = self._volumes(*block) * copies - kept[holders].sum(axis=1)
+        wanted = self._block_sizes(source, holders[:, 0]) * copies - kept.take(holders).sum(axis=1)
         replicas = holders.shape[1]
         sent = np.zeros(source.num_devices, self._count_type)
-        sent[holders] = (wanted[:, None] + np.arange(replicas)[::-1]) // replicas
+        shares = wanted[:, None] + np.arange(replicas)[::-1]
+        shares //= replicas
+        sent[holders.ravel()] = shares.ravel()
         return sent
 
     @cached_property

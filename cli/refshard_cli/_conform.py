@@ -32,6 +32,10 @@ def conform(
     jobs: Jobs = None,
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a JSON report.")] = None,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
+    write_known_failures: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write the new failures as a new known-failures file."),
+    ] = None,
 ) -> int:
     """Check a backend against the model, device by device.
 
@@ -44,7 +48,9 @@ def conform(
     Exits with 0 if nothing new failed, 1 on a new failure or a stale known failure, and 2 if the
     run shows nothing.
     """
-    check_writable(json, junit)
+    check_writable(json, junit, write_known_failures)
+    if write_known_failures and write_known_failures.exists():
+        raise CommandError(f"{write_known_failures} exists; name a new file, so no entry is lost")
     with progress_bar() as progress:
         report = suite.conform(
             launch,
@@ -58,6 +64,8 @@ def conform(
     for path, render in ((json, report.to_json), (junit, report.to_junit)):
         if path:
             path.write_text(render(), encoding="utf-8")
+    if write_known_failures:
+        write_known_failures.write_text(suite.known_failures_text(report), encoding="utf-8")
     console = new_console()
     show_report(console, report)
     if report.interrupted:

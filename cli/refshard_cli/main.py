@@ -19,6 +19,7 @@ __all__ = ["main"]
 _COMMANDS: tuple[str, ...] = (
     "conform",
     "replay",
+    "compare",
     "backends",
 )
 

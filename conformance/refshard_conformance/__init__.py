@@ -1,14 +1,16 @@
 """The conformance suite: cases, the runner that asks a backend, and the verdicts."""
 
+from refshard_conformance._baseline import Changes, compare_reports, known_failures_text
 from refshard_conformance._checker import Result
 from refshard_conformance._errors import SetupError
 from refshard_conformance._known import KnownFailure, load_known_failures
-from refshard_conformance._report import Report
+from refshard_conformance._report import Report, load_report
 from refshard_conformance._runner import conform, replay
 from refshard_conformance._session import Launch, probe_backends
 from refshard_conformance._verdict import Outcome, Verdict
 
 __all__ = [
+    "Changes",
     "KnownFailure",
     "Launch",
     "Outcome",
@@ -16,8 +18,11 @@ __all__ = [
     "Result",
     "SetupError",
     "Verdict",
+    "compare_reports",
     "conform",
+    "known_failures_text",
     "load_known_failures",
+    "load_report",
     "probe_backends",
     "replay",
 ]

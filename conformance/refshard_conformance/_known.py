@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -16,6 +15,7 @@ from packaging.version import InvalidVersion, Version
 from refshard_backends import Description
 from refshard_conformance._errors import InvalidCase, SetupError
 from refshard_conformance._expectation import Expectation, expect
+from refshard_conformance._files import read_text
 from refshard_conformance._ids import parse_id
 from refshard_conformance._verdict import Outcome, Verdict
 
@@ -71,19 +71,6 @@ class KnownFailure:
         )
 
 
-def read_text(path: Path) -> str:
-    """A user's file, in UTF-8 or, as Windows may save it, with a byte-order mark or in UTF-16."""
-    try:
-        data = path.read_bytes()
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise SetupError(f"{path} is not UTF-8 at byte {error.start}; save it as UTF-8") from None
-    return re.sub("\r\n?", "\n", text)
-
-
 def _field(name: str, value: Any) -> Any:
     if name in _LISTS:
         items = [value] if isinstance(value, str) else value
@@ -99,7 +86,8 @@ def _field(name: str, value: Any) -> Any:
     return value if name == "signature" else value.strip()
 
 
-def _entry(table: Any) -> KnownFailure:
+def known_failure_from(table: Any) -> KnownFailure:
+    """An entry from its TOML or JSON form. Raises `ValueError` for one that is malformed."""
     if not isinstance(table, dict):
         raise ValueError("it must be a table, under [[failure]]")
     known = {each.name: each for each in fields(KnownFailure)}
@@ -139,7 +127,7 @@ def read_known_failures(path: Path) -> list[KnownFailure]:
     entries = []
     for number, table in enumerate(tables, 1):
         try:
-            entries.append(_entry(table))
+            entries.append(known_failure_from(table))
         except (ValueError, SetupError) as error:
             raise SetupError(f"{path}, failure {number}: {error}") from None
     return entries

@@ -7,16 +7,19 @@ import re
 import shlex
 from collections import Counter
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 from refshard import __version__
 from refshard_backends import Description
-from refshard_backends._wire import to_json
+from refshard_backends._wire import description_from_json, to_json
 from refshard_conformance._checker import Result
-from refshard_conformance._known import KnownFailure
+from refshard_conformance._errors import SetupError
+from refshard_conformance._files import read_text
+from refshard_conformance._known import KnownFailure, known_failure_from
 from refshard_conformance._rules import rules
-from refshard_conformance._verdict import Verdict
+from refshard_conformance._verdict import Block, DeviceView, Outcome, Verdict
 
 SCHEMA = 1
 INTERRUPTED = "interrupted"
@@ -168,3 +171,57 @@ def _result_json(result: Result) -> dict[str, Any]:
             details |= {name: getattr(result, name) for name in names}
         entry |= {name: value for name, value in details.items() if value not in (None, "", ())}
     return entry
+
+
+def _block_from_json(data: dict[str, Any]) -> Block:
+    return Block(data["dtype"], tuple(data["shape"]), tuple(data["values"]))
+
+
+def outcome_from_json(data: dict[str, Any]) -> Outcome:
+    views = tuple(
+        DeviceView(
+            view["device"],
+            _block_from_json(view["expected"]),
+            _block_from_json(view["actual"]),
+            tuple(view["wrong"]),
+        )
+        for view in data.get("devices", ())
+    )
+    given = {name: data[name] for name in Outcome.__dataclass_fields__ if name in data}
+    return Outcome(**given | {"verdict": Verdict(data["verdict"]), "devices": views})
+
+
+def _result_from_json(data: dict[str, Any]) -> Result:
+    return Result(
+        id=str(data["id"]),
+        outcome=outcome_from_json(data),
+        rules=tuple(data["rules"]),
+        features=tuple(data.get("features", ())),
+        known_as=data.get("known_as"),
+        repeated=data.get("repeated"),
+        history=tuple(data.get("history", ())),
+        seconds=float(data["seconds"]),
+    )
+
+
+def load_report(path: str | Path) -> Report:
+    """A report that ``conform --json`` saved."""
+    try:
+        data = json.loads(read_text(Path(path)))
+        if data["schema"] != SCHEMA:
+            raise SetupError(f"{path} has schema {data['schema']!r}; this release reads {SCHEMA}")
+        return Report(
+            backend=description_from_json(data["backend"]),
+            flags=tuple(data["flags"]),
+            profile=data["profile"],
+            seed=data["seed"],
+            results=tuple(map(_result_from_json, data["cases"])),
+            known_failures=tuple(map(known_failure_from, data["known_failures"])),
+            stale=tuple(data["stale"]),
+            planned=data["planned"],
+            seconds=data["seconds"],
+            stopped=data["stopped"],
+        )
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise SetupError(f"{path} is not a report from `conform --json`: {cause}") from None

@@ -47,7 +47,8 @@ def _lowered(p: Program, sharding: Sharding, rank: int) -> Any:
     mesh = p.question.meshes[sharding.mesh]
     shape = [mesh.ways(axes) for axes in sharding.spec] + [1] * (rank - len(sharding.spec))
     value = p.jax.ShapeDtypeStruct(tuple(shape), "float32", sharding=p.sharding(sharding))
-    return p.jax.jit(p.jnp.negative).lower(value)
+    # A new function each time: JAX would reuse the text of an equivalent sharding.
+    return p.jax.jit(lambda x: -x).lower(value)
 
 
 def _is_plain(p: Program, sharding: Sharding) -> bool:

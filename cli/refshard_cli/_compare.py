@@ -1,0 +1,57 @@
+"""`refshard compare`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from refshard_cli._errors import CommandError, printable
+from refshard_cli._report_view import backend_title, new_console
+from refshard_conformance import SetupError, compare_reports, load_report
+
+
+def compare(
+    old: Annotated[Path, typer.Argument(help="A report from `conform --json`.")],
+    new: Annotated[Path, typer.Argument(help="A later one, of the same profile and seed.")],
+) -> int:
+    """Show what broke and what was fixed between two runs.
+
+    \b
+    Example:
+      refshard conform --python old-env/bin/python --json old.json
+      refshard conform --python new-env/bin/python --json new.json
+      refshard compare old.json new.json
+
+    Exits with 1 if a case broke, known failure or not.
+    """
+    try:
+        before, after = load_report(old), load_report(new)
+    except SetupError as error:
+        raise CommandError(str(error)) from None
+    changes = compare_reports(before, after)
+    if len(changes.only_new) == len(after.results):
+        raise CommandError("the reports share no case; run both with the same profile and seed")
+    console = new_console()
+    console.print(
+        f"{backend_title(before.backend)} -> {backend_title(after.backend)}", style="bold"
+    )
+    for title, style, pairs in (
+        ("Broken", "bold red", changes.broken),
+        ("Fixed", "bold green", changes.fixed),
+        ("Otherwise changed", "bold", changes.changed),
+    ):
+        if pairs:
+            console.print(f"\n{title}", style=style)
+        for was, now in pairs:
+            known = now.known_as or was.known_as
+            note = f" [{known}]" if known else ""
+            console.print(printable(f"  {was.verdict} -> {now.verdict}{note} {now.id}"))
+    unseen = sum(result.verdict.is_failure for result in changes.only_new)
+    console.print(
+        f"\n{len(changes.broken)} broken, {len(changes.fixed)} fixed, {len(changes.changed)} "
+        f"otherwise changed, {changes.unchanged} unchanged; {len(changes.only_old)} only in the "
+        f"old run, {len(changes.only_new)} only in the new one ({unseen} of them failing)"
+    )
+    return 1 if changes.broken else 0

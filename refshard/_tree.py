@@ -8,6 +8,8 @@ from typing import Any
 
 from refshard._errors import ShardingError
 
+Path = tuple[Any, ...]
+
 
 def children(tree: Any) -> dict[Any, Any] | None:
     """A node's children by key or position, or None for a leaf."""
@@ -55,3 +57,31 @@ def map_with_prefix(function: Callable[[Any, Any], Any], tree: Any, prefix: Any,
         for key, child in nested.items()
     ]
     return rebuilt(tree, mapped)
+
+
+def map_with_path(function: Callable[[Path, Any], Any], tree: Any, path: Path = ()) -> Any:
+    """Maps ``function(path, leaf)``; a path lists the keys and positions that lead to a leaf."""
+    nested = children(tree)
+    if nested is None:
+        return function(path, tree)
+    return rebuilt(tree, [map_with_path(function, c, (*path, key)) for key, c in nested.items()])
+
+
+def leaves_by_path(tree: Any) -> dict[Path, Any]:
+    leaves: dict[Path, Any] = {}
+    map_with_path(leaves.__setitem__, tree)
+    return leaves
+
+
+def path_text(path: Path) -> str:
+    return "".join(f"[{key!r}]" for key in path)
+
+
+def with_settings(
+    function: Callable[[Path, Any, Any], Any], tree: Any, prefix: Any, what: str
+) -> Any:
+    """Maps ``function(path, leaf, setting)``, with the settings of `map_with_prefix`."""
+    settings: list[Any] = []
+    map_with_prefix(lambda _, setting: settings.append(setting), tree, prefix, what)
+    in_order = iter(settings)
+    return map_with_path(lambda path, leaf: function(path, leaf, next(in_order)), tree)

@@ -1,0 +1,234 @@
+"""Per-device code in lock step: all devices reach the same collective, or the run is refused."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import sys
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from refshard._baton import Relay, Returned
+from refshard._collectives import CollectiveCall, Grid, apply, groups_of
+from refshard._dtypes import Array
+from refshard._errors import ShardingError, listing
+from refshard._mesh import Mesh
+from refshard._trace import CollectiveRecord, open_traces
+from refshard._tree import Path, leaves_by_path, path_text, tree_map
+
+MAX_RUN_DEVICES = 4096
+
+Blocks = dict[Path, list[Array]]
+"""For each leaf of a pytree, the block of each device."""
+
+
+class DisagreementError(ShardingError):
+    """Devices do not run the same collectives on the same types, or return different types."""
+
+
+def check_run_size(count: int) -> None:
+    if count > MAX_RUN_DEVICES:
+        raise ShardingError(
+            "LIMIT-3",
+            f"running a function on {count:,} devices is past the limit of {MAX_RUN_DEVICES:,}; "
+            "use a smaller mesh, or make fewer axes manual",
+        )
+
+
+@dataclass(frozen=True)
+class Request:
+    """A device's part in a collective. A nested run asks for all its devices, the ``inner`` grid."""
+
+    collective: CollectiveCall
+    operands: Blocks
+    source: str
+    inner: Grid = ()
+
+
+def _types(blocks: Blocks) -> dict[Path, Any]:
+    return {path: (each[0].dtype, each[0].shape) for path, each in blocks.items()}
+
+
+def _types_text(blocks: Blocks) -> str:
+    leaves = [
+        f"{path_text(path)}{'=' if path else ''}{dtype}{list(shape)}"
+        for path, (dtype, shape) in _types(blocks).items()
+    ]
+    return ", ".join(leaves) or "nothing"
+
+
+def _merged(parts: Sequence[Blocks]) -> Blocks:
+    return {path: [block for part in parts for block in part[path]] for path in parts[0]}
+
+
+def _own_blocks(tree: Any) -> Blocks:
+    return {path: [leaf] for path, leaf in leaves_by_path(tree).items()}
+
+
+def caller_line() -> str:
+    """The file and line from which user code called into this package."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _definition(function: Any) -> str:
+    function = inspect.unwrap(getattr(function, "func", function))
+    code = getattr(function, "__code__", None)
+    return f"{code.co_name}, {code.co_filename}:{code.co_firstlineno}" if code else "the function"
+
+
+class Seat(NamedTuple):
+    """The device that the calling thread is: a point of a run's own grid."""
+
+    run: Run
+    point: int
+
+    @property
+    def coordinates(self) -> tuple[int, ...]:
+        """Its coordinates on the run's whole grid, outer axes first."""
+        own, rest = [], self.point
+        for _, size in reversed(self.run.axes):
+            rest, coordinate = divmod(rest, size)
+            own.append(coordinate)
+        outer = self.run.parent.coordinates if self.run.parent else ()
+        return (*outer, *reversed(own))
+
+    def exchange(self, request: Request) -> Blocks:
+        """Waits for the other devices, and returns this one's results. They may be shared."""
+        self.run.relay.pause(self.point, request)
+        if isinstance(answer := self.run.answer, Exception):
+            raise answer
+        count = math.prod(size for _, size in request.inner)
+        start = self.point * count
+        return {path: blocks[start : start + count] for path, blocks in answer.items()}
+
+
+current_seat: ContextVar[Seat | None] = ContextVar("refshard_seat", default=None)
+
+
+class Run:
+    """One call of ``function`` at each point of ``axes``, on the devices ``device_ids``."""
+
+    def __init__(
+        self, mesh: Mesh, axes: Grid, device_ids: Sequence[int], function: Callable[..., Any]
+    ) -> None:
+        self.mesh, self.axes, self._device_ids, self._function = mesh, axes, device_ids, function
+        self.parent = current_seat.get()
+        self.grid: Grid = (*self.parent.run.grid, *axes) if self.parent else axes
+        check_run_size(math.prod(size for _, size in self.grid))
+        self.answer: Blocks | Exception = {}
+        self._normalised: dict[int, tuple[Any, Any]] = {}
+
+    def once(self, normalise: Callable[[Any], Any], argument: Any) -> Any:
+        """``normalise(argument)``, not worked out again for each device that passes that object."""
+        if id(argument) not in self._normalised:
+            self._normalised[id(argument)] = argument, normalise(argument)
+        return self._normalised[id(argument)][1]
+
+    def __call__(self, arguments: Callable[[int], tuple[Any, Any]]) -> tuple[Any, Blocks]:
+        """Runs with ``arguments(point)``, which gives args and kwargs.
+
+        Returns the first device's output, and every device's blocks.
+        """
+
+        def work(point: int) -> Any:
+            current_seat.set(Seat(self, point))
+            args, kwargs = arguments(point)
+            return tree_map(np.array, self._function(*args, **kwargs))
+
+        self.relay = Relay(len(self._device_ids), work, self._name)
+        last: Request | None = None
+        with self.relay:
+            while True:
+                states = self.relay.round()
+                self._normalised.clear()
+                self._check_agreement(states, last)
+                if isinstance(states[0], Returned):
+                    return states[0].value, _merged([_own_blocks(s.value) for s in states])
+                last = states[0]
+                operands = _merged([state.operands for state in states])
+                request = replace(states[0], operands=operands, inner=self.axes + states[0].inner)
+                try:
+                    self.answer = (self.parent.exchange if self.parent else self._compute)(request)
+                except ShardingError as error:  # the first device raises it, from the line at fault
+                    self.answer = error.with_traceback(None)
+
+    def _name(self, point: int) -> str:
+        if self.parent:
+            return f"device {point} of the nested map"
+        where = zip(self.axes, Seat(self, point).coordinates, strict=True)
+        coordinates = ", ".join(f"{name}={index}" for (name, _), index in where)
+        return f"device {self._device_ids[point]} ({coordinates})"
+
+    def _compute(self, request: Request) -> Blocks:
+        collective, operands, grid = request.collective, request.operands, request.inner
+        results: Blocks
+        if collective.name == "ragged_all_to_all":  # the one collective with several operands
+            results = {(): apply(grid, collective, *operands.values())}
+        else:
+            results = {path: apply(grid, collective, blocks) for path, blocks in operands.items()}
+        for trace in open_traces.get():
+            trace.append(self._record(request, results))
+        return results
+
+    def _record(self, request: Request, results: Blocks) -> CollectiveRecord:
+        grid, mesh = request.inner, self.mesh
+        names = [name for name, _ in grid]
+        if len(set(names)) == len(names) and set(grid) <= set(mesh.shape_tuple):
+            grid, ids = mesh.shape_tuple, mesh.device_ids.ravel().tolist()
+        else:  # a nested pmap adds axes to the mesh, and its devices are numbered row-major
+            ids = list(range(math.prod(size for _, size in grid)))
+        groups = groups_of(grid, request.collective)
+        return CollectiveRecord(
+            request.collective.name,
+            request.collective.axes,
+            tuple(tuple(ids[point] for point in group) for group in groups),
+            sum(blocks[0].nbytes for blocks in request.operands.values()),
+            sum(blocks[0].nbytes for blocks in results.values()),
+            request.source,
+        )
+
+    def _check_agreement(self, states: Sequence[Request | Returned], last: Request | None) -> None:
+        first = _signature(states[0])
+        if all(_signature(state) == first for state in states[1:]):
+            return
+        parties: dict[str, list[int]] = {}
+        for device, state in zip(self._device_ids, states, strict=True):
+            parties.setdefault(self._doing(state, last), []).append(device)
+        lines = [
+            f"  device{'s' if len(devices) > 1 else ''} {listing(devices)}: {doing}"
+            for doing, devices in list(parties.items())[:8]
+        ]
+        if len(parties) > len(lines):
+            lines.append(f"  and {len(parties) - len(lines)} more")
+        raise DisagreementError(
+            "SMAP-9",
+            "\n".join(
+                [
+                    "the devices disagree about what comes next:",
+                    *lines,
+                    "all must call the same collectives in the same order, and return, with the "
+                    "same arguments, shapes and dtypes",
+                ]
+            ),
+        )
+
+    def _doing(self, state: Request | Returned, last: Request | None) -> str:
+        if isinstance(state, Request):
+            return f"{state.collective} of {_types_text(state.operands)} at {state.source}"
+        since = f", after {last.collective.name} at {last.source}" if last else ""
+        returned = _types_text(_own_blocks(state.value))
+        return f"returned {returned} from {_definition(self._function)}{since}"
+
+
+def _signature(state: Request | Returned) -> tuple[Any, ...]:
+    if isinstance(state, Returned):
+        return (_types(_own_blocks(state.value)),)
+    return state.collective, state.inner, _types(state.operands)

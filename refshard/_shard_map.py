@@ -1,0 +1,245 @@
+"""`shard_map`: a function of blocks, run once for each device."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence, Set
+from typing import Any
+
+import numpy as np
+
+from refshard._array import ShardedArray, buffers_of, check_replicas
+from refshard._collectives import Grid, axis_indices, lines_of
+from refshard._context import require_mesh, use_abstract_mesh
+from refshard._dtypes import Array
+from refshard._errors import IndivisibleError, ShardingError, listing, wrong_type
+from refshard._frozen import read_only
+from refshard._lockstep import Blocks, Run, Seat, check_run_size, current_seat
+from refshard._mesh import AbstractMesh, AxisName, AxisType, Mesh, make_mesh
+from refshard._placement import as_sharding, device_put
+from refshard._sharding import NamedSharding, concrete_mesh
+from refshard._spec import PartitionSpec, entry_axes
+from refshard._tree import Path, leaves_by_path, path_text, tree_map, with_settings
+
+
+class Region:
+    """The manual axes of a mesh: how arrays are cut into blocks for them, and joined again.
+
+    There is one block for each point of `grid`. Devices that differ only along the other axes
+    share a point.
+    """
+
+    def __init__(self, mesh: Mesh, axis_names: Iterable[AxisName] = ()) -> None:
+        manual = set(axis_names) or set(mesh.axis_names)
+        if unknown := sorted(manual - set(mesh.axis_names), key=str):
+            raise ShardingError(
+                "SMAP-7",
+                f"axis_names has {listing(unknown)}, but the mesh's axes are {mesh.axis_names}",
+            )
+        self.mesh = mesh
+        self.grid: Grid = tuple(axis for axis in mesh.shape_tuple if axis[0] in manual)
+        self._names = [name for name, _ in self.grid]
+        check_run_size(math.prod(size for _, size in self.grid))
+        self._rows: list[int] = lines_of(mesh.shape_tuple, self._names)[0].tolist()
+
+    def _sharding(self, spec: Any, ndim: int, what: str) -> NamedSharding:
+        if not isinstance(spec, PartitionSpec):
+            raise wrong_type(f"the spec of {what}", "a PartitionSpec", spec)
+        sharding = as_sharding(NamedSharding(self.mesh, spec))
+        free = set(self.mesh.axis_names) - sharding.replicated_axes - set(self._names)
+        if free:
+            raise ShardingError(
+                "SMAP-7",
+                f"{spec}, the spec of {what}, names {listing(sorted(free, key=str))}; "
+                f"it may name only the manual axes, {listing(self._names)}",
+            )
+        if len(spec) > ndim:
+            raise ShardingError(
+                "SMAP-3",
+                f"{what} has rank {ndim}, too low for {spec}; "
+                "use a shorter spec, or add a dimension with x[None]",
+            )
+        return sharding
+
+    def split(self, value: Any, spec: PartitionSpec, what: str = "the input") -> list[Array]:
+        """Each point's block of a value, read-only."""
+        sharding = self._sharding(spec, np.ndim(value), what)
+        shape = np.shape(value)
+        for dim, ways in enumerate(sharding._tiles(len(shape))):
+            if shape[dim] % ways:
+                raise IndivisibleError(
+                    "SMAP-3",
+                    f"{spec} cuts dimension {dim} of {what}, of shape {shape}, {ways} ways; "
+                    f"pad it to a multiple of {ways}, or change the spec",
+                )
+        # An array that already lies so is not moved, and replicas that differ go on differing.
+        if not (isinstance(value, ShardedArray) and _lies_as(value, sharding)):
+            value = device_put(value, sharding)
+        buffers = buffers_of(value)
+        return [buffers[row] for row in self._rows]
+
+    def join(
+        self, blocks: Sequence[Array], spec: PartitionSpec, check: bool, what: str = "the output"
+    ) -> ShardedArray:
+        """The array of these blocks, one for each point, which it takes over."""
+        block = blocks[0].shape
+        sharding = self._sharding(spec, len(block), what)
+        layout = sharding.layout(np.multiply(block, sharding._tiles(len(block))).tolist())
+        locked = [read_only(each) for each in blocks]
+        buffers = [locked[point] for point in axis_indices(self.mesh.shape_tuple, self._names)]
+        if check:
+            unnamed = sharding.replicated_axes | spec.reduced
+            advice = (
+                f"{spec} says that {what} is the same along "
+                f"{listing(name for name in self._names if name in unnamed)}: "
+                "reduce it with psum, name the axis in out_specs, or pass check_vma=False"
+            )
+            check_replicas(layout, buffers, "SMAP-4", advice)
+        return ShardedArray(sharding, layout, buffers=buffers)
+
+    def run(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, current: Mesh
+    ) -> tuple[Any, Blocks]:
+        """Calls ``function`` at each point, with its own copy of every `PerDevice` leaf's block.
+
+        Inside, the current abstract mesh is ``current``'s, with the manual axes marked.
+        """
+
+        def arguments(point: int) -> Any:
+            return tree_map(lambda leaf: _own(leaf, point), (args, kwargs))
+
+        ids = self.mesh.device_ids.ravel()[self._rows].tolist()
+        run = Run(current, self.grid, ids, function)
+        manual = {name: AxisType.Manual for name, _ in run.grid if name in current.shape}
+        with use_abstract_mesh(current.abstract_mesh.update_axis_types(manual)):
+            return run(arguments)
+
+
+class PerDevice:
+    """A leaf of the arguments that stands for another block on each device."""
+
+    def __init__(self, blocks: Sequence[Array]) -> None:
+        self.blocks = blocks
+
+
+def _own(leaf: Any, point: int) -> Any:
+    value = leaf.blocks[point] if isinstance(leaf, PerDevice) else leaf
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def _lies_as(array: ShardedArray, sharding: NamedSharding) -> bool:
+    if array.sharding == sharding:
+        return True
+    layout = sharding.layout(array.shape)
+    return array.layout == layout and np.array_equal(array.layout.device_ids, layout.device_ids)
+
+
+class _Default(enum.Enum):
+    INFER = enum.auto()
+
+    def __repr__(self) -> str:
+        return "Infer"
+
+
+def _inferred_spec(value: Any, region: Region) -> PartitionSpec:
+    """The part of an array's own spec that names manual axes."""
+    if not isinstance(value, ShardedArray) or value.sharding.mesh.shape != region.mesh.shape:
+        return PartitionSpec()
+    spec, manual = value.sharding.spec, {name for name, _ in region.grid}
+    entries = [[axis for axis in entry_axes(entry) if axis in manual] for entry in spec]
+    return PartitionSpec(*entries, unreduced=spec.unreduced & manual, reduced=spec.reduced & manual)
+
+
+def _concrete(mesh: Mesh | AbstractMesh | None, args: Any) -> Mesh:
+    """The mesh to run on. An abstract one takes its devices from an argument, or the context."""
+    if mesh is None:
+        return require_mesh("shard_map")
+    if isinstance(mesh, AbstractMesh):
+        leaves = leaves_by_path(args).values()
+        found = [concrete_mesh(x.sharding) for x in leaves if isinstance(x, ShardedArray)]
+        for candidate in found or [require_mesh(f"shard_map over {mesh}")]:
+            if candidate.shape_tuple == mesh.shape_tuple:
+                return candidate.update(axis_types=mesh.axis_types)
+        raise ShardingError(
+            "MESH-8", f"{mesh} has no devices, and no argument lies on a mesh like it; give a Mesh"
+        )
+    if mesh.empty:
+        raise ShardingError("MESH-5", "shard_map cannot run on the empty mesh")
+    return mesh
+
+
+def _nested_region(seat: Seat, mesh: Mesh | AbstractMesh | None, names: Set[AxisName]) -> Region:
+    """The region over axes that the enclosing maps left free."""
+    outer = seat.run.mesh
+    taken = {name for name, _ in seat.run.grid}
+    free = [name for name in outer.axis_names if name not in taken]
+    if mesh is not None and mesh.shape_tuple != outer.shape_tuple:
+        raise ShardingError(
+            "SMAP-8", f"a nested shard_map runs on the enclosing {outer}, not on {mesh}"
+        )
+    if not free or not names <= set(free):
+        raise ShardingError(
+            "SMAP-8",
+            f"a nested shard_map can make only [{listing(free)}] manual, the axes that are still "
+            f"free; leave {listing(sorted(names, key=str)) or 'some'} out of the outer axis_names",
+        )
+    return Region(make_mesh([outer.shape[name] for name in free], free), names)
+
+
+def shard_map(
+    f: Callable[..., Any] | None = None,
+    /,
+    *,
+    out_specs: Any,
+    in_specs: Any = _Default.INFER,
+    mesh: Mesh | AbstractMesh | None = None,
+    axis_names: Set[AxisName] = frozenset(),
+    check_vma: bool = True,
+) -> Callable[..., Any]:
+    """Makes ``f``, a NumPy function of one device's blocks, a function of whole arrays.
+
+    ``in_specs`` cuts the arguments and ``out_specs`` joins the results; each is a pytree of specs,
+    or a prefix of one. None in ``in_specs`` passes an argument as it is, and by default each array
+    keeps its own spec. ``mesh`` is the current one by default. ``axis_names`` limits the axes along
+    which ``f`` runs per device. With ``check_vma``, replicas of an output must be equal. Without
+    ``f``, it returns a decorator.
+    """
+    if not isinstance(mesh, Mesh | AbstractMesh | None):
+        raise wrong_type("mesh", "a refshard Mesh or AbstractMesh", mesh)
+    if not isinstance(axis_names, Set):
+        raise wrong_type("axis_names", "a set of axis names, such as {'x'}", axis_names)
+
+    def call(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        seat = current_seat.get()
+        if seat:
+            region = _nested_region(seat, mesh, axis_names)
+        else:
+            region = Region(_concrete(mesh, args), axis_names)
+
+        def split(path: Path, leaf: Any, spec: Any) -> Any:
+            if spec is None:
+                return leaf
+            spec = _inferred_spec(leaf, region) if spec is _Default.INFER else spec
+            return PerDevice(region.split(leaf, spec, f"args{path_text(path)}"))
+
+        def join(path: Path, _: Any, spec: Any) -> Any:
+            array = region.join(blocks[path], spec, check_vma, f"output{path_text(path)}")
+            return np.array(array) if seat else array
+
+        inputs = with_settings(split, args, in_specs, "in_specs")
+        output, blocks = region.run(function, inputs, {}, seat.run.mesh if seat else region.mesh)
+        return with_settings(join, output, out_specs, "out_specs")
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        if not callable(function):
+            raise wrong_type("shard_map's first argument", "a function", function)
+
+        @functools.wraps(function)
+        def mapped(*args: Any) -> Any:
+            return call(function, args)
+
+        return mapped
+
+    return decorate if f is None else decorate(f)

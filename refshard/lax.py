@@ -1,0 +1,243 @@
+"""Collectives for code that runs under `shard_map` or `pmap`, with JAX's names and arguments.
+
+``axis_name`` is an axis or a tuple of axes, the first one major. ``x`` is an array or a pytree of
+arrays. ``axis_index_groups`` splits the devices along the axes into groups that work apart, each
+in the order in which it is listed. Every result is the calling device's own, to change freely.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from refshard._collectives import REDUCTIONS, CollectiveCall, axis_numbers
+from refshard._dtypes import Array
+from refshard._errors import ShardingError, listing, wrong_type
+from refshard._limits import as_integers
+from refshard._lockstep import Blocks, Request, Seat, caller_line, current_seat
+from refshard._mesh import AxisName
+from refshard._tree import Path, leaves_by_path, map_with_path
+
+__all__ = [
+    "all_gather",
+    "all_to_all",
+    "axis_index",
+    "axis_size",
+    "pbroadcast",
+    "pcast",
+    "pmax",
+    "pmean",
+    "pmin",
+    "ppermute",
+    "pshuffle",
+    "psum",
+    "psum_scatter",
+    "pswapaxes",
+    "pvary",
+    "ragged_all_to_all",
+]
+
+_Axes = AxisName | Sequence[AxisName]
+_Groups = Iterable[Iterable[int]] | None
+
+
+def _seat(name: str) -> Seat:
+    if (seat := current_seat.get()) is None:
+        raise ShardingError(
+            "COLL-2", f"{name} was called outside per-device code; call it under shard_map or pmap"
+        )
+    return seat
+
+
+def _axes(axis_name: _Axes) -> tuple[AxisName, ...]:
+    axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    if not all(isinstance(axis, Hashable) for axis in axes):
+        raise wrong_type("axis_name", "an axis name or a tuple of them", axis_name)
+    return axes
+
+
+def _integer(value: Any, what: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise wrong_type(what, "an integer", value) from None
+
+
+def _table(rows: Any) -> list[list[int]]:
+    try:
+        return [[operator.index(index) for index in row] for row in rows]
+    except TypeError:
+        raise wrong_type("perm or axis_index_groups", "lists of integers", rows) from None
+
+
+def _exchange(name: str, x: Any, axis_name: _Axes, groups: _Groups, **options: Any) -> Blocks:
+    seat = _seat(name)
+    listed = None if groups is None else seat.run.once(_table, groups)
+    collective = CollectiveCall(name, _axes(axis_name), listed, options)
+    axis_numbers(seat.run.grid, collective.axes)
+    operands = {path: [np.array(leaf)] for path, leaf in leaves_by_path(x).items()}
+    return seat.exchange(Request(collective, operands, caller_line()))
+
+
+def _each_leaf(name: str, x: Any, axis_name: _Axes, groups: _Groups = None, **options: Any) -> Any:
+    if not _axes(axis_name):  # as in JAX, not even a stacking all_gather adds a dimension
+        return x
+    results = _exchange(name, x, axis_name, groups, **options)
+
+    def own(path: Path, leaf: Any) -> Any:
+        # A Python number stays one, so that `x / psum(1, "i")` keeps the dtype of x, as in JAX.
+        result = results[path][0]
+        weak = name in REDUCTIONS and type(leaf) in (int, float, complex)
+        return result.item() if weak else result.copy()
+
+    return map_with_path(own, x)
+
+
+def psum(x: Any, axis_name: _Axes, *, axis_index_groups: _Groups = None) -> Any:
+    """The sum over the group. Integers wrap, and bool is counted in int32."""
+    return _each_leaf("psum", x, axis_name, axis_index_groups)
+
+
+def pmean(x: Any, axis_name: _Axes, *, axis_index_groups: _Groups = None) -> Any:
+    """`psum` divided by the size of the group. Integers give floats."""
+    return _each_leaf("pmean", x, axis_name, axis_index_groups)
+
+
+def pmax(x: Any, axis_name: _Axes, *, axis_index_groups: _Groups = None) -> Any:
+    """The maximum over the group; NaN if any member has NaN."""
+    return _each_leaf("pmax", x, axis_name, axis_index_groups)
+
+
+def pmin(x: Any, axis_name: _Axes, *, axis_index_groups: _Groups = None) -> Any:
+    """The minimum over the group; NaN if any member has NaN."""
+    return _each_leaf("pmin", x, axis_name, axis_index_groups)
+
+
+def _check_choice(to: str, choices: Sequence[str]) -> None:
+    if to not in choices:
+        raise ShardingError("USE-1", f"to is one of {listing(choices)}, not {to!r}")
+
+
+def all_gather(
+    x: Any,
+    axis_name: _Axes,
+    *,
+    axis_index_groups: _Groups = None,
+    axis: int = 0,
+    tiled: bool = False,
+    to: str = "varying",
+) -> Any:
+    """The group's blocks, stacked at ``axis``, or concatenated along it if ``tiled``.
+
+    ``to`` is the result's type in JAX, and changes no value.
+    """
+    _check_choice(to, ("varying", "invarying", "reduced"))
+    options = {"axis": _integer(axis, "axis"), "tiled": bool(tiled)}
+    return _each_leaf("all_gather", x, axis_name, axis_index_groups, **options)
+
+
+def psum_scatter(
+    x: Any,
+    axis_name: _Axes,
+    *,
+    scatter_dimension: int = 0,
+    axis_index_groups: _Groups = None,
+    tiled: bool = False,
+) -> Any:
+    """Member k's part of the sum: index k of ``scatter_dimension``, or its k-th tile if ``tiled``."""
+    dimension = _integer(scatter_dimension, "scatter_dimension")
+    options = {"scatter_dimension": dimension, "tiled": bool(tiled)}
+    return _each_leaf("psum_scatter", x, axis_name, axis_index_groups, **options)
+
+
+def all_to_all(
+    x: Any,
+    axis_name: _Axes,
+    split_axis: int,
+    concat_axis: int,
+    *,
+    axis_index_groups: _Groups = None,
+    tiled: bool = False,
+) -> Any:
+    """Sends part k of ``split_axis`` to member k, and joins the parts received at ``concat_axis``."""
+    options = {
+        "split_axis": _integer(split_axis, "split_axis"),
+        "concat_axis": _integer(concat_axis, "concat_axis"),
+        "tiled": bool(tiled),
+    }
+    return _each_leaf("all_to_all", x, axis_name, axis_index_groups, **options)
+
+
+def pswapaxes(x: Any, axis_name: _Axes, axis: int, *, axis_index_groups: _Groups = None) -> Any:
+    """Swaps dimension ``axis`` with the device axis: `all_to_all` from it and to it."""
+    return _each_leaf("pswapaxes", x, axis_name, axis_index_groups, axis=_integer(axis, "axis"))
+
+
+def ragged_all_to_all(
+    operand: ArrayLike,
+    output: ArrayLike,
+    input_offsets: ArrayLike,
+    send_sizes: ArrayLike,
+    output_offsets: ArrayLike,
+    recv_sizes: ArrayLike,
+    *,
+    axis_name: _Axes,
+    axis_index_groups: _Groups = None,
+) -> Array:
+    """``output`` with slices of the members' operands written into it.
+
+    The four vectors hold equally many entries for each member, in member order. Entry i sends
+    ``send_sizes[i]`` rows from ``input_offsets[i]``, to row ``output_offsets[i]`` of its receiver.
+    """
+    given = operand, output, input_offsets, send_sizes, output_offsets, recv_sizes
+    operands = tuple(map(np.asarray, given))
+    return _exchange("ragged_all_to_all", operands, axis_name, axis_index_groups)[()][0].copy()
+
+
+def ppermute(x: Any, axis_name: _Axes, perm: Iterable[Iterable[int]]) -> Any:
+    """Sends blocks along (source, destination) pairs. A device that is sent nothing gets zeros."""
+    return _each_leaf("ppermute", x, axis_name, perm=_seat("ppermute").run.once(_table, perm))
+
+
+def pshuffle(x: Any, axis_name: _Axes, perm: Iterable[int]) -> Any:
+    """Gives member k the block of member ``perm[k]``."""
+    sources = _seat("pshuffle").run.once(lambda given: as_integers(given, "perm"), perm)
+    return _each_leaf("pshuffle", x, axis_name, perm=sources)
+
+
+def pbroadcast(x: Any, axis_name: _Axes, source: int) -> Any:
+    """Gives every member the block of member ``source``."""
+    return _each_leaf("pbroadcast", x, axis_name, source=_integer(source, "source"))
+
+
+def pcast(x: Any, axis_name: _Axes, *, to: str) -> Any:
+    """Returns ``x``. In JAX it changes how the type of ``x`` varies, and the model has no types."""
+    _check_choice(to, ("varying", "unreduced", "reduced"))
+    axis_numbers(_seat("pcast").run.grid, _axes(axis_name))
+    return x
+
+
+def pvary(x: Any, axis_name: _Axes) -> Any:
+    """The older spelling of ``pcast(x, axis_name, to="varying")``."""
+    axis_numbers(_seat("pvary").run.grid, _axes(axis_name))
+    return x
+
+
+def axis_index(axis_name: _Axes) -> np.int32:
+    """This device's index along the axes."""
+    seat = _seat("axis_index")
+    grid, coordinates, index = seat.run.grid, seat.coordinates, 0
+    for number in axis_numbers(grid, _axes(axis_name)):
+        index = index * grid[number][1] + coordinates[number]
+    return np.int32(index)
+
+
+def axis_size(axis_name: _Axes) -> int:
+    """How many devices lie along the axes."""
+    grid = _seat("axis_size").run.grid
+    return math.prod(grid[number][1] for number in axis_numbers(grid, _axes(axis_name)))

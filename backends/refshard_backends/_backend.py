@@ -74,10 +74,12 @@ class Script:
 
     ``run()`` returns a query's facts, or (device position, slices or None, NumPy array) for each
     shard. ``refusals`` is an expression for the exceptions by which the framework refuses.
+    If the class is not enough to tell, ``only_if`` is a condition on such an ``error``.
     """
 
     source: str
     refusals: str = "ValueError"
+    only_if: str = ""
 
 
 class Rejected(Exception):

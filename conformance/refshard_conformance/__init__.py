@@ -6,6 +6,7 @@ from refshard_conformance._errors import SetupError
 from refshard_conformance._known import KnownFailure, load_known_failures
 from refshard_conformance._report import Report, load_report
 from refshard_conformance._runner import conform, replay
+from refshard_conformance._script import standalone_script
 from refshard_conformance._session import Launch, probe_backends
 from refshard_conformance._verdict import Outcome, Verdict
 
@@ -25,4 +26,5 @@ __all__ = [
     "load_report",
     "probe_backends",
     "replay",
+    "standalone_script",
 ]

@@ -86,17 +86,21 @@ def compare_buffers(
     )
 
 
-def _reduced(array: rs.ShardedArray, actual: Mapping[int, Array]) -> dict[int, Array]:
-    """For each device, the reduction of its group's terms; its own buffer if they do not stack."""
-    layout = array.layout
+def reduction_groups(layout: rs.Layout) -> list[list[int]]:
+    """The devices whose terms are reduced together."""
     groups = defaultdict(list)
     rows = zip(
         layout.starts.tolist(), layout.stops.tolist(), layout.replica_ids.tolist(), strict=True
     )
     for device, (start, stop, replica) in zip(layout.device_ids.tolist(), rows, strict=True):
         groups[*start, *stop, replica].append(device)
-    reduced = dict(actual)
-    for devices in groups.values():
+    return list(groups.values())
+
+
+def _reduced(array: rs.ShardedArray, actual: Mapping[int, Array]) -> dict[int, Array]:
+    """For each device, the reduction of its group's terms; its own buffer if they do not stack."""
+    layout, reduced = array.layout, dict(actual)
+    for devices in reduction_groups(layout):
         if len({(actual[each].shape, actual[each].dtype) for each in devices}) == 1:
             terms = np.stack([actual[each] for each in devices])
             reduced.update(dict.fromkeys(devices, combine(terms, layout.reduction or "sum")))

@@ -40,6 +40,12 @@ _REFUSALS = (ValueError, TypeError, NotImplementedError, NameError)
 _PRIVATE_REFUSALS = ("DuplicateSpecError", "ShardingTypeError")
 # JAX reports these failures of its own as a ValueError or a TypeError.
 _INTERNAL = ("verifier errors", "INTERNAL:", "RET_CHECK", "Please report this")
+# `_is_refusal`, for scripts.
+_IS_REFUSAL = (
+    f"not any(sign in str(error) for sign in {_INTERNAL}) and ("
+    f"isinstance(error, ({', '.join(each.__name__ for each in _REFUSALS)})) "
+    f"or type(error).__name__ in {_PRIVATE_REFUSALS} or str(error).startswith('UNIMPLEMENTED'))"
+)
 
 
 def _is_refusal(error: Exception) -> bool:
@@ -148,4 +154,4 @@ class JaxBackend(Backend):
             pending = any(sharding.unreduced for sharding in question.all_shardings())
             shard = f"devices.index(s.device), {None if pending else 's.index'}, np.asarray(s.data)"
             recorder.line(f"return [({shard}) for s in {result}.addressable_shards]")
-        return Script(recorder.source(), "(ValueError, TypeError, NotImplementedError, NameError)")
+        return Script(recorder.source(), "Exception", _IS_REFUSAL)

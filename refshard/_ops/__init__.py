@@ -1,0 +1,15 @@
+"""The table of operations. To add one, add an `Op` to the file of its topic."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from refshard._ops import contractions, elementwise, indexing, reductions, shaping, windows
+from refshard._ops.op import Op, Operand, Use
+
+__all__ = ["OPS", "Op", "Operand", "Use"]
+
+_TOPICS = elementwise, shaping, indexing, reductions, contractions, windows
+
+OPS: Mapping[str, Op] = MappingProxyType({op.name: op for topic in _TOPICS for op in topic.OPS})

@@ -93,11 +93,11 @@ def device_put(
     The data is copied, so changing the source later changes no shard. ``donate`` deletes a
     source that is a `ShardedArray`. ``src`` and ``may_alias`` are JAX's hints, and change nothing.
     """
-    donated: list[Any] = []
-    map_with_prefix(lambda leaf, given: given and donated.append(leaf), x, donate, "donate")
+    sources: list[tuple[Any, Any]] = []
+    map_with_prefix(lambda leaf, donated: sources.append((leaf, donated)), x, donate, "donate")
     placed = map_with_prefix(lambda leaf, target: _place(leaf, target, uneven), x, device, "device")
-    for source in donated:
-        if isinstance(source, ShardedArray):
+    for source, donated in sources:
+        if donated and isinstance(source, ShardedArray):
             source.delete()
     return placed
 

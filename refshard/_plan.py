@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -38,7 +39,7 @@ class Transfer(NamedTuple):
     nbytes: int
 
     @property
-    def index(self) -> Index:
+    def index(self) -> Index:  # type: ignore[override]  # as in Shard
         return tuple(map(slice, self.start, self.stop))
 
 
@@ -73,9 +74,27 @@ def _rows_of(ids: Ints, among: Ints) -> Ints:
     return np.where(among[rows] == ids, rows, -1)
 
 
-def _local(start: Sequence[int], stop: Sequence[int], origin: Sequence[int]) -> tuple[Any, ...]:
-    """A global box as an index into the buffer that begins at ``origin``."""
-    return (*(slice(a - at, b - at) for a, b, at in zip(start, stop, origin, strict=True)), ...)
+class _Block(NamedTuple):
+    """One row of a Layout, as Python values."""
+
+    device: int
+    start: list[int]
+    stop: list[int]
+    term: int
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(map(operator.sub, self.stop, self.start))
+
+    def local(self, start: Shape, stop: Shape) -> tuple[Any, ...]:
+        """A box in global coordinates, as an index into this block's buffer."""
+        low, high = (map(operator.sub, corner, self.start) for corner in (start, stop))
+        return (*map(slice, low, high), ...)
+
+
+def _blocks(layout: Layout) -> Iterator[_Block]:
+    columns = layout.device_ids, layout.starts, layout.stops, layout.term_ids
+    return map(_Block, *(column.tolist() for column in columns))
 
 
 class ReshardPlan(Frozen):
@@ -157,7 +176,7 @@ class ReshardPlan(Frozen):
     def _kept(self) -> Array:
         """For each target row, how many of the elements it needs are on its device already."""
         source, target, rows = self.source, self.target, self._source_rows
-        kept = np.empty(target.num_devices, self._count_type)
+        kept: Array = np.empty(target.num_devices, self._count_type)
         for (at,) in chunks(kept.shape):
             starts, stops = (
                 each[:, at] if isinstance(rows, slice) else each.take(rows[at], axis=1, mode="clip")
@@ -202,7 +221,7 @@ class ReshardPlan(Frozen):
         copies = target.num_devices // (math.prod(target.tiles) * len(set(self._pools[1].tolist())))
         wanted = self._block_sizes(source, holders[:, 0]) * copies - kept.take(holders).sum(axis=1)
         replicas = holders.shape[1]
-        sent = np.zeros(source.num_devices, self._count_type)
+        sent: Array = np.zeros(source.num_devices, self._count_type)
         shares = wanted[:, None] + np.arange(replicas)[::-1]
         shares //= replicas
         sent[holders.ravel()] = shares.ravel()
@@ -304,31 +323,29 @@ class ReshardPlan(Frozen):
                 )
             shards = dict(zip(shards.layout.device_ids.tolist(), buffers_of(shards), strict=True))
         buffers = checked_buffers(source, in_mesh_order(shards, source), self.dtype)
-        held = {
-            device: (buffers[row], *block) for row, (device, *block) in enumerate(_blocks(source))
-        }
+        held = {block.device: (block, buffers[row]) for row, block in enumerate(_blocks(source))}
 
         # Each device has an inbox with a slot for every term that it needs.
         sources, targets = self._pools
         slots = [np.flatnonzero(sources == pool).tolist() for pool in targets]
-        inboxes, origins = {}, {}
-        for device, start, stop, term in _blocks(target):
-            shape = [high - low for low, high in zip(start, stop, strict=True)]
-            inboxes[device] = np.empty((len(slots[term]), *shape), self.dtype), slots[term]
-            origins[device] = start
+        inboxes = {
+            block.device: (block, np.empty((len(slots[block.term]), *block.shape), self.dtype))
+            for block in _blocks(target)
+        }
 
-        def deliver(sender: int, receiver: int, start: Sequence[int], stop: Sequence[int]) -> None:
-            (buffer, origin, _, term), (inbox, terms) = held[sender], inboxes[receiver]
-            place = terms.index(term), *_local(start, stop, origins[receiver])
-            inbox[place] = buffer[_local(start, stop, origin)]
+        def deliver(sender: int, receiver: int, start: Shape, stop: Shape) -> None:
+            (old, buffer), (new, inbox) = held[sender], inboxes[receiver]
+            slot = slots[new.term].index(old.term)
+            inbox[(slot, *new.local(start, stop))] = buffer[old.local(start, stop)]
 
-        for (device, start, stop, _), kept in zip(_blocks(target), self._kept, strict=True):
+        for (new, _), kept in zip(inboxes.values(), self._kept, strict=True):
             if kept:
-                _, low, high, _ = held[device]
-                deliver(device, device, list(map(max, start, low)), list(map(min, stop, high)))
+                old, _ = held[new.device]
+                shared = tuple(map(max, old.start, new.start)), tuple(map(min, old.stop, new.stop))
+                deliver(new.device, new.device, *shared)
         for transfer in self.transfers():
-            deliver(*transfer[:4])
-        return {device: self._combined(inbox) for device, (inbox, _) in inboxes.items()}
+            deliver(transfer.sender, transfer.receiver, transfer.start, transfer.stop)
+        return {device: self._combined(inbox) for device, (_, inbox) in inboxes.items()}
 
     def _combined(self, terms: Array) -> Array:
         if not len(terms) and self.target.reduction:
@@ -343,12 +360,6 @@ class ReshardPlan(Frozen):
             f"{self.target.num_devices} devices, {self.total_bytes:,} bytes in all, "
             f"at most {int(self.bytes_received.max()):,} to one device)"
         )
-
-
-def _blocks(layout: Layout) -> Iterator[Any]:
-    """Each row's device, start, stop and term, as Python values."""
-    columns = layout.device_ids, layout.starts, layout.stops, layout.term_ids
-    return zip(*(column.tolist() for column in columns), strict=True)
 
 
 def _as_layout(given: Layout | HasLayout, shape: Shape, uneven: Uneven | None, what: str) -> Layout:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from refshard._device import Ints
 from refshard._frozen import read_only
@@ -41,21 +42,24 @@ class Collective:
         return ", ".join(parts)
 
 
-def find_permute(source: Ints, target: Ints) -> Collective | None:
+def _stayers(mine: Ints, theirs: Ints) -> NDArray[np.bool_]:
+    """Which devices of each row of ``mine`` are also in that row of ``theirs``."""
+    order = np.argsort(theirs, axis=None)
+    found = order[np.searchsorted(theirs.ravel(), mine, sorter=order) % theirs.size]
+    same_row = found // theirs.shape[1] == np.arange(len(mine))[:, None]
+    return np.asarray(same_row & (theirs.ravel()[found] == mine))
+
+
+def find_permute(holders: Ints, wanters: Ints) -> Collective | None:
     """Pairs the devices that hold each block with those that want it, one block a row.
 
     A device that wants its own block is paired with itself.
     """
-    if source.shape != target.shape:
+    if holders.shape != wanters.shape:
         return None
-    senders, receivers = [], []
-    for mine, theirs, paired in ((source, target, senders), (target, source, receivers)):
-        block = np.broadcast_to(np.arange(len(mine))[:, None], mine.shape).ravel()
-        order = np.argsort(theirs, axis=None)
-        found = order[np.searchsorted(theirs.ravel(), mine.ravel(), sorter=order) % mine.size]
-        stays = (theirs.ravel()[found] == mine.ravel()) & (block[found] == block)
-        paired += [np.sort(mine.ravel()[stays]), mine.ravel()[~stays]]
-    pairs = np.column_stack([np.concatenate(senders), np.concatenate(receivers)])
+    receivers = holders.copy()
+    receivers[~_stayers(holders, wanters)] = wanters[~_stayers(wanters, holders)]
+    pairs = np.column_stack([holders.ravel(), receivers.ravel()])
     return Collective("collective_permute", read_only(pairs[np.argsort(pairs[:, 0])]))
 
 

@@ -274,9 +274,9 @@ class MirroredStrategy(Frozen):
 
 
 def _checked_axes(axis: Axis, rank: int) -> tuple[int, ...]:
-    given = as_integers(
-        axis if isinstance(axis, tuple | list) else [] if axis is None else [axis], "axis"
-    )
+    if axis is None:
+        return ()
+    given = as_integers(axis if isinstance(axis, Sequence) else [axis], "axis")
     axes = tuple(each % rank for each in given if -rank <= each < rank)
     if len(set(axes)) != len(given):
         raise ShardingError(

@@ -110,6 +110,13 @@ def test_nothing_changes_a_shard(build, clone):
     assert blocks(array) == [VALUE[:2].tolist()] * 2 + [VALUE[2:].tolist()] * 2
 
 
+@pytest.mark.parametrize("shape", [(1, 1026, 2050), (2, 2**20 + 2)])
+def test_copies_large_enough_for_threads(shape):
+    value, sharding = counting(shape[::-1]).T, on(None, "y")
+    for array in (rs.device_put(value, sharding), from_blocks(value, sharding)):
+        assert np.array_equal(array, value)
+
+
 def test_a_callback_may_reuse_its_buffer():
     scratch = np.empty((2, 4), np.int32)
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from refshard_backends._question import Buffer, Question
+
+# What a benchmark times: placing the inputs, running the steps, or reading an input back.
+Phase = Literal["place", "steps", "gather"]
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,21 @@ class Script:
     only_if: str = ""
 
 
+@dataclass(frozen=True)
+class Trial:
+    """A question made ready to be timed, again and again, as ``run(before())``.
+
+    Only ``run`` is on the clock, and it returns once the work is complete. ``read`` turns its
+    result into shards. The trial is ``isolated`` if ``run`` does one phase and nothing else.
+    """
+
+    run: Callable[[Any], Any]
+    read: Callable[[Any], Answer]
+    before: Callable[[], Any] = lambda: None
+    compile_seconds: float | None = None
+    isolated: bool = True
+
+
 class Rejected(Exception):
     """The framework refused the request on purpose. An internal error is not a refusal."""
 
@@ -109,4 +127,12 @@ class Backend(abc.ABC):
 
     def script(self, question: Question) -> Script | None:
         """The same run as a standalone script, if the backend can write one."""
+        return None
+
+    def prepare(self, question: Question, phase: Phase) -> Trial:
+        """What a benchmark times. Unless this is refined, that is all of `run`."""
+        return Trial(lambda _: self.run(question), lambda answer: answer, isolated=False)
+
+    def hlo(self, question: Question) -> str | None:
+        """The compiled program, if the backend uses XLA. The inputs may come without data."""
         return None

@@ -14,6 +14,7 @@ from typing import BinaryIO
 
 from refshard_backends._backend import Backend, Options, Rejected, Unavailable, Unsupported
 from refshard_backends._registry import load_backend
+from refshard_backends._timing import Schedule, time_question
 from refshard_backends._wire import PROTOCOL, Message, encode, question_from_json
 
 
@@ -57,6 +58,11 @@ def reply_to(backend: Backend, request: Message) -> Message:
         question = question_from_json(request["question"])
         if request["type"] == "script":
             return {"type": "script", "script": backend.script(question)}
+        if request["type"] == "hlo":
+            return {"type": "hlo", "hlo": backend.hlo(question)}
+        if request["type"] == "time":
+            schedule = Schedule(**request["schedule"])
+            return time_question(backend, question, request["phase"], schedule)
         answer = backend.run(question)
         return {"type": "answer", "shards": answer.shards, "facts": answer.facts}
     except Rejected as error:

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from refshard._dtypes import Array, kind_of
+from refshard_backends._timing import scrambled
 
 # Short names, as in HLO. Ids use them.
 DTYPES = {
@@ -33,15 +34,6 @@ def exact_limit(dtype: np.dtype[Any]) -> int:
     return 1 << (int(ml_dtypes.finfo(dtype).nmant) + 1)
 
 
-def _scrambled(count: int, salt: int) -> Array:
-    """Well-mixed numbers with no period. A library's generator could change between releases."""
-    state = (np.arange(count, dtype=np.uint64) + np.uint64(salt << 32 | 1)) * np.uint64(
-        0x9E3779B97F4A7C15
-    )
-    state = (state ^ (state >> np.uint64(31))) * np.uint64(0xD6E8FEB86659FD93)
-    return np.asarray(state >> np.uint64(33), np.int64)
-
-
 def _cast(numbers: Array, dtype: np.dtype[Any]) -> Array:
     if dtype.kind == "c":
         return (numbers - 1j * numbers[::-1]).astype(dtype)
@@ -53,18 +45,18 @@ def _position(count: int, dtype: np.dtype[Any], number: int) -> Array:
     first, limit = 100 * number + 1, exact_limit(dtype)
     if first + count - 1 <= limit:
         return _cast(np.arange(first, first + count), dtype)
-    return _cast(_scrambled(count, number) % (limit + 1), dtype)
+    return _cast(scrambled(count, number) % (limit + 1), dtype)
 
 
 def _small(count: int, dtype: np.dtype[Any], number: int) -> Array:
     """From -3 to 4 (0 to 4 unsigned), with repeats: sums and products of them stay exact."""
     low, high = {"b": (0, 1), "u": (0, 4)}.get(kind_of(dtype), (-3, 4))
-    return _cast(_scrambled(count, number) % (high - low + 1) + low, dtype)
+    return _cast(scrambled(count, number) % (high - low + 1) + low, dtype)
 
 
 def _shuffled(count: int, dtype: np.dtype[Any], number: int) -> Array:
     """The `position` values in no order, for sorts and maxima."""
-    return _position(count, dtype, number)[np.argsort(_scrambled(count, number), kind="stable")]
+    return _position(count, dtype, number)[np.argsort(scrambled(count, number), kind="stable")]
 
 
 def _edge(count: int, dtype: np.dtype[Any], number: int) -> Array:

@@ -17,12 +17,15 @@ from refshard_backends._backend import (
     Description,
     Device,
     Options,
+    Phase,
     Rejected,
     Script,
     Shard,
+    Trial,
     Unavailable,
 )
 from refshard_backends._jax.program import QUERIES, STEPS, VERSION, Program
+from refshard_backends._jax.timing import compiled, trial
 from refshard_backends._question import Buffer, Question
 from refshard_backends._stage import Recorder, Stage
 
@@ -127,7 +130,20 @@ class JaxBackend(Backend):
             raise
         if isinstance(result, dict):
             return Answer(facts=result)
-        return Answer([self._read(result, shard) for shard in result.addressable_shards])
+        return self._answer(result)
+
+    def prepare(self, question: Question, phase: Phase) -> Trial:
+        if phase == "steps" and not question.jit:
+            return super().prepare(question, phase)
+        self._configure(Stage(), question)
+        return trial(Program(Stage(), question, self._devices), phase, self._answer)
+
+    def hlo(self, question: Question) -> str:
+        self._configure(Stage(), question)
+        return str(compiled(Program(Stage(), question, self._devices)).as_text())
+
+    def _answer(self, array: Any) -> Answer:
+        return Answer([self._read(array, shard) for shard in array.addressable_shards])
 
     def _read(self, array: Any, shard: Any) -> Shard:
         device, data = self._positions[shard.device], Buffer.of(shard.data)

@@ -108,9 +108,18 @@ class Program:
                 result = self.jax.device_put(result, self.sharding(question.out))
             return stage.let("result", result)
 
-        function = self.function("program", len(inputs), Body(question.steps))
+        function = self.jitted()
+        with self.jit_context():
+            return stage.let("result", function(*inputs))
+
+    def jitted(self) -> Any:
+        """The steps and the move to ``out``, as one function to call under `jit_context`."""
+        question = self.question
+        function = self.function("program", len(question.inputs), Body(question.steps))
         out = {} if question.out is None else {"out_shardings": self.sharding(question.out)}
+        return self.jax.jit(function, **out)
+
+    def jit_context(self) -> Any:
         # Explicit types need a current mesh, which a program over several cannot have.
         typed = len(self.meshes) == 1 and self.is_explicit()
-        with self.under_mesh() if typed else contextlib.nullcontext():
-            return stage.let("result", self.jax.jit(function, **out)(*inputs))
+        return self.under_mesh() if typed else contextlib.nullcontext()

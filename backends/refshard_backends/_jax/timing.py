@@ -1,0 +1,61 @@
+"""Compiling a question ahead of its run, to time it or to read the compiler's output."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from refshard_backends._backend import Answer, Phase, Trial
+from refshard_backends._jax.program import Program
+from refshard_backends._question import Buffer, numpy_dtype
+
+
+def _shardings(p: Program) -> list[Any]:
+    return [each.sharding and p.sharding(each.sharding) for each in p.question.inputs]
+
+
+def compiled(p: Program) -> Any:
+    """The steps as an executable. Only the inputs' shapes, dtypes and shardings are read."""
+    inputs = [
+        p.jax.ShapeDtypeStruct(each.value.shape, numpy_dtype(each.value.dtype), sharding=sharding)
+        for each, sharding in zip(p.question.inputs, _shardings(p), strict=True)
+    ]
+    function = p.jitted()
+    with p.jit_context():
+        return function.lower(*inputs).compile()
+
+
+def trial(p: Program, phase: Phase, read: Callable[[Any], Answer]) -> Trial:
+    """One phase alone. ``read`` gives the shards of a JAX array."""
+    jax, shardings = p.jax, _shardings(p)
+    values = [each.value.numpy() for each in p.question.inputs]
+
+    def place(_: object = None) -> Any:
+        return jax.block_until_ready(list(map(jax.device_put, values, shardings)))
+
+    if phase == "place":
+        return Trial(place, lambda placed: read(placed[-1]))
+    inputs = place()
+    if phase == "gather":
+        return _gather(p, inputs[-1], read)
+    start = perf_counter()
+    executable = compiled(p)
+    seconds = perf_counter() - start
+    return Trial(lambda _: executable(*inputs).block_until_ready(), read, compile_seconds=seconds)
+
+
+def _gather(p: Program, array: Any, read: Callable[[Any], Answer]) -> Trial:
+    # An array remembers its host copy, so each run gets one that has never been read.
+    def unread() -> Any:
+        return p.jax.device_put(array, array.sharding, may_alias=False).block_until_ready()
+
+    def cut(host: Any) -> Answer:
+        boxes = (shard.index for shard in array.addressable_shards)
+        pairs = zip(read(array).shards, boxes, strict=True)
+        return Answer([replace(shard, data=Buffer.of(host[box])) for shard, box in pairs])
+
+    return Trial(np.asarray, cut, before=unread)

@@ -57,7 +57,9 @@ def _each_shard(want: str, agreement: str, *further: str) -> list[str]:
         f"    want = {want}",
         *(f"    {line}" for line in further),
         f"    same = (got.shape, got.dtype) == (want.shape, want.dtype) and {agreement}",
-        '    print(f"device {device}: expected {want!r}, actual {got!r}", "" if same else "WRONG")',
+        "    print(f'device {device}:', 'right' if same else 'WRONG')",
+        "    for label, x in ('expected', want), ('actual  ', got):",
+        "        print(f'  {label} {x.dtype}{list(x.shape)} {x.tolist()}')",
         "    failed |= not same",
     ]
 
@@ -91,9 +93,11 @@ def _check_placed(array: rs.ShardedArray, expectation: Expectation) -> list[str]
     lines = [f"expected = {_source(value)}", f"blocks = {_table(table)}", complete.format("blocks")]
     if not pending:
         claim = (
-            "failed |= index is not None and str(expected[index].tolist()) != str(want.tolist())"
+            "if index is not None and str(expected[index].tolist()) != str(want.tolist()):",
+            "    print(f'device {device} claims {index}, not {blocks[device]}')",
+            "    failed = True",
         )
-        return lines + _each_shard("expected[blocks[device]]", agreement, claim)
+        return lines + _each_shard("expected[blocks[device]]", agreement, *claim)
     groups = {device: str(group) for group in reduction_groups(layout) for device in group}
     function = _FUNCTIONS.get(str(layout.reduction), layout.reduction)
     wide = widened(value).dtype.name

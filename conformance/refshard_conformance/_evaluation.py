@@ -151,6 +151,7 @@ class Evaluation:
         if set(sharding.unreduced).difference(pending_before):
             self.allow_refusal("UNRED-3")
             self.test("UNRED-3")
+            self.tag("unreduced:split", *["unreduced:split-scalar"] * (not value.shape))
         return placed
 
     def move(self, value: rs.ShardedArray | Array, sharding: Sharding) -> rs.ShardedArray:

@@ -24,7 +24,7 @@ from refshard_backends._backend import (
     Trial,
     Unavailable,
 )
-from refshard_backends._jax.program import QUERIES, STEPS, VERSION, Program
+from refshard_backends._jax.program import LIMITS, QUERIES, STEPS, VERSION, Program
 from refshard_backends._jax.timing import compiled, trial
 from refshard_backends._question import Buffer, Question
 from refshard_backends._stage import Recorder, Stage
@@ -113,6 +113,7 @@ class JaxBackend(Backend):
             platform=self.options.platform,
             devices=tuple(Device(device.id, device.process_index) for device in self._devices),
             features=frozenset(features),
+            limits=LIMITS,
             settings={"partitioner": self._partitioners},
         )
 

@@ -5,8 +5,11 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from refshard_backends._jax.program import VERSION, Program, step
+from refshard_backends._backend import Unsupported
+from refshard_backends._jax.program import LIMITS, VERSION, Program, step
 from refshard_backends._question import Sharding
+
+LIMITS["unreduced-text"] = "JAX 0.12 lowers unreduced axes to an extra dimension, not to a mark"
 
 
 @step("reshard")
@@ -51,10 +54,11 @@ def _lowered(p: Program, sharding: Sharding, rank: int) -> Any:
     return p.jax.jit(lambda x: -x).lower(value)
 
 
-def _is_plain(p: Program, sharding: Sharding) -> bool:
+def _is_plain(p: Program, sharding: Sharding, rank: int) -> bool:
     """Whether a jitted function's argument can have it, so that the public text shows it."""
     manual = "manual" in p.question.meshes[sharding.mesh].types
-    return not (manual or sharding.unreduced or None in sharding.spec)
+    unmarked = rank == 0 and VERSION < (0, 7)  # 0.6 writes no sharding on a scalar
+    return not (manual or unmarked or sharding.unreduced or None in sharding.spec)
 
 
 def _first_match(p: Program, pattern: str, text: Any) -> Any:
@@ -64,7 +68,7 @@ def _first_match(p: Program, pattern: str, text: Any) -> Any:
 @step("to_hlo", query=True)
 def to_hlo(p: Program, sharding: Sharding, rank: int) -> Any:
     # XLA leaves the sharding out of a program for one device.
-    if _is_plain(p, sharding) and len(p.question.meshes[sharding.mesh].devices) > 1:
+    if _is_plain(p, sharding, rank) and len(p.question.meshes[sharding.mesh].devices) > 1:
         text = _lowered(p, sharding, rank).as_text("hlo")
         return {"hlo": _first_match(p, r"parameter\(0\), sharding=(\{.*?\})(?:, \w+=|\n)", text)}
     return {
@@ -74,9 +78,11 @@ def to_hlo(p: Program, sharding: Sharding, rank: int) -> Any:
 
 @step("to_sdy", query=True)
 def to_sdy(p: Program, sharding: Sharding, rank: int) -> Any:
-    if _is_plain(p, sharding):
+    if _is_plain(p, sharding, rank):
         text = _lowered(p, sharding, rank).as_text()
         return {"sdy": _first_match(p, r"%arg0[^%]*?#sdy.sharding<@\w+, ([^>]*)>", text)}
+    if sharding.unreduced and VERSION >= (0, 12):
+        raise Unsupported("unreduced-text")
     structure = p.stage.let("structure", p.sharding(sharding)._to_sdy_sharding(rank))
     with p.stage.member("jax._src.interpreters", "mlir").make_ir_context():
         attribute = structure.build({}) if VERSION >= (0, 10) else structure.build()

@@ -18,6 +18,8 @@ VERSION = tuple(int(part) for part in re.findall(r"\d+", installed_jax.__version
 STEPS: dict[str, Callable[..., Any]] = {}
 # The steps that give facts in place of an array.
 QUERIES: set[str] = set()
+# The gaps for which an entry may raise `Unsupported`, each with its reason.
+LIMITS: dict[str, str] = {}
 
 _Entry = TypeVar("_Entry", bound=Callable[..., Any])
 

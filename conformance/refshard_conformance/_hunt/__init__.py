@@ -1,0 +1,1 @@
+"""The hunter: `generator` makes programs, `shrinker` cuts failures down, `causes` groups them."""

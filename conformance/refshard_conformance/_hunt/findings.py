@@ -1,0 +1,164 @@
+"""What a hunt gives: findings, a report, and the directory in which they are saved as they come."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from refshard import __version__
+from refshard_backends import Description
+from refshard_conformance._checker import Result
+from refshard_conformance._errors import SetupError
+from refshard_conformance._report import INTERRUPTED, _result_json
+
+SCHEMA = 1
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One defect, as the smallest failing case that was reached.
+
+    It was first met as ``original``, case ``number`` of the seed's sequence, and ``hits`` times
+    in all. ``shrunk`` is False if the hunt ended before shrinking did.
+    """
+
+    result: Result
+    ops: tuple[str, ...]
+    script: str | None
+    original: str
+    number: int
+    hits: int = 1
+    shrunk: bool = False
+
+    @property
+    def reproducer(self) -> str | None:
+        """The script's file name."""
+        if self.script is None:
+            return None
+        ops = re.sub(r"\W", "", "_".join(self.ops[:3]))
+        digest = hashlib.sha256(self.result.id.encode()).hexdigest()[:8]
+        return f"{self.result.verdict}_{ops or 'placement'}_{digest}.py"
+
+
+@dataclass(frozen=True)
+class HuntReport:
+    """A hunt, so far or at its end. ``summary`` counts the generated cases by verdict.
+
+    ``skipped`` cases were passed over for being like a costly finding. ``shrink_runs`` were spent
+    on failures. ``stopped`` says why the hunt ended early.
+    """
+
+    backend: Description
+    flags: tuple[str, ...]
+    seed: int
+    findings: tuple[Finding, ...]
+    summary: Mapping[str, int]
+    skipped: int = 0
+    shrink_runs: int = 0
+    seconds: float = 0.0
+    stopped: str | None = None
+
+    @property
+    def cases(self) -> int:
+        return sum(self.summary.values())
+
+    @property
+    def interrupted(self) -> bool:
+        return self.stopped == INTERRUPTED
+
+    @property
+    def new_findings(self) -> list[Finding]:
+        return [each for each in self.findings if each.result.is_new_failure]
+
+    @property
+    def exit_status(self) -> int:
+        """0: nothing new was found. 1: something was. 2: the hunt shows nothing."""
+        if self.new_findings:
+            return 1
+        return 0 if (self.summary.get("pass") or self.findings) and not self.stopped else 2
+
+    def replay_command(self, finding: Finding) -> str:
+        earlier = [word for case in finding.result.history for word in ("--after", case)]
+        return shlex.join(["refshard", "replay", finding.result.id, *earlier, *self.flags])
+
+    def _header(self) -> dict[str, Any]:
+        names = ("name", "version", "platform", "mode")
+        backend = {name: getattr(self.backend, name) for name in names}
+        return {
+            "schema": SCHEMA,
+            "refshard": __version__,
+            "backend": backend | {"devices": len(self.backend.devices)},
+            "flags": self.flags,
+            "seed": self.seed,
+        }
+
+    def findings_json(self) -> str:
+        """A list. Each entry is a case of `conform`'s report, and says where it was found."""
+        names = ("ops", "reproducer", "original", "number", "hits", "shrunk")
+        entries = [
+            self._header()
+            | _result_json(each.result)
+            | {name: getattr(each, name) for name in names}
+            | {"replay": self.replay_command(each)}
+            for each in self.findings
+        ]
+        return json.dumps(entries, indent=1) + "\n"
+
+    def summary_json(self) -> str:
+        names = ("cases", "summary", "skipped", "shrink_runs", "stopped")
+        totals = {name: getattr(self, name) for name in names} | {"seconds": round(self.seconds, 1)}
+        return json.dumps(self._header() | totals, indent=1) + "\n"
+
+
+class Directory:
+    """At every moment it holds a whole ``findings.json``, and each script that that names."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._scripts: set[str] = set()  # those that this hunt wrote
+        self._begun = False
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise SetupError(f"cannot make the directory {path}: {error.strerror}") from None
+        if not os.access(path, os.W_OK):
+            raise SetupError(f"cannot write in {path}; give a writable directory")
+
+    def _write(self, name: str, text: str) -> None:
+        partial = self.path / f".{name}.partial"
+        try:
+            partial.write_text(text, encoding="utf-8")
+            partial.replace(self.path / name)
+        except OSError as error:
+            raise SetupError(f"cannot write {self.path / name}: {error.strerror}") from None
+
+    def _set_aside(self, names: Sequence[str]) -> None:
+        """Keeps an earlier hunt's files, as ``findings.1.json`` and so on."""
+        number = 1
+        while any((self.path / f"{name}.{number}.json").exists() for name in names):
+            number += 1
+        for name in names:
+            if (earlier := self.path / f"{name}.json").exists():
+                earlier.rename(self.path / f"{name}.{number}.json")
+
+    def save(self, report: HuntReport) -> None:
+        if not self._begun:
+            self._set_aside(("findings", "hunt"))
+            self._begun = True
+        scripts = {f.reproducer: f.script for f in report.findings if f.reproducer and f.script}
+        for name, script in scripts.items():
+            if not (self.path / name).exists():
+                self._write(name, script)
+                self._scripts.add(name)
+        self._write("findings.json", report.findings_json())
+        self._write("hunt.json", report.summary_json())
+        for name in self._scripts - scripts.keys():  # a smaller case has taken its place
+            (self.path / name).unlink(missing_ok=True)
+            self._scripts.remove(name)

@@ -11,6 +11,7 @@ from refshard_backends._backend import Backend, Unavailable
 
 _BUILT_IN = {
     "jax": "refshard_backends._jax.backend:JaxBackend",
+    "tensorflow": "refshard_backends._tensorflow.backend:TensorFlowBackend",
     "reference": "refshard_conformance._reference:ReferenceBackend",
 }
 

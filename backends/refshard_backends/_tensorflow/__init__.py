@@ -1,0 +1,1 @@
+"""The TensorFlow DTensor adapter. `backend` is the class; `placement` and `ops` add steps."""

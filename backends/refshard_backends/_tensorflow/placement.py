@@ -1,0 +1,34 @@
+"""Steps that build and move DTensors, and the strategy's reduce."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as installed_tf
+
+from refshard_backends._question import Sharding
+from refshard_backends._tensorflow.program import Program, Value, step, within
+
+
+@step("reshard")
+def reshard(p: Program, x: Value, to: Sharding) -> Any:
+    return p.relayout(x, to)
+
+
+@step("from_buffers")
+def from_buffers(p: Program, stacked: Value, shape: tuple[int, ...], to: Sharding) -> Any:
+    mesh = p.question.meshes[to.mesh]
+    ways = [*map(mesh.ways, to.spec), *[1] * len(shape)]
+    implied = tuple(n * count for n, count in zip(stacked.shape[1:], ways, strict=False))
+    within("pack", implied == shape and not p.question.jit)
+    return p.dtensor.pack(p.tf.unstack(stacked.tensor), p.layout(to, len(shape)))
+
+
+@step("replica_reduce")
+def replica_reduce(p: Program, x: Value, op: str, axis: int | None) -> Any:
+    home = "tensorflow.python.distribute.experimental.mirrored_strategy"
+    strategy = p.stage.let("strategy", p.stage.member(home, "MirroredStrategy")(mesh=p.meshes[0]))
+    result = strategy.reduce(op, x.tensor, axis=axis)
+    if op == "MEAN" and installed_tf.as_dtype(x.dtype).is_integer:
+        return p.tf.cast(result, p.tf.float64)
+    return result

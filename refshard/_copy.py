@@ -16,8 +16,9 @@ _LARGE_BLOCK = 2**18  # bytes in one block, below which threads would queue for 
 
 
 def _slab(block: Array, share: int) -> Array:
-    """One thread's part of a block: a run of its first dimension that has more than one element."""
-    return np.array_split(np.atleast_1d(block.squeeze()), _THREADS)[share]
+    """One thread's share of a block: a run of its first dimension that is longer than 1."""
+    rows = np.atleast_1d(block.squeeze())
+    return rows[len(rows) * share // _THREADS : len(rows) * (share + 1) // _THREADS]
 
 
 def copy_blocks(pairs: Sequence[tuple[Array, Array]]) -> None:

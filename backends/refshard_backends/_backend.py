@@ -15,10 +15,18 @@ Phase = Literal["place", "steps", "gather"]
 
 @dataclass(frozen=True)
 class Options:
-    """What the user asked for. ``devices`` is None to leave the count to the backend."""
+    """What the user asked for. A count is None to leave it to the backend.
+
+    In a group, ``processes`` is its size, ``process`` is this worker's index, and ``coordinator``
+    is the ``host:port`` on which process 0 is to listen for the others.
+    """
 
     platform: str = "cpu"
     devices: int | None = None
+    processes: int | None = None
+    mode: str = ""
+    coordinator: str | None = None
+    process: int = 0
 
 
 @dataclass(frozen=True)
@@ -115,8 +123,16 @@ class Unavailable(Exception):
 class Backend(abc.ABC):
     """An adapter for one framework. It lives in a worker process and never sees the model."""
 
+    # Whether the processes of a group may be forked from one that has imported this class.
+    forkable = False
+
     def __init__(self, options: Options) -> None:
         self.options = options
+
+    @classmethod
+    def group_size(cls, options: Options) -> int:
+        """In how many processes to run. Each describes every device, and reports its own."""
+        return 1
 
     @abc.abstractmethod
     def describe(self) -> Description: ...

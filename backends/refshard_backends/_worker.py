@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
 import resource
+import select
 import signal
 import sys
 import threading
-import time
 import traceback
 from typing import BinaryIO
 
 from refshard_backends._backend import Backend, Options, Rejected, Unavailable, Unsupported
+from refshard_backends._ranks import Turns, fork_ranks
 from refshard_backends._registry import load_backend
 from refshard_backends._timing import Schedule, time_question
 from refshard_backends._wire import PROTOCOL, Message, encode, question_from_json
@@ -26,13 +28,22 @@ def _take_streams() -> tuple[BinaryIO, BinaryIO]:
     return requests, replies
 
 
-def _end_with_parent(parent: int) -> None:
-    """A runner that is killed outright cannot end a worker that hangs, so the worker watches."""
-    while os.getppid() == parent:
-        time.sleep(1)
-    if os.getpgrp() == os.getpid():
-        os.killpg(0, signal.SIGKILL)
-    os._exit(1)
+def _end_with_runner(replies: BinaryIO) -> None:
+    """A runner that is killed, or on another machine, cannot end a worker that hangs.
+
+    So the worker watches for the loss of its parent, or of the reader of its replies.
+    """
+    parent, hangup = os.getppid(), select.poll()
+    hangup.register(replies, 0)
+
+    def watch() -> None:
+        while os.getppid() == parent and not hangup.poll(1000):
+            pass
+        if os.getpgrp() == os.getpid():
+            os.killpg(0, signal.SIGKILL)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _peak_memory() -> int:
@@ -40,16 +51,16 @@ def _peak_memory() -> int:
     return peak if sys.platform == "darwin" else peak * 1024
 
 
-def _start(request: Message) -> Backend:
-    if request["protocol"] != PROTOCOL:
-        raise Unavailable(f"the worker speaks protocol {PROTOCOL}, not {request['protocol']}")
-    try:
-        return load_backend(request["backend"])(Options(**request["options"]))
-    except ModuleNotFoundError as error:
-        raise Unavailable(
+def _unavailable(error: Exception) -> Message:
+    if isinstance(error, ModuleNotFoundError):
+        message = (
             f"{error.name} is not installed for {sys.executable}; "
             "install it there, or name another interpreter with --python"
-        ) from None
+        )
+    else:
+        cause = "" if isinstance(error, Unavailable) else f"{type(error).__name__}: "
+        message = f"{cause}{error}"
+    return {"type": "unavailable", "message": message}
 
 
 def reply_to(backend: Backend, request: Message) -> Message:
@@ -74,22 +85,56 @@ def reply_to(backend: Backend, request: Message) -> Message:
         return {"type": "error", "message": message, "log": traceback.format_exc()}
 
 
+class _Worker:
+    def __init__(self) -> None:
+        self.requests, self.replies = _take_streams()
+        self.request: Message = {}
+        self.process = 0
+        self.turns = Turns()
+        _end_with_runner(self.replies)
+
+    def receive(self) -> bool:
+        line = self.requests.readline()
+        self.request = json.loads(line) if line else {}
+        return bool(line)
+
+    def send(self, reply: Message) -> None:
+        envelope = {"serial": self.request["serial"], "process": self.process}
+        line = encode({**reply, **envelope, "memory": _peak_memory()})
+        with self.turns.take():
+            self.replies.write(line)
+            self.replies.flush()
+
+    def start(self) -> Backend:
+        self.process, *others = self.request.get("ranks", [0])
+        if self.request["protocol"] != PROTOCOL:
+            raise Unavailable(
+                f"the worker speaks protocol {PROTOCOL}, not {self.request['protocol']}"
+            )
+        kind = load_backend(self.request["backend"])
+        options = Options(**self.request["options"])
+        if "ranks" not in self.request and (size := kind.group_size(options)) > 1:
+            forks = kind.forkable and sys.platform == "linux"
+            self.send({"type": "group", "processes": size, "forks": forks})
+            if not self.receive():
+                sys.exit()
+            return self.start()
+        if others:
+            self.turns.share()
+            self.process, self.requests = fork_ranks(self.request["ranks"], self.requests)
+            _end_with_runner(self.replies)
+        return kind(dataclasses.replace(options, process=self.process))
+
+
 def serve() -> None:
-    requests, replies = _take_streams()
-    threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
-
-    def send(request: Message, reply: Message) -> None:
-        replies.write(encode({**reply, "serial": request["serial"], "memory": _peak_memory()}))
-        replies.flush()
-
-    first = json.loads(requests.readline())
-    try:
-        backend = _start(first)
-        send(first, {"type": "ready", "protocol": PROTOCOL, "description": backend.describe()})
-    except Exception as error:
-        cause = "" if isinstance(error, Unavailable) else f"{type(error).__name__}: "
-        send(first, {"type": "unavailable", "message": f"{cause}{error}"})
+    worker = _Worker()
+    if not worker.receive():
         return
-    for line in requests:
-        request = json.loads(line)
-        send(request, reply_to(backend, request))
+    try:
+        backend = worker.start()
+        worker.send({"type": "ready", "protocol": PROTOCOL, "description": backend.describe()})
+    except Exception as error:
+        worker.send(_unavailable(error))
+        return
+    while worker.receive():
+        worker.send(reply_to(backend, worker.request))

@@ -40,13 +40,32 @@ def _launch(
         int | None,
         typer.Option(metavar="N", min=1, max=4096, help="Devices to use: 8 on cpu, else all."),
     ] = None,
+    processes: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, max=1024, help="Processes that share the devices."),
+    ] = None,
+    mode: Annotated[
+        str, typer.Option(metavar="NAME", help="Another way to run the backend, if it has one.")
+    ] = "",
+    launcher: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COMMAND",
+            help="Starts each worker, as in 'ssh node{process} {worker}'. May be repeated.",
+        ),
+    ] = None,
+    coordinator: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Where process 0 listens. By default, on loopback."),
+    ] = None,
     timeout: Annotated[
         float, typer.Option(metavar="S", help="Seconds that one case may take.")
     ] = 60.0,
 ) -> Launch:
     if not 0 < timeout < math.inf:
         raise CommandError(f"--timeout must be a positive number of seconds, not {timeout:g}")
-    return Launch(backend, python, Options(platform.lower(), devices), timeout)
+    options = Options(platform.lower(), devices, processes, mode, coordinator)
+    return Launch(backend, python, options, timeout, launcher or ())
 
 
 def _known(

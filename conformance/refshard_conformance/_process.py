@@ -1,4 +1,4 @@
-"""One worker process: lines in and out by a deadline, and an end that leaves nothing behind."""
+"""One worker process: lines in and out without blocking, and an end that leaves nothing behind."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ import re
 import selectors
 import signal
 import subprocess
-import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from refshard_backends._wire import MAX_MESSAGE
 from refshard_conformance._errors import SetupError
@@ -56,6 +55,7 @@ class WorkerProcess:
             os.set_blocking(each.fileno(), False)
         self._log = b""
         self._unsent = memoryview(b"")
+        self._unread = bytearray()
         self._closed = False
 
     @property
@@ -63,12 +63,16 @@ class WorkerProcess:
         """The end of what the worker has printed since the last request."""
         return self._log.decode(errors="replace")
 
-    def send(self, line: bytes) -> None:
+    def send(self, line: bytes, selector: selectors.BaseSelector) -> None:
         """Begins a request. What does not fit the pipe now goes out during `receive`."""
         if len(line) > MAX_MESSAGE:
             raise too_large()
         self._log, self._unsent = b"", memoryview(line)
         self._write()
+        selector.register(self._output, selectors.EVENT_READ)
+        selector.register(self._errors, selectors.EVENT_READ)
+        if self._unsent:
+            selector.register(self._input, selectors.EVENT_WRITE)
 
     def _write(self) -> None:
         try:
@@ -85,35 +89,31 @@ class WorkerProcess:
             return bool(chunk)
         return False
 
-    def receive(self, timeout: float) -> bytearray:
-        """The reply. Standard error is drained meanwhile, so a flood cannot block the worker."""
-        deadline, line = time.monotonic() + timeout, bytearray()
-        with selectors.DefaultSelector() as selector:
-            selector.register(self._output, selectors.EVENT_READ)
-            selector.register(self._errors, selectors.EVENT_READ)
-            if self._unsent:
-                selector.register(self._input, selectors.EVENT_WRITE)
-            while (left := deadline - time.monotonic()) > 0:
-                ready = {key.fd for key, _ in selector.select(min(left, 0.2))}
-                if self._errors in ready and not self._read_log():
-                    selector.unregister(self._errors)
-                if self._input in ready:
-                    self._write()
-                    if not self._unsent:
-                        selector.unregister(self._input)
-                if self._output in ready:
-                    chunk = os.read(self._output, 2**20)
-                    if not chunk:
-                        raise self._crash()
-                    line += chunk
-                    if len(line) > MAX_MESSAGE:
-                        raise too_large()
-                    if b"\n" in chunk:
-                        return line
-                elif self._child.poll() is not None and not ready:
-                    raise self._crash()  # its own children may still hold the pipe open
-        diagnosis = f"the worker gave no answer within {timeout:g} s"
-        raise WorkerLost(Outcome(Verdict.TIMEOUT, "timeout", diagnosis, log=self.log[-4000:]))
+    def receive(self, ready: Collection[int], selector: selectors.BaseSelector) -> list[bytes]:
+        """Serves the pipes that are ``ready``, and returns any lines that are now complete.
+
+        Standard error is drained too, so that a flood cannot block the worker.
+        """
+        if self._errors in ready and not self._read_log():
+            selector.unregister(self._errors)
+        if self._input in ready:
+            self._write()
+            if not self._unsent:
+                selector.unregister(self._input)
+        if self._output not in ready:
+            if not ready and self._child.poll() is not None:
+                raise self._crash()  # its own children may still hold the pipe open
+            return []
+        chunk = os.read(self._output, 2**20)
+        if not chunk:
+            raise self._crash()
+        self._unread += chunk
+        if len(self._unread) > MAX_MESSAGE:
+            raise too_large()
+        if b"\n" not in chunk:
+            return []
+        *lines, self._unread = self._unread.split(b"\n")
+        return list(map(bytes, lines))
 
     def _crash(self) -> WorkerLost:
         with contextlib.suppress(subprocess.TimeoutExpired):

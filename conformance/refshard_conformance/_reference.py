@@ -11,6 +11,7 @@ from refshard_backends import (
     Buffer,
     Description,
     Device,
+    Options,
     Question,
     Rejected,
     Shard,
@@ -41,6 +42,15 @@ def answer_of(value: Value, question: Question) -> Answer:
 
 
 class ReferenceBackend(Backend):
+    """One worker stands for all processes, which share the devices in equal runs."""
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        count, processes = options.devices or 8, options.processes or 1
+        if count % processes:
+            raise Unavailable(f"{processes} processes cannot share {count} devices equally")
+        self.owners = tuple(at * processes // count for at in range(count))
+
     def describe(self) -> Description:
         if self.options.platform != "cpu":
             raise Unavailable(f"the reference runs on cpu, not on {self.options.platform!r}")
@@ -57,13 +67,14 @@ class ReferenceBackend(Backend):
             name="reference",
             version=rs.__version__,
             platform="cpu",
-            devices=tuple(map(Device, range(self.options.devices or 8))),
+            devices=tuple(Device(at, owner) for at, owner in enumerate(self.owners)),
             features=frozenset(f"{kind}:{one}" for kind, each in choices.items() for one in each),
         )
 
     def run(self, question: Question) -> Answer:
         known_ops()
         try:
-            return answer_of(Evaluation(question).result(), question)
+            owners = self.owners if any(self.owners) else ()
+            return answer_of(Evaluation(question, owners).result(), question)
         except rs.ShardingError as error:
             raise Rejected(str(error)) from None

@@ -26,8 +26,9 @@ Progress = Callable[[Result, int], None]
 
 
 def default_jobs(launch: Launch) -> int:
-    """One worker a core, up to 8. Accelerators are not shared."""
-    if launch.options.platform != "cpu":
+    """One worker a core, up to 8. Accelerators, groups and other machines are not shared."""
+    options = launch.options
+    if options.platform != "cpu" or (options.processes or 1) > 1 or launch.launchers:
         return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, 8)

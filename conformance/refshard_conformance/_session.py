@@ -1,56 +1,59 @@
-"""A backend that is always there to be asked: its worker is replaced when it fails or grows."""
+"""A backend that is always there to be asked: its workers are replaced if one fails or grows."""
 
 from __future__ import annotations
 
-import json
-import os
-import sys
 import threading
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
-import refshard_backends
-from refshard_backends import Description, Options, Question, Script
+from refshard_backends import Description, Question, Script
 from refshard_backends._registry import known_backends
-from refshard_backends._wire import PROTOCOL, Message, description_from_json, encode
+from refshard_backends._wire import PROTOCOL, Message, description_from_json
 from refshard_conformance._errors import SetupError
 from refshard_conformance._expectation import Expectation
+from refshard_conformance._group import MAX_PROCESSES, Group, join
 from refshard_conformance._judge import judge
-from refshard_conformance._process import WorkerLost, WorkerProcess, nonsense
+from refshard_conformance._launch import Launch
+from refshard_conformance._process import WorkerLost, nonsense
 from refshard_conformance._verdict import Outcome, Verdict
+
+__all__ = ["Launch", "Session", "Stopped", "probe_backends"]
 
 _START_TIMEOUT = 180.0
 _MEMORY_GROWTH = 2**30  # a worker that has grown by this much is replaced
+_FINAL = ("error", "unsupported")  # replies after which no other process can change the verdict
 
 
 class Stopped(Exception):
     """The session was stopped from another thread, so the case in flight has no verdict."""
 
 
-@dataclass(frozen=True)
-class Launch:
-    """How to start a backend's worker, and how many seconds a case may take."""
-
-    backend: str = "jax"
-    python: str | None = None
-    options: Options = field(default_factory=Options)
-    timeout: float = 60.0
-
-    @property
-    def command(self) -> list[str]:
-        worker = Path(refshard_backends.__file__).with_name("__main__.py")
-        return [os.path.expanduser(self.python or sys.executable), str(worker)]
-
-    @property
-    def flags(self) -> list[str]:
-        """The command-line flags that give this launch."""
-        flags = ["--backend", self.backend, *(["--python", self.python] if self.python else [])]
-        for name, value in vars(self.options).items():
-            if value != getattr(Options(), name):
-                flags += [f"--{name}", str(value)]
-        return flags
+def _agreed_description(replies: Sequence[Message], launch: Launch) -> Description:
+    """What every process says of the backend. Raises `ValueError` if that will not do."""
+    for reply in sorted(replies, key=lambda reply: reply["type"] == "ready"):
+        if reply["type"] != "ready":
+            raise ValueError(reply.get("message", "it did not say that it is ready"))
+        if reply.get("protocol") != PROTOCOL:
+            raise ValueError(f"it speaks protocol {reply.get('protocol')}, not {PROTOCOL}")
+    first, *others = (description_from_json(reply["description"]) for reply in replies)
+    for process, other in enumerate(others, 1):
+        for name, value in vars(other).items():
+            if value != getattr(first, name):
+                raise ValueError(
+                    f"processes 0 and {process} differ in their {name}: "
+                    f"{getattr(first, name)!s:.100} and {value!s:.100}"
+                )
+    owners, options = len({device.process for device in first.devices}), launch.options
+    if options.processes not in (None, owners):
+        raise ValueError(f"it runs in {owners} process(es), not {options.processes}")
+    if options.mode not in ("", first.mode):
+        raise ValueError(f"it has no mode {options.mode!r}")
+    if len(launch.launchers) > len(replies):
+        raise ValueError(
+            f"{len(launch.launchers)} launchers are too many for {len(replies)} worker(s)"
+        )
+    return first
 
 
 class Session:
@@ -59,7 +62,7 @@ class Session:
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
         self.history: list[Expectation] = []  # what the present worker has run, in order
-        self._worker: WorkerProcess | None = None
+        self._group: Group | None = None
         self._description: Description | None = None
         self._serial = 0
         self._memory_limit = 0
@@ -77,71 +80,107 @@ class Session:
         return self._description or self.start()
 
     def start(self) -> Description:
-        """Starts a fresh worker. Raises `SetupError` if the backend is not to be had."""
+        """Starts fresh workers. Raises `SetupError` if the backend is not to be had."""
         self.retire()
-        launch = self.launch
+        try:
+            replies = self._greet()
+            self._description = _agreed_description(replies, self.launch)
+        except (
+            SetupError,
+            WorkerLost,
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+        ) as error:
+            self.retire()
+            if isinstance(error, SetupError):
+                raise
+            log = error.outcome.log.strip().splitlines() if isinstance(error, WorkerLost) else []
+            cause = " ".join(": ".join([str(error), *log[-1:]]).split())
+            raise SetupError(f"cannot start backend {self.launch.backend}: {cause}") from None
+        self._memory_limit = sum(reply["memory"] for reply in replies) + _MEMORY_GROWTH
+        return self._description
+
+    def _spawn(self, process: int, processes: int) -> Group:
         with self._lock:
             if self._stopped:
                 raise Stopped
-            self._worker = WorkerProcess(launch.command)
-        hello = {"protocol": PROTOCOL, "backend": launch.backend, "options": launch.options}
-        try:
-            reply = self._exchange({"type": "start", **hello}, max(_START_TIMEOUT, launch.timeout))
-            if reply.get("type") != "ready":
-                raise ValueError(reply.get("message", "it did not say that it is ready"))
-            if reply.get("protocol") != PROTOCOL:
-                raise ValueError(f"it speaks protocol {reply.get('protocol')}, not {PROTOCOL}")
-            self._description = description_from_json(reply["description"])
-        except (WorkerLost, ValueError, LookupError, TypeError, AttributeError) as error:
-            self.retire()
-            log = error.outcome.log.strip().splitlines() if isinstance(error, WorkerLost) else []
-            cause = " ".join(": ".join([str(error), *log[-1:]]).split())
-            raise SetupError(f"cannot start backend {launch.backend}: {cause}") from None
-        self._memory_limit = reply["memory"] + _MEMORY_GROWTH
-        return self._description
+            self._group = self._group or Group()
+            self._group.add(self.launch.command(process, processes))
+            return self._group
+
+    def _greet(self) -> list[Message]:
+        """Starts one worker, and then the rest of the group if that one asks for a group."""
+        launch, coordinator = self.launch, self.launch.coordinator
+        timeout = max(_START_TIMEOUT, launch.timeout)
+        hello: Message = {"type": "start", "protocol": PROTOCOL, "backend": launch.backend}
+        group = self._spawn(0, 1)
+        first = self._exchange([{**hello, "options": launch.options}], timeout)[0]
+        if first["type"] != "group":
+            return [first]
+        size = first["processes"]
+        if type(size) is not int or not 0 < size <= MAX_PROCESSES:
+            raise ValueError(f"it asks for {size!r:.20} processes; the limit is {MAX_PROCESSES}")
+        group.size, address = size, group.meeting_point(*coordinator)
+        hello["options"] = replace(launch.options, processes=size, coordinator=address)
+        if first.get("forks") and not launch.launchers:  # one import serves all
+            shares = [list(range(size))]
+        else:
+            shares = [[process] for process in range(size)]
+        for process in range(1, len(shares)):
+            self._spawn(process, size)
+        requests = [{**hello, "ranks": share} for share in shares]
+        return list(self._exchange(requests, timeout).values())
 
     def retire(self) -> None:
-        """Ends the worker. The next question starts another."""
+        """Ends the workers. The next question starts others."""
         with self._lock:
-            worker, self._worker, self.history = self._worker, None, []
-        if worker is not None:
-            worker.close()
+            group, self._group, self.history = self._group, None, []
+        if group is not None:
+            group.close()
 
     def stop(self) -> None:
-        """Ends the worker for good; whoever is waiting for it gets `Stopped`."""
+        """Ends the workers for good; whoever is waiting for them gets `Stopped`."""
         with self._lock:
             self._stopped = True
-            if self._worker is not None:
-                self._worker.kill()
+            if self._group is not None:
+                self._group.kill()
 
-    def _exchange(self, request: Message, timeout: float) -> Message:
-        if self._worker is None:
+    def _exchange(
+        self, requests: Sequence[Message], timeout: float, final: Collection[str] = ()
+    ) -> dict[int, Message]:
+        if self._group is None:
             raise Stopped
         self._serial += 1
+        numbered = [{**request, "serial": self._serial} for request in requests]
         try:
-            self._worker.send(encode({**request, "serial": self._serial}))
-            line = self._worker.receive(timeout)
-            try:
-                reply = json.loads(line)
-            except (ValueError, RecursionError):
-                reply = None
-            if not isinstance(reply, dict) or reply.get("serial") != self._serial:
-                raise nonsense(f"it wrote {bytes(line[:80])!r}")
+            return self._group.exchange(numbered, timeout, final)
         except WorkerLost:
             self.retire()
             if self._stopped:
                 raise Stopped from None
             raise
-        if not isinstance(reply.get("memory"), int):
-            reply["memory"] = 0
-        return reply
 
-    def ask(self, kind: str, timeout: float | None = None, **fields: Any) -> Message:
-        """One request and its reply. Raises `WorkerLost` if there is none."""
-        if self._worker is None:
+    def ask(
+        self,
+        kind: str,
+        timeout: float | None = None,
+        final: Collection[str] = _FINAL,
+        **fields: Any,
+    ) -> Message:
+        """One request, and all processes' replies as one. Raises `WorkerLost` if there is none."""
+        if self._group is None:
             self.start()
-        reply = self._exchange({"type": kind, **fields}, timeout or self.launch.timeout)
-        if reply["memory"] > self._memory_limit:
+        size = self._group.size if self._group else 1
+        replies = self._exchange([{"type": kind, **fields}], timeout or self.launch.timeout, final)
+        try:
+            reply = join(replies, size, self.description)
+        except WorkerLost:
+            self.retire()
+            raise
+        # Processes that parted ways may have left a collective half done.
+        if reply["split"] or reply["memory"] > self._memory_limit:
             self.retire()
         return reply
 
@@ -150,17 +189,24 @@ class Session:
         if missing := expectation.missing_from(self.description):
             diagnosis = f"the backend does not declare {', '.join(missing)}"
             return Outcome(Verdict.UNSUPPORTED, missing[0], diagnosis)
+        final = _FINAL if expectation.may_refuse else (*_FINAL, "rejected")
         try:
-            reply = self.ask("run", timeout, question=expectation.case.question)
+            reply = self.ask("run", timeout, final, question=expectation.case.question)
         except WorkerLost as lost:
             return lost.outcome
-        if self._worker is not None:
+        if self._group is not None:
             self.history.append(expectation)
         try:
-            return judge(expectation, reply, self.description)
+            outcome = judge(expectation, reply, self.description)
         except ValueError as error:
             self.retire()
             return nonsense(str(error)).outcome
+        if not reply["split"]:
+            return outcome
+        if outcome.verdict is Verdict.PASS:  # neither the refusal nor the answer is complete
+            diagnosis = f"only some processes refused ({reply['split']}): {reply.get('message')}"
+            return Outcome(Verdict.INCONCLUSIVE, "processes disagree", diagnosis)
+        return replace(outcome, diagnosis=f"{outcome.diagnosis} ({reply['split']})")
 
     def script(self, question: Question) -> Script | None:
         """The backend's standalone script for a question, if it can write one."""

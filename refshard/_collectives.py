@@ -237,7 +237,7 @@ def pbroadcast(blocks: Array, source: int) -> Array:
 
 
 def _ragged_fault(message: str) -> ShardingError:
-    return ShardingError("COLL-17", f"ragged_all_to_all: {message}")
+    return ShardingError("COLL-24", f"ragged_all_to_all: {message}")
 
 
 def _check_ragged_types(operand: Array, output: Array, tables: Sequence[Array]) -> None:

@@ -60,6 +60,8 @@ class ReferenceBackend(Backend):
             "memory": MEMORY_KINDS,
             "axis": ("explicit", "manual"),
             "meshes": ("several",),
+            "shard_map": ("partial",),
+            "collective": ("groups",),
             "uneven": ("reject", "pad", "nested"),
             "spec": ("tuple", "open", "unreduced", "reduced", "logical-ids", "memory"),
         }

@@ -24,6 +24,7 @@ from refshard_backends._backend import (
     Trial,
     Unavailable,
 )
+from refshard_backends._jax.per_device import declared
 from refshard_backends._jax.program import LIMITS, QUERIES, STEPS, VERSION, Program
 from refshard_backends._jax.timing import compiled, trial
 from refshard_backends._question import Buffer, Question
@@ -112,7 +113,7 @@ class JaxBackend(Backend):
             version=jax.__version__,
             platform=self.options.platform,
             devices=tuple(Device(device.id, device.process_index) for device in self._devices),
-            features=frozenset(features),
+            features=frozenset(declared(features, self.options.platform)),
             limits=LIMITS,
             settings={"partitioner": self._partitioners},
         )

@@ -10,7 +10,7 @@ import typer
 import refshard_conformance as suite
 from refshard_cli._errors import CommandError
 from refshard_cli._report_view import new_console, progress_bar, show_report
-from refshard_cli._run_options import Jobs, Seed, check_writable, starts_backend
+from refshard_cli._run_options import Html, Jobs, Seed, check_writable, starts_backend
 
 
 @starts_backend
@@ -32,6 +32,7 @@ def conform(
     jobs: Jobs = None,
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a JSON report.")] = None,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
+    html: Html = None,
     write_known_failures: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Write the new failures as a new known-failures file."),
@@ -48,7 +49,7 @@ def conform(
     Exits with 0 if nothing new failed, 1 on a new failure or a stale known failure, and 2 if the
     run shows nothing.
     """
-    check_writable(json, junit, write_known_failures)
+    check_writable(json, junit, html, write_known_failures)
     if write_known_failures and write_known_failures.exists():
         raise CommandError(f"{write_known_failures} exists; name a new file, so no entry is lost")
     with progress_bar() as progress:
@@ -64,6 +65,9 @@ def conform(
     for path, render in ((json, report.to_json), (junit, report.to_junit)):
         if path:
             path.write_text(render(), encoding="utf-8")
+    if html:
+        page = suite.report_html(report, None if report.stopped else launch)
+        html.write_text(page, encoding="utf-8")
     if write_known_failures:
         write_known_failures.write_text(suite.known_failures_text(report), encoding="utf-8")
     console = new_console()

@@ -8,7 +8,7 @@ import inspect
 import math
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,6 +19,7 @@ from refshard_cli._errors import CommandError
 from refshard_conformance import KnownFailure, Launch, SetupError, load_known_failures
 
 Seed = Annotated[int, typer.Option(metavar="N", help="Fixes the sampled cases.")]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Write one self-contained page.")]
 Jobs = Annotated[
     int | None,
     typer.Option(metavar="N", min=1, help="Workers to run at once. By default, one a core."),
@@ -117,9 +118,13 @@ def starts_backend(command: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def check_writable(*paths: Path | None) -> None:
+def check_writable(*paths: Path | None, inputs: Iterable[Path] = ()) -> None:
     """Refuses a report's path before the run, and not after it."""
+    taken = set(map(os.path.realpath, inputs))
     for path in filter(None, paths):
+        if os.path.realpath(path) in taken and (path.is_file() or not path.exists()):
+            raise CommandError(f"{path} is named twice, and would be overwritten; name another")
+        taken.add(os.path.realpath(path))
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
         existing = path if path.exists() else path.parent

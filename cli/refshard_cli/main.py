@@ -20,6 +20,7 @@ _COMMANDS: tuple[str, ...] = (
     "conform",
     "replay",
     "compare",
+    "report",
     "backends",
 )
 

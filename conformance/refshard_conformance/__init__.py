@@ -3,9 +3,11 @@
 from refshard_conformance._baseline import Changes, compare_reports, known_failures_text
 from refshard_conformance._checker import Result
 from refshard_conformance._errors import SetupError
+from refshard_conformance._html.reports import matrix_html, report_html
 from refshard_conformance._known import KnownFailure, load_known_failures
 from refshard_conformance._report import Report, load_report
 from refshard_conformance._runner import conform, replay
+from refshard_conformance._scoreboard import scoreboard
 from refshard_conformance._script import standalone_script
 from refshard_conformance._session import Launch, probe_backends
 from refshard_conformance._verdict import Outcome, Verdict
@@ -24,7 +26,10 @@ __all__ = [
     "known_failures_text",
     "load_known_failures",
     "load_report",
+    "matrix_html",
     "probe_backends",
     "replay",
+    "report_html",
+    "scoreboard",
     "standalone_script",
 ]

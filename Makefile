@@ -1,0 +1,61 @@
+# Needs make and Python 3.11 or later; `test-all` also needs a Python 3.12 or later.
+PYTHON ?= python3
+# Passed on to `refshard conform` or pytest, as in: make conform ARGS='--profile smoke'
+ARGS ?=
+
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -p no:benchmark -n 2 --dist loadfile
+ENVIRONMENTS := jax-0.6.2 jax-0.12.1 tensorflow torch
+
+NEWER_PYTHONS := $(PYTHON) python3.12 python3.13 python3.14 \
+	$(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[2-9]*/bin/python)
+PYTHON_312 ?= $(shell for python in $(NEWER_PYTHONS); do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null \
+	&& echo $$python && break; done)
+
+.PHONY: conform test lint bench environments test-all clean
+
+conform: .venv/installed
+	$(BIN)/refshard conform $(ARGS)
+
+test: .venv/installed
+	$(PYTEST) -m 'not environments' $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed
+	$(BIN)/pytest -q benchmarks $(ARGS)
+
+environments: $(ENVIRONMENTS:%=.venvs/%/installed)
+
+# Each framework gets `smoke` and the regression cases.
+test-all: .venv/installed environments
+	$(PYTEST) -m environments $(ARGS)
+	set -e; for name in $(ENVIRONMENTS); do \
+		flags="--backend $${name%%-*} --python .venvs/$$name/bin/python"; \
+		$(BIN)/refshard conform $$flags --profile smoke; \
+		$(BIN)/refshard conform $$flags --select regression; \
+	done
+
+clean:
+	rm -rf .venv .venvs
+
+.venv/installed: pyproject.toml constraints/dev.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
+		|| { echo 'refshard needs Python 3.11 or later: make PYTHON=python3.12'; exit 2; }
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints/dev.txt --editable '.[jax,dev]'
+	touch $@
+
+# These hold a framework and nothing of ours, as a user's environment would.
+VENV_PYTHON = $(PYTHON)
+.venvs/jax-0.12.1/installed: VENV_PYTHON = $(or $(PYTHON_312), \
+	$(error JAX 0.12.1 needs Python 3.12 or later: make PYTHON_312=PATH))
+.venvs/%/installed: constraints/%.txt
+	$(VENV_PYTHON) -m venv .venvs/$*
+	.venvs/$*/bin/pip install --quiet --no-compile --requirement $<
+	touch $@

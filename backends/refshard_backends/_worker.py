@@ -46,9 +46,13 @@ def _end_with_runner(replies: BinaryIO) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _peak_memory() -> int:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
+def _memory() -> int:
+    """Resident bytes. On Linux the peak will not do: a child inherits its parent's."""
+    try:
+        with open("/proc/self/statm") as pages:
+            return int(pages.read().split()[1]) * resource.getpagesize()
+    except OSError:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _unavailable(error: Exception) -> Message:
@@ -100,7 +104,7 @@ class _Worker:
 
     def send(self, reply: Message) -> None:
         envelope = {"serial": self.request["serial"], "process": self.process}
-        line = encode({**reply, **envelope, "memory": _peak_memory()})
+        line = encode({**reply, **envelope, "memory": _memory()})
         with self.turns.take():
             self.replies.write(line)
             self.replies.flush()

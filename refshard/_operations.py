@@ -14,7 +14,7 @@ from refshard._dtypes import Array
 from refshard._errors import ShardingError, listing, wrong_type
 from refshard._limits import Shape, as_shape
 from refshard._ops import OPS, Op
-from refshard._ops.explicit import Ruling, Type
+from refshard._ops.explicit import UNSETTLED, Ruling, Type
 from refshard._sharding import NamedSharding
 from refshard._spec import PartitionSpec, entry_axes
 
@@ -58,7 +58,7 @@ def explicit_ruling(
     result = op.result_shape(*shapes, **params)
     types = list(map(_type, shapes, shardings))
     if any(sharding.spec.unreduced or sharding.spec.reduced for sharding in shardings):
-        return Ruling("EXPL-10", None, "an operand is unreduced or reduced")
+        return Ruling(UNSETTLED, None, "an operand is unreduced or reduced")
     ruling = op.explicit(*types, **params)
     if ruling.dims is None or not types:
         return ruling
@@ -68,7 +68,7 @@ def explicit_ruling(
     for extent, axes in zip(result, ruling.dims, strict=True):
         if extent % types[0].ways(axes):
             why = f"an extent of {extent} does not divide among {types[0].ways(axes)} devices"
-            return ruling._replace(dims=None, why=why)
+            return ruling._replace(dims=None, why=why).unsettled_if(extent == 1)
     return ruling
 
 

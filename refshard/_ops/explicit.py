@@ -92,10 +92,12 @@ def arg_reduction(x: Type, *, axis: int) -> Ruling:
     return reduction(x, axes=(axis,))
 
 
-def along(x: Type, *, axis: int = -1, dimension: int | None = None, **_: Any) -> Ruling:
+def along(
+    x: Type, *, axis: int = -1, dimension: int | None = None, output: str = "", **_: Any
+) -> Ruling:
     if x.splits([axis if dimension is None else dimension]):
         return Ruling(UNSETTLED, None, "it works along a dimension that is split")
-    return Ruling("EXPL-5", x.dims)
+    return Ruling("EXPL-5", x.dims).unsettled_if(output == "indices" and any(x.dims))
 
 
 def select(pred: Type, on_true: Type, on_false: Type) -> Ruling:
@@ -145,15 +147,17 @@ def reshape(x: Type, *, new_sizes: Shape) -> Ruling:
         return Ruling(UNSETTLED, None, "it regroups an empty array that is split")
     runs = list(_runs(x.shape, new_sizes))
     changed = [(before, after) for before, after in runs if len(before) + len(after) > 2]
-    units = bool(changed) and 1 in (*x.shape, *new_sizes)
+    unit_axes = any(x.axis_sizes[axis] == 1 for axes in x.dims for axis in axes)
     if len(changed) > 1 or any(min(map(len, run)) > 1 for run in changed):
-        return Ruling("EXPL-6", None, "it does more than one split or one merge")
-    plain = not units and not x.splits(dim for dim, n in enumerate(x.shape) if n == 1)
+        return Ruling("EXPL-6", None, "it does more than one split or one merge").unsettled_if(
+            unit_axes
+        )
+    plain = not unit_axes and not (changed and 1 in (*x.shape, *new_sizes))
     for before, after in runs:
         dealt = _dealt(x, before, [new_sizes[dim] for dim in after])
         if dealt is None:
             why = "elements would have to move between devices"
-            return Ruling("EXPL-6", None, why).unsettled_if(len(before) > 1)
+            return Ruling("EXPL-6", None, why).unsettled_if(len(before) > 1 or not plain)
         plain = plain and not x.splits(before[1:]) and not any(dealt[1:])
         for dim, axes in zip(after, dealt, strict=True):
             dims[dim] = axes
@@ -173,28 +177,42 @@ def einsum(*types: Type, inputs: Sequence[Sequence[int]], output: Sequence[int])
     return ruling.unsettled_if(ruling.dims and any(len(set(columns[at])) > 1 for at in output))
 
 
-def indexed(rank: int, *types: Type) -> Ruling:
-    """The ruling on a gather or a scatter whose result has this rank."""
-    if any(any(each.dims) for each in types):
-        return Ruling(UNSETTLED, None, "it indexes with operands that are split")
-    return Ruling("EXPL-8", ((),) * rank)
+def gather(
+    x: Type, indices: Type, *, dimension_numbers: Sequence[Shape], slice_sizes: Shape, **_: Any
+) -> Ruling:
+    offset_dims, collapsed, start_map, batching, _index_batching = dimension_numbers
+    cut = [dim for dim, size in enumerate(slice_sizes) if size != x.shape[dim]]
+    if x.splits(set(cut).intersection(start_map)):
+        why = "it indexes a dimension that is split"
+        return Ruling("EXPL-8", None, why).unsettled_if(0 in (*x.shape, *indices.shape))
+    if any(indices.dims) or x.splits([*cut, *batching]):
+        return Ruling(UNSETTLED, None, "its indices, or a dimension that it cuts, are split")
+    spans = dict(zip(offset_dims, x.without([*collapsed, *batching]), strict=True))
+    rank = len(offset_dims) + len(indices.shape) - 1
+    dims = tuple(spans.get(dim, ()) for dim in range(rank))
+    return Ruling("EXPL-8", dims).unsettled_if(any(x.dims))
 
 
 def take(x: Type, indices: Type, *, axis: int) -> Ruling:
-    return indexed(len(x.shape) + len(indices.shape) - 1, x, indices)
-
-
-def gather(x: Type, indices: Type, *, dimension_numbers: Sequence[Shape], **_: Any) -> Ruling:
-    return indexed(len(dimension_numbers[0]) + len(indices.shape) - 1, x, indices)
+    added = len(indices.shape)
+    offset_dims = (*range(axis), *range(axis + added, len(x.shape) + added - 1))
+    return gather(
+        x,
+        indices._replace(shape=(*indices.shape, 1), dims=(*indices.dims, ())),
+        dimension_numbers=(offset_dims, (axis,), (axis,), (), ()),
+        slice_sizes=(*x.shape[:axis], 1, *x.shape[axis + 1 :]),
+    )
 
 
 def scatter(x: Type, *others: Type, **_: Any) -> Ruling:
-    return indexed(len(x.shape), x, *others)
+    if any(any(each.dims) for each in (x, *others)):
+        return Ruling(UNSETTLED, None, "it scatters with operands that are split")
+    return Ruling(UNSETTLED, x.dims)
 
 
-def reduce_window(x: Type, **_: Any) -> Ruling:
-    return kept(x)
-
-
-def convolution(lhs: Type, rhs: Type, **_: Any) -> Ruling:
-    return indexed(len(lhs.shape), lhs, rhs)
+def convolution(lhs: Type, rhs: Type, *, dimension_numbers: Sequence[Shape], **_: Any) -> Ruling:
+    lhs_spec, _rhs_spec, out_spec = dimension_numbers
+    if any(rhs.dims) or lhs.splits(lhs_spec[1:2]):
+        return Ruling(UNSETTLED, None, "its kernel or its features are split")
+    dims = tuple(lhs.dims[lhs_spec[out_spec.index(dim)]] for dim in range(len(out_spec)))
+    return Ruling("EXPL-4", dims).unsettled_if(dims != lhs.dims)

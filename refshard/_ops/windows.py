@@ -243,7 +243,7 @@ OPS = (
         _reduce_window,
         _reduce_window_shape,
         _generate_reduce_window,
-        explicit.reduce_window,
+        explicit.kept,
         "OP-14",
         _reduce_window_edges,
         exact=lambda op, arrays, params: not _adds(**params) or sums_exactly(op, arrays, params),

@@ -20,6 +20,7 @@ from refshard._host_local import (
 from refshard._layout import Layout
 from refshard._lockstep import DisagreementError
 from refshard._mesh import AbstractMesh, AxisType, Mesh, make_mesh
+from refshard._operations import apply_op, explicit_sharding
 from refshard._placement import (
     device_put,
     make_array_from_callback,
@@ -95,11 +96,13 @@ __all__ = [
     "ShardingSpec",
     "Transfer",
     "Unstacked",
+    "apply_op",
     "array_mapping_to_axis_resources",
     "as_process",
     "device_put",
     "device_put_replicated",
     "device_put_sharded",
+    "explicit_sharding",
     "get_abstract_mesh",
     "get_array_mapping",
     "get_mesh",

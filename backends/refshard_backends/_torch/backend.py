@@ -1,0 +1,172 @@
+"""PyTorch's DTensor as a backend: one process a rank, or all ranks simulated in one."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import re
+import resource
+import warnings
+
+import torch
+import torch._dynamo  # the first DTensor op imports it, and ranks that are forked share this one
+
+from refshard_backends._backend import (
+    Answer,
+    Backend,
+    Description,
+    Device,
+    Options,
+    Rejected,
+    Script,
+    Shard,
+    Unavailable,
+    Unsupported,
+)
+from refshard_backends._question import Buffer, Question
+from refshard_backends._ranks import gathering_script, host_and_port
+from refshard_backends._stage import Stage
+from refshard_backends._torch import placement, plain  # noqa: F401  (they fill STEPS)
+from refshard_backends._torch.groups import SharedGroups
+from refshard_backends._torch.program import STEPS, Program
+from refshard_backends._torch.script import TorchRecorder
+
+_SIMULATED = "local"
+_PLATFORMS = {"cpu": ("cpu", "gloo"), "gpu": ("cuda", "nccl")}
+
+_DTYPES = (
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *("float8_e4m3fn", "float8_e5m2", "bfloat16", "float16", "float32", "float64"),
+    *("bool", "complex64", "complex128"),
+)
+
+_LIMITS = {
+    "spelling": "the request is invalid in a way that placements and process groups cannot state",
+    "mesh-without-axes": "a DeviceMesh has at least one dimension",
+    "unchecked-buffers": "from_local does not check a buffer against the global shape",
+    "permutation": "permute_tensor takes whole permutations only",
+    "dtype": "torch has no kernel or collective for this op in this dtype",
+    "simulation": "LocalTensorMode takes ascending ranks, and collectives along one dimension",
+    "strategy": "DTensor says that it has no strategy for this op under these placements",
+}
+
+# torch refuses and fails with the same classes, so only the words tell them apart.
+_REFUSAL = (
+    "redistributing to Partial is for internal use|conversion is not supported"
+    "|greater than tensor ndim|must be a multiple of group_size"
+)
+_DECLINED = {
+    "dtype": "Invalid scalar type|not implemented for '",
+    "strategy": "does not have a sharding strategy registered",
+}
+
+
+def _classified(error: Exception) -> Exception:
+    for limit, words in _DECLINED.items():
+        if re.search(words, str(error)):
+            return Unsupported(limit)
+    if re.search(_REFUSAL, str(error)):
+        return Rejected(f"{type(error).__name__}: {error}")
+    return error
+
+
+class TorchBackend(Backend):
+    forkable = True
+
+    @classmethod
+    def group_size(cls, options: Options) -> int:
+        return 1 if options.mode == _SIMULATED else cls._ranks(options)
+
+    @staticmethod
+    def _ranks(options: Options) -> int:
+        if options.platform not in _PLATFORMS:
+            raise Unavailable(f"torch runs on cpu or gpu here, not on {options.platform!r}")
+        if options.platform == "gpu" and not torch.cuda.device_count():
+            raise Unavailable(f"torch {torch.__version__} finds no GPU")
+        if options.mode not in ("", _SIMULATED, _PLATFORMS[options.platform][1]):
+            modes = f"{_PLATFORMS[options.platform][1]} or {_SIMULATED}"
+            raise Unavailable(f"it has no mode {options.mode!r}; choose {modes}")
+        if options.devices and options.processes not in (None, options.devices):
+            raise Unavailable("torch has one device a process; give --devices alone")
+        found = 8 if options.platform == "cpu" else int(torch.cuda.device_count())
+        return options.devices or options.processes or found
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        warnings.simplefilter("ignore")
+        logging.disable(logging.WARNING)
+        self._count = self._ranks(options)
+        self._device_type, self._library = _PLATFORMS[options.platform]
+        self._simulated = options.mode == _SIMULATED
+        self._groups = None
+        if self._simulated:
+            torch.set_num_threads(1)
+            return
+        with contextlib.suppress(ValueError):  # a group has a socket for each pair of ranks
+            most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        address = host_and_port(options.coordinator or "127.0.0.1:0")
+        plain.join_ranks(self._library, options.process, self._count, *address)
+        self._groups = SharedGroups()
+
+    def describe(self) -> Description:
+        features = {
+            *(f"op:{op}" for op in STEPS),
+            *(f"dtype:{name}" for name in _DTYPES),
+            *(f"reduction:{kind}" for kind in ("mean", "max", "min", "product")),
+            *("axis:explicit", "uneven:nested", "spec:tuple", "spec:unreduced"),
+            "collective:groups",
+        }
+        return Description(
+            name="torch",
+            version=str(torch.__version__),
+            platform=self.options.platform,
+            devices=tuple(Device(at, 0 if self._simulated else at) for at in range(self._count)),
+            features=frozenset(features),
+            limits=_LIMITS,
+            settings={"source": ("local", "scatter"), "flatten": ("off", "on")},
+            mode=_SIMULATED if self._simulated else self._library,
+        )
+
+    def _devices(self, question: Question) -> list[int]:
+        """The position of each rank's device."""
+        return list(question.meshes[0].devices if self._simulated else range(self._count))
+
+    def run(self, question: Question) -> Answer:
+        if self._groups is not None:
+            self._groups.end_case()
+        try:
+            program = Program(Stage(), question, self._device_type, self._simulated)
+            if not self._simulated and self.options.process not in program.grid.devices:
+                return Answer()
+            with program.context():
+                found = plain.local_shards(program.result(), self._devices(question))
+            return Answer([_shard(*each) for each in found])
+        except Exception as error:
+            raise _classified(error) from None
+
+    def script(self, question: Question) -> Script:
+        recorder = TorchRecorder()
+        if self._simulated:
+            recorder.open_block("def run():")
+        else:
+            recorder.open_block("def run_process(rank, port):")
+            recorder.line(f"join_ranks({self._library!r}, rank, {self._count}, '127.0.0.1', port)")
+        program = Program(recorder, question, self._device_type, self._simulated)
+        if not self._simulated and len(program.grid.devices) < self._count:
+            recorder.line(f"if rank not in {program.grid.devices}:")
+            recorder.line("    return []")
+        with program.context():
+            found = program.plain("local_shards")(program.result(), self._devices(question))
+            found = recorder.let("shards", found)
+        recorder.line(f"return as_numpy({recorder.source_of(found)})")
+        source = f"import re\n{recorder.source()}"
+        if not self._simulated:
+            source = gathering_script(source, self._count)
+        return Script(source, "Exception", f"re.search({_REFUSAL!r}, str(error))")
+
+
+def _shard(device: int, box: tuple[slice, ...], tensor: torch.Tensor) -> Shard:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    data = Buffer(dtype, tuple(tensor.shape), plain.raw_bytes(tensor))
+    return Shard(device, data, tuple((part.start, part.stop) for part in box))

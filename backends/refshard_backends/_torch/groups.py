@@ -1,0 +1,50 @@
+"""Keeps a long run's process groups few and cheap. A standalone script has no need of this.
+
+Each `DeviceMesh` creates groups that are never freed, and each gloo group has a thread that
+polls. A run builds thousands of meshes, but eight ranks have only 255 subsets.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+from unittest import mock
+
+import torch.distributed as dist
+from torch.distributed import device_mesh, distributed_c10d
+
+
+class SharedGroups:
+    """Once installed, meshes get the same group whenever they ask for the same ranks."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[int, ...], Any] = {}
+        self._passing: list[Any] = []
+        self._create = dist.new_group
+        self._device: Any = None
+        device_mesh.new_group = self._for_mesh
+        dist.new_group = self._for_case
+
+    def _gloo(self, store: Any, rank: int, size: int, timeout: Any) -> Any:
+        self._device = self._device or dist.ProcessGroupGloo.create_default_device()
+        options = dist.ProcessGroupGloo._Options()
+        options._devices, options._timeout, options._threads = [self._device], timeout, 1
+        return dist.ProcessGroupGloo(store, rank, size, options)
+
+    def _new(self, ranks: list[int], **options: Any) -> Any:
+        with mock.patch.object(distributed_c10d, "ProcessGroupGloo", self._gloo):
+            return self._create(ranks, **options)
+
+    def _for_mesh(self, ranks: list[int], **options: Any) -> Any:
+        key = tuple(sorted(ranks) if options.get("sort_ranks", True) else ranks)
+        if key not in self._kept:
+            self._kept[key] = self._new(ranks, **options)
+        return self._kept[key]
+
+    def _for_case(self, ranks: list[int], **options: Any) -> Any:
+        self._passing.append(self._new(ranks, **options))
+        return self._passing[-1]
+
+    def end_case(self) -> None:
+        """Frees the groups that no mesh has. Call it only once every rank has answered."""
+        while self._passing:
+            dist.destroy_process_group(self._passing.pop())

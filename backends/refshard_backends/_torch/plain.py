@@ -1,0 +1,164 @@
+"""Plain torch code for what must branch on a tensor or a rank. Scripts get a copy of its source.
+
+So a function here may use only the others, the names in `IMPORTS`, and `within` as a
+statement, which the copy leaves out.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
+from torch.distributed._local_tensor import rank_map
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+from refshard_backends._torch.program import within
+
+IMPORTS = {
+    "os": "import os",
+    "socket": "import socket",
+    "torch": "import torch",
+    "dist": "import torch.distributed as dist",
+    "funcol": "import torch.distributed._functional_collectives as funcol",
+    "rank_map": "from torch.distributed._local_tensor import rank_map",
+    "DTensor": "from torch.distributed.tensor import DTensor",
+    "Replicate": "from torch.distributed.tensor import Replicate",
+    "compute_local_shape_and_global_offset": (
+        "from torch.distributed.tensor._utils import compute_local_shape_and_global_offset"
+    ),
+}
+
+
+def join_ranks(backend: str, rank: int, ranks: int, host: str, port: int) -> None:
+    torch.set_num_threads(1)
+    family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    if address[0] == "::1" or str(address[0]).startswith("127."):
+        for library in ("GLOO", "NCCL"):
+            os.environ[f"{library}_SOCKET_IFNAME"] = socket.if_indextoname(1)
+    if backend == "nccl":
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    # Left to itself, the store would listen on every interface.
+    listener = socket.create_server(address, family=family).detach() if rank == 0 else None
+    store = dist.TCPStore(host, port, ranks, rank == 0, master_listen_fd=listener)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
+
+
+def simulate_ranks(ranks: int) -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    dist.init_process_group("fake", rank=0, world_size=ranks)
+
+
+def ordered_group(groups: list[list[int]]) -> Any:
+    """Every rank creates every group, and keeps its own."""
+    created = [dist.new_group(ranks, sort_ranks=False) for ranks in groups]
+    return next((g for g, r in zip(created, groups, strict=True) if dist.get_rank() in r), None)
+
+
+def own_row(rows: Any, row_of_rank: dict[int, int]) -> Any:
+    return rank_map(lambda rank: rows[row_of_rank[rank]].clone())
+
+
+def with_shape(local: Any, mesh: Any, placements: Any, shape: Any) -> Any:
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=stride)
+
+
+def from_own_box(whole: Any, mesh: Any, placements: Any) -> Any:
+    sizes, starts = compute_local_shape_and_global_offset(whole.shape, mesh, placements)
+    local = whole
+    for dim, (start, size) in enumerate(zip(starts, sizes, strict=True)):
+        local = local.narrow(dim, start, size)
+    return with_shape(local.contiguous(), mesh, placements, whole.shape)
+
+
+def in_boxes(x: Any) -> Any:
+    """Keeps the placements under which a rank holds one box of the value."""
+    kept = [each if type(each).__name__ == "Shard" else Replicate() for each in x.placements]
+    return x.redistribute(placements=kept)
+
+
+def local_shards(x: Any, devices: list[int]) -> list[tuple[int, tuple[slice, ...], Any]]:
+    """This rank's device, the box that DTensor says it holds, and its tensor. Or all simulated."""
+
+    def on(rank: int, value: Any) -> Any:
+        if isinstance(value, torch.SymInt):
+            return (
+                getattr(value.node, "_local_ints", {}).get(rank) or value.node.maybe_as_int() or 0
+            )
+        return getattr(value, "_local_tensors", {}).get(rank, value)
+
+    local = x.to_local()
+    local = local.wait() if isinstance(local, funcol.AsyncCollectiveTensor) else local
+    sizes, starts = compute_local_shape_and_global_offset(x.shape, x.device_mesh, x.placements)
+    shards = []
+    for rank in range(len(devices)) if dist.get_backend() == "fake" else [dist.get_rank()]:
+        bounds = [(on(rank, a), on(rank, n)) for a, n in zip(starts, sizes, strict=True)]
+        shards.append((devices[rank], tuple(slice(a, a + n) for a, n in bounds), on(rank, local)))
+    return shards
+
+
+def raw_bytes(tensor: Any) -> bytes:
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.detach().reshape(-1))
+    return bytes(flat.view(torch.uint8).numpy()) if len(flat) else b""
+
+
+def as_numpy(shards: Any) -> list[Any]:
+    return [
+        (at, box, np.frombuffer(raw_bytes(t), str(t.dtype).removeprefix("torch.")).reshape(t.shape))
+        for at, box, t in shards
+    ]
+
+
+# Per-device code. `group` is a process group, or a mesh and one of its dimensions.
+
+
+def even_block(x: Any, placements: Any, rank: int) -> Any:
+    ways = [1] * max(rank, x.ndim)
+    for size, each in zip(x.device_mesh.shape, placements, strict=True):
+        if hasattr(each, "dim"):
+            ways[each.dim] *= size
+    within("spelling", rank <= x.ndim and not np.remainder(x.shape, ways).any())
+    return x.redistribute(placements=placements).to_local()
+
+
+def from_blocks(local: Any, mesh: Any, placements: Any, rank: int) -> Any:
+    within("spelling", rank <= local.ndim)
+    return DTensor.from_local(local, mesh, placements)
+
+
+def all_reduce(x: Any, reduction: str, group: Any) -> Any:
+    within("dtype", reduction != "avg" or x.is_floating_point() or x.is_complex())
+    within("dtype", reduction != "sum" or x.dtype != torch.bool)
+    return funcol.all_reduce(x.contiguous(), reduction, group)
+
+
+def all_gather(x: Any, group: Any, axis: int, tiled: bool) -> Any:
+    within("spelling", -x.ndim - (not tiled) <= axis < x.ndim + (not tiled))
+    x = x if tiled else x.unsqueeze(axis)
+    return funcol.all_gather_single(x.contiguous(), axis % x.ndim, group)
+
+
+def reduce_scatter(x: Any, group: Any, size: int, dim: int, tiled: bool) -> Any:
+    within("spelling", -x.ndim <= dim < x.ndim and (tiled or x.shape[dim] == size))
+    part = funcol.reduce_scatter_single(x.contiguous(), "sum", dim % x.ndim, group)
+    return part if tiled else part.squeeze(dim)
+
+
+def all_to_all(x: Any, group: Any, size: int, split: int, concat: int, tiled: bool) -> Any:
+    within("spelling", all(-x.ndim <= dim < x.ndim for dim in (split, concat)))
+    within("spelling", x.shape[split] % size == 0 if tiled else x.shape[split] == size)
+    sent = torch.stack(x.tensor_split(size, split) if tiled else x.unbind(split)).contiguous()
+    parts = funcol.all_to_all_single(sent, None, None, group).unbind(0)
+    return torch.cat(parts, concat) if tiled else torch.stack(parts, concat)
+
+
+def permute(x: Any, group: Any, targets: list[int]) -> Any:
+    """`permute_tensor` counts elements where it should count rows, so it gets one dimension."""
+    return funcol.permute_tensor(x.flatten().contiguous(), targets, group).reshape(x.shape)

@@ -1,0 +1,191 @@
+"""Turning a question into DTensor calls, on a stage that either runs or records them."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from refshard_backends._backend import Unsupported
+from refshard_backends._question import Buffer, Input, Mesh, Question, Sharding, Step
+from refshard_backends._stage import Stage
+
+# An entry is called as `entry(program, *args, **params)`.
+STEPS: dict[str, Callable[..., Any]] = {}
+# The steps that need a process group.
+COLLECTIVES: set[str] = set()
+# The steps that take an input with no sharding from the host. Others get it replicated.
+_FROM_HOST = ("from_callback", "from_buffers")
+# Types that NumPy lacks travel as integers of their size.
+_BITS = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
+_REDUCE_OPS = {"mean": "avg"}
+
+_Entry = TypeVar("_Entry", bound=Callable[..., Any])
+
+
+def step(op: str) -> Callable[[_Entry], _Entry]:
+    def register(entry: _Entry) -> _Entry:
+        STEPS[op] = entry
+        return entry
+
+    return register
+
+
+def within(limit: str, holds: object) -> None:
+    if not holds:
+        raise Unsupported(limit)
+
+
+def rank_groups(mesh: Mesh, axes: Sequence[str], groups: Any = None) -> list[list[int]]:
+    """The devices that a collective joins, each group in the order of its indices."""
+    within("spelling", len(set(axes)) == len(axes) and set(axes) <= set(mesh.names))
+    dims = [mesh.names.index(axis) for axis in axes]
+    grid = np.moveaxis(np.reshape(mesh.devices, mesh.sizes), dims, range(-len(dims), 0))
+    lines = grid.reshape(-1, mesh.ways(axes)).tolist()
+    if groups is None:
+        return list(lines)
+    within("spelling", sorted(at for group in groups for at in group) == [*range(len(lines[0]))])
+    within("spelling", len(set(map(len, groups))) == 1)
+    return [[line[at] for at in group] for line in lines for group in groups]
+
+
+class Program:
+    """One question's mesh, and torch's modules as the stage provides them.
+
+    Every rank builds the program, since all must help to create a group. Only those in the mesh
+    may ask for its `result`. Ranks that are ``simulated`` are the mesh's devices, renumbered.
+    """
+
+    def __init__(self, stage: Stage, question: Question, device_type: str, simulated: bool) -> None:
+        self.stage = stage
+        self.question = question
+        self.device_type = device_type
+        self.simulated = simulated
+        self.torch = stage.module("torch")
+        self.funcol = stage.module("torch.distributed._functional_collectives", "funcol")
+        self.grid = self._grid(question.meshes[0])
+        self.mesh = self._mesh()
+        self.groups = self._groups()
+
+    def plain(self, name: str) -> Any:
+        return self.stage.member("refshard_backends._torch.plain", name)
+
+    def dtensor(self, name: str) -> Any:
+        return self.stage.member("torch.distributed.tensor", name)
+
+    def _grid(self, mesh: Mesh) -> Mesh:
+        within("mesh-without-axes", mesh.sizes)
+        within("spelling", len(mesh.shape) == len(mesh.names) == len(mesh.sizes) == len(mesh.types))
+        within("spelling", len(set(mesh.devices)) == len(mesh.devices) > 0)
+        if not self.simulated:
+            return mesh
+        within("simulation", list(mesh.devices) == sorted(mesh.devices))
+        self.stage.do(self.plain("simulate_ranks")(len(mesh.devices)))
+        return replace(mesh, devices=tuple(range(len(mesh.devices))))
+
+    def _mesh(self) -> Any:
+        build, grid = self.dtensor("DeviceMesh"), self.grid
+        ranks = np.reshape(grid.devices, grid.sizes).tolist()
+        if self.question.config.get("flatten") != "on" or len(grid.sizes) == 1:
+            return self.stage.let("mesh", build(self.device_type, ranks))
+        # Only this mesh has names, so DTensor's caches cannot take it for the other.
+        mesh = self.stage.let("mesh", build(self.device_type, ranks, mesh_dim_names=grid.names))
+        self.stage.do(mesh._flatten())
+        return mesh
+
+    def _groups(self) -> dict[Any, Any]:
+        """A group for each collective: a dimension of the mesh where that will do."""
+        found: dict[Any, Any] = {}
+        for each in self.question.all_steps():
+            key = each.params.get("axes"), each.params.get("groups")
+            if each.op not in COLLECTIVES or key in found:
+                continue
+            lists = rank_groups(self.grid, *key)
+            if len(key[0]) == 1 and key[1] is None:
+                found[key] = self.mesh, self.grid.names.index(key[0][0])
+            else:
+                within("simulation", not self.simulated)
+                found[key] = self.stage.let("group", self.plain("ordered_group")(lists))
+        return found
+
+    def placements(self, sharding: Sharding, rank: int | None = None) -> list[Any]:
+        """One for each axis of the mesh. A spec's axis order becomes `_StridedShard`."""
+        grid, used = self.grid, [*sharding.axes, *sharding.unreduced]
+        types = dict(zip(grid.names, grid.types, strict=True))
+        within("spelling", len(set(used)) == len(used) and set(used) <= set(grid.names))
+        within("spelling", all(types[axis] == "explicit" for axis in sharding.unreduced))
+        within("spelling", rank is None or len(sharding.spec) <= rank or any(sharding.spec[rank:]))
+        placed = dict.fromkeys(grid.names, self.dtensor("Replicate")())
+        for axis in sharding.unreduced:
+            reduction = sharding.reduction
+            placed[axis] = self.dtensor("Partial")(_REDUCE_OPS.get(reduction, reduction))
+        for dim, axes in enumerate(sharding.spec):
+            for place, axis in enumerate(axes or ()):
+                later = grid.names[grid.names.index(axis) :]
+                factor = math.prod(grid.shape[a] for a in (axes or ())[:place] if a in later)
+                placed[axis] = self._shard(dim, factor)
+        return list(placed.values())
+
+    def _shard(self, dim: int, factor: int) -> Any:
+        if factor == 1:
+            return self.dtensor("Shard")(dim)
+        strided = self.stage.member("torch.distributed.tensor.placement_types", "_StridedShard")
+        return strided(dim, split_factor=factor)
+
+    def dtype(self, name: str) -> Any:
+        within("dtype", not name.endswith("int4"))
+        return getattr(self.torch, name)
+
+    def tensor(self, value: Buffer) -> Any:
+        if value.dtype not in _BITS:
+            tensor = self.torch.from_numpy(self.stage.array(value))
+        else:
+            bits = self.stage.array(replace(value, dtype=_BITS[value.dtype]))
+            tensor = self.torch.from_numpy(bits).view(self.dtype(value.dtype))
+        return tensor if self.device_type == "cpu" else tensor.to(self.device_type)
+
+    def distribute(self, tensor: Any, sharding: Sharding, rank: int | None = None) -> Any:
+        scatters = self.question.config.get("source") == "scatter"
+        return self.dtensor("distribute_tensor")(
+            tensor,
+            self.mesh,
+            self.placements(sharding, rank),
+            **({} if scatters else {"src_data_rank": None}),
+        )
+
+    def move(self, x: Any, to: Sharding) -> Any:
+        return x.redistribute(placements=self.placements(to))
+
+    def _input(self, number: int, given: Input) -> Any:
+        tensor = self.tensor(given.value)
+        if any(number in each.args and each.op in _FROM_HOST for each in self.question.steps):
+            return tensor
+        return self.distribute(tensor, given.sharding or Sharding(), len(given.value.shape))
+
+    def evaluate(self, steps: Sequence[Step], arguments: Sequence[Any]) -> Any:
+        values = list(arguments)
+        for each in steps:
+            result = STEPS[each.op](self, *(values[arg] for arg in each.args), **each.params)
+            values.append(self.stage.let(f"v{len(values)}", result))
+        return values[-1]
+
+    def context(self) -> Any:
+        if not self.simulated:
+            return contextlib.nullcontext()
+        mode = self.stage.member("torch.distributed._local_tensor", "LocalTensorMode")
+        return mode(len(self.grid.devices))
+
+    def result(self) -> Any:
+        """The last value. Call it under `context`."""
+        question, let = self.question, self.stage.let
+        inputs = [let(f"v{n}", self._input(n, each)) for n, each in enumerate(question.inputs)]
+        value = self.evaluate(question.steps, inputs)
+        if question.out is not None:
+            return let("result", self.move(value, question.out))
+        if question.steps and not {"to", "out_spec"} & question.steps[-1].params.keys():
+            return let("result", self.plain("in_boxes")(value))
+        return value

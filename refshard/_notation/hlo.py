@@ -243,8 +243,8 @@ def _unknown(setting: Setting) -> ParsedSharding:
 
 def read(scanner: Scanner) -> list[Draft]:
     """One sharding, or the leaves of a tuple."""
-    start = scanner.position
     scanner.expect("{")
+    start = scanner.position - 1
     if scanner.peek() in ("{", "}"):
         scanner.position = start
         return [leaf for _ in scanner.items("{") for leaf in read(scanner)]
@@ -267,9 +267,9 @@ def read(scanner: Scanner) -> list[Draft]:
         scanner.expect("[", "device_id", "=")
         draft = _maximal(scanner.integer())
         scanner.expect("]")
-    if annotations := _read_annotations(scanner):
-        return [lambda setting: changed(draft(setting), _annotations=annotations)]
-    return [draft]
+    annotations = _read_annotations(scanner)
+    text = scanner.text[start : scanner.position]
+    return [lambda setting: changed(draft(setting), _annotations=annotations, text=text)]
 
 
 def _groups_on_mesh(scanner: Scanner) -> Ints:

@@ -148,6 +148,7 @@ class Setting:
     shape: Shape | None = None
     strict: bool = True
     meshes: dict[str, TextMesh] = field(default_factory=dict)
+    redefined: set[str] = field(default_factory=set)
     manual: tuple[Ref, ...] = ()
     partitions: int | None = None
 

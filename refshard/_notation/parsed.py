@@ -1,4 +1,4 @@
-"""`ParsedSharding`: the one form into which every notation is read, and from which all are written."""
+"""`ParsedSharding`: the one form that every notation is read into, and written from."""
 
 from __future__ import annotations
 

@@ -115,15 +115,22 @@ def read_mesh_definition(scanner: Scanner) -> tuple[str, TextMesh]:
 
 def _read_sharding(scanner: Scanner) -> Draft:
     scanner.expect("<")
+    start = scanner.position - 1
     reference = _read_symbol(scanner) if scanner.peek() == "@" else read_mesh(scanner)
     scanner.expect(",")
     dims, tail = read_dims(scanner), AxisSets()
     while scanner.take(","):
         tail.read(scanner, "replicated", "unreduced")
     scanner.expect(">")
+    text = scanner.text[start : scanner.position]
 
     def draft(setting: Setting) -> ParsedSharding:
         own = setting.meshes.get(reference) if isinstance(reference, str) else reference
+        if isinstance(reference, str) and reference in setting.redefined:
+            raise ShardingError(
+                "PARSE-3",
+                f"the text defines {shortened(reference)} in several ways; give one module at a time",
+            )
         if own is None and setting.given is None:
             # Another mesh of the text is no stand-in for the one that is named.
             setting = Setting()
@@ -136,7 +143,7 @@ def _read_sharding(scanner: Scanner) -> Draft:
             manual = {}
         exact = bool(on.mesh.axis_sizes or dims)
         roles = named_roles(on.mesh, dims, exact, tail.sets | manual)
-        return on_mesh("sdy", on, roles._replace(reduction=tail.reduction), uneven="pad")
+        return on_mesh("sdy", on, roles._replace(reduction=tail.reduction), uneven="pad", text=text)
 
     return draft
 

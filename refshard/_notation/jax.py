@@ -1,0 +1,344 @@
+"""What JAX prints, from 0.6 to the newest, and the code that builds the same objects."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
+
+from refshard._device import Ints
+from refshard._errors import ShardingError
+from refshard._limits import Shape
+from refshard._mesh import AxisType
+from refshard._notation import hlo, sdy
+from refshard._notation.axes import Ref, whole
+from refshard._notation.meshes import (
+    Draft,
+    NamedDim,
+    Setting,
+    TextMesh,
+    check_permutation,
+    named_roles,
+    on_mesh,
+    one_device,
+    read_nested,
+    text_mesh,
+)
+from refshard._notation.parsed import Dim, ParsedSharding, Roles, changed
+from refshard._notation.scanner import Scanner
+from refshard._notation.values import known_dtype
+from refshard._reduction import Reduction
+from refshard._sharding import NamedSharding
+from refshard._spec import UNCONSTRAINED, entry_axes
+
+MESHES = ("Mesh", "AbstractMesh", "make_mesh", "OrderedDict")
+_SPECS = ("P", "PartitionSpec")
+_HIDDEN = "The text does not show the devices, so they are numbered 0, 1, ... in mesh order."
+
+_AXIS_SIZE = re.compile(r"""\\*+["'][^"'\n]*+["']\s*+:|\w++\s*+:""")
+_ALL_DEVICES = re.compile(r"(?:jax\.)?devices\(\)")
+_DEVICE = re.compile(r"[A-Za-z]++\((?:id=)?|[A-Za-z]++:")
+_PLATFORM = re.compile(r"[A-Z][A-Za-z]*+")
+_TYPE = re.compile(r"([a-z]\w*+)(?:<(\w++)>)?\s*+(?=\[)")
+_TYPE_AXIS = re.compile(r"<[^<>\n]{1,80}+>|[\w.-]++")
+_TYPE_SET = re.compile(r"(V|R|U)(?:_(sum|max|min))?\s*:")
+_TYPE_SETS = re.compile(r"\{(?=\s*+[^\W\d])")
+
+
+def _read_names(scanner: Scanner) -> list[str]:
+    return (
+        scanner.few("([{", scanner.name) if scanner.peek() in ("(", "[", "{") else [scanner.name()]
+    )
+
+
+def _read_device(scanner: Scanner) -> Ints:
+    """A number, ``CpuDevice(id=3)``, ``cuda(id=3)`` or ``cuda:3``."""
+    call = scanner.match(_DEVICE)
+    device = scanner.integer()
+    if call and "(" in call[0]:
+        while scanner.take(","):
+            scanner.skip_value()
+        scanner.expect(")")
+    return np.array([device])
+
+
+def read_devices(scanner: Scanner) -> tuple[Shape, Ints]:
+    """An array of devices, as the text lists it. Code that would compute one is refused."""
+    if scanner.peek() == "[":
+        return read_nested(scanner, lambda: _read_device(scanner))
+    found: tuple[Shape, Ints] | None = None
+    if scanner.one_of("array", "take") == "take":
+        scanner.expect("(")
+        scanner.need(_ALL_DEVICES, "jax.devices()")
+        scanner.expect(",")
+        found = read_devices(scanner) if scanner.peek() == "[" else ((), _read_device(scanner))
+        scanner.expect(")")
+        return found
+    for argument in scanner.arguments("object"):
+        if argument != "object":
+            scanner.skip_value()
+        elif scanner.peek() == "[":
+            found = read_devices(scanner)
+        else:
+            found = (), _read_device(scanner)
+    if found is None:
+        raise scanner.error("the array shows no devices")
+    return found
+
+
+def _read_types(scanner: Scanner) -> list[AxisType]:
+    def one() -> AxisType:
+        return AxisType[scanner.one_of(*AxisType.__members__)]
+
+    types = scanner.few("([", one) if scanner.peek() in ("(", "[") else [one()]
+    return types * min(scanner.integer(), 65) if scanner.take("*") else types
+
+
+def _read_axis_size(scanner: Scanner) -> tuple[str, int]:
+    """``'x': 4`` or ``('x', 4)``."""
+    paired = scanner.take("(")
+    name = scanner.name()
+    scanner.expect("," if paired else ":")
+    size = scanner.integer(1)
+    scanner.expect(")" if paired else "")
+    return name, size
+
+
+def read_mesh(scanner: Scanner) -> TextMesh:
+    """A mesh's ``str`` or ``repr``, its ``shape``, or a call that builds it."""
+    kind = "OrderedDict" if scanner.peek() == "{" else scanner.one_of(*MESHES)
+    axes: list[tuple[str, int]] = []
+    sizes: Sequence[int] | None = None
+    names = types = ids = None
+    if kind == "OrderedDict":
+        called = scanner.take("(")
+        axes = scanner.few("{[(", lambda: _read_axis_size(scanner))
+        scanner.expect(")" if called else "")
+    positional = ["devices" if kind == "Mesh" else "axis_sizes", "axis_names", "axis_types"]
+    for _ in scanner.items("(") if kind != "OrderedDict" else ():
+        if scanner.sees(_AXIS_SIZE):
+            axes.append(_read_axis_size(scanner))
+            continue
+        argument = scanner.keyword() or (positional.pop(0) if positional and not axes else "")
+        if argument in ("axis_sizes", "axis_shapes"):
+            sizes = scanner.sizes()
+        elif argument in ("devices", "device_ids"):
+            shape, ids = read_devices(scanner)
+            sizes = shape if kind == "Mesh" else sizes
+        elif argument == "axis_names":
+            names = _read_names(scanner)
+        elif argument == "axis_types" and scanner.peek() != "{":
+            types = _read_types(scanner)
+        elif argument:
+            scanner.skip_value()
+        else:
+            raise scanner.expected("an axis, such as 'x': 4,")
+    if sizes is None:
+        names, sizes = [name for name, _ in axes], [size for _, size in axes]
+    if names is None:
+        raise scanner.error("the mesh has no axis names")
+    hidden = ids is None and kind != "AbstractMesh"
+    return text_mesh(sizes, names, ids, types, _HIDDEN * hidden)
+
+
+def _sharding(
+    on: TextMesh, dims: Sequence[NamedDim], exact: bool, tail: sdy.AxisSets
+) -> ParsedSharding:
+    roles = named_roles(on.mesh, dims, exact, tail.sets)
+    named = {part.axis for part in (*roles.placing, *roles.replicated)}
+    kinds = enumerate(on.mesh.axis_types)
+    free = whole(on.mesh, (n for n, kind in kinds if kind is AxisType.Manual and n not in named))
+    reduced = tuple(part for part in roles.reduced if part not in free)
+    manual = tuple(sorted(roles.manual + free))
+    roles = roles._replace(manual=manual, reduced=reduced, reduction=tail.reduction)
+    return on_mesh("jax", on, roles)
+
+
+def _draft(dims: Sequence[NamedDim], exact: bool, tail: sdy.AxisSets) -> Draft:
+    def draft(setting: Setting) -> ParsedSharding:
+        refs = [ref for each in (*(d.refs for d in dims), *tail.sets.values()) for ref in each]
+        if not refs and setting.ambient() is None:
+            open_dims = tuple(Dim(is_open=dim.is_open) for dim in dims)
+            return ParsedSharding("jax", None, Roles(open_dims, len(dims) if exact else None))
+        needs = f"the text does not give the size of axis {refs[0].name[:60]!r}" if refs else ""
+        return _sharding(setting.mesh_for(None, needs), dims, exact, tail)
+
+    return draft
+
+
+def _read_entry(scanner: Scanner) -> NamedDim:
+    if (word := scanner.next_word()) in ("None", "UNCONSTRAINED"):
+        return NamedDim(is_open=scanner.one_of(word) == "UNCONSTRAINED")
+    if scanner.peek() == "{":
+        raise scanner.expected("an axis name, a tuple of names or None")
+    return NamedDim(list(map(Ref, _read_names(scanner))))
+
+
+def read_spec(scanner: Scanner) -> Draft:
+    """``P(('x', 'y'), None, unreduced={'z'})``."""
+    scanner.one_of(*_SPECS)
+    tail = sdy.AxisSets()
+
+    def argument() -> NamedDim | None:
+        keyword = scanner.keyword()
+        if keyword in ("unreduced", "reduced") and keyword not in tail.sets:
+            tail.sets[keyword] = list(map(Ref, _read_names(scanner)))
+        elif keyword == "unreduced_kind":
+            tail.reduction = cast(Reduction, scanner.one_of("sum", "max", "min"))
+        elif keyword:
+            raise scanner.error("a spec takes unreduced, reduced and unreduced_kind, once each")
+        return None if keyword else _read_entry(scanner)
+
+    return _draft([dim for dim in scanner.few("(", argument) if dim], False, tail)
+
+
+def _read_memory_kind(scanner: Scanner) -> str | None:
+    kind = scanner.name()
+    return None if kind == "None" else kind
+
+
+def read_named(scanner: Scanner) -> Draft:
+    scanner.one_of("NamedSharding")
+    mesh = spec = kind = order = None
+    for argument in scanner.arguments("mesh", "spec"):
+        if argument == "mesh" and (scanner.peek() == "{" or scanner.next_word() in MESHES):
+            mesh = read_mesh(scanner)
+        elif argument == "mesh":  # a variable
+            scanner.one_of(scanner.next_word() or "Mesh")
+        elif argument == "spec":
+            spec = read_spec(scanner)
+        elif argument == "memory_kind":
+            kind = _read_memory_kind(scanner)
+        elif argument.lstrip("_") == "logical_device_ids":
+            order = np.array([scanner.integer() for _ in scanner.items("([")], np.int64)
+        else:
+            raise scanner.error(f"NamedSharding has no argument {argument[:40]!r}")
+    if spec is None:
+        raise scanner.error("the NamedSharding has no spec")
+    read = spec
+
+    def draft(setting: Setting) -> ParsedSharding:
+        on = setting.mesh_for(mesh, "the NamedSharding does not show its mesh")
+        if order is not None:
+            check_permutation(order, on.mesh.size, "SPEC-9")
+            on = on._replace(order=order)
+        return changed(read(Setting(on)), memory_kind=kind)
+
+    return draft
+
+
+def _read_type_axes(scanner: Scanner) -> list[Ref]:
+    def one() -> Ref:
+        return Ref(scanner.string() or scanner.need(_TYPE_AXIS, "an axis name")[0])
+
+    return scanner.few("(", one) if scanner.peek() == "(" else [one()]
+
+
+def read_type(scanner: Scanner) -> Draft:
+    """``f32[8@(x,y),8]{U:z}``. Varying axes are manual: the shape is that of one device's value."""
+    head, tail = scanner.need(_TYPE, "a type such as f32[8@x,8]"), sdy.AxisSets()
+    entries = scanner.few(
+        "[", lambda: (scanner.integer(), _read_type_axes(scanner) if scanner.take("@") else [])
+    )
+    for _ in scanner.items("{") if _TYPE_SETS.match(scanner.text, scanner.position) else ():
+        label = scanner.match(_TYPE_SET)
+        role = {"V": "manual", "R": "reduced", "U": "unreduced"}[label[1] if label else "V"]
+        tail.sets.setdefault(role, []).extend(_read_type_axes(scanner))
+        if label and label[2]:
+            tail.reduction = cast(Reduction, label[2])
+    read = _draft([NamedDim(refs) for _, refs in entries], True, tail)
+    return lambda setting: changed(
+        read(setting),
+        "A type shows only Explicit axes; the compiler may also split over Auto ones.",
+        shape=tuple(extent for extent, _ in entries),
+        dtype=known_dtype(head[1]),
+    )
+
+
+def read_sdy_array(scanner: Scanner) -> Draft:
+    """``SdyArray([{'x'}, {?}])``, which shows no mesh."""
+    scanner.expect("SdyArray", "(")
+    dims, tail = sdy.read_dims(scanner), sdy.AxisSets()
+    while scanner.take(","):
+        role = scanner.one_of("replicated_axes", "unreduced_axes").removesuffix("_axes")
+        scanner.expect("=")
+        wrapped = scanner.take("frozenset(")
+        tail.sets[role] = list(map(Ref, _read_names(scanner)))
+        scanner.expect(")" if wrapped else "")
+    scanner.expect(")")
+    return _draft(dims, True, tail)
+
+
+def _read_positional(scanner: Scanner) -> Draft:
+    """Nested lists of ``{CPU 0, 1}``: a tile assignment whose entries are sets of replicas."""
+    counts = set()
+
+    def replicas() -> Ints:
+        scanner.expect("{")
+        scanner.match(_PLATFORM)
+        devices = scanner.device_list()
+        scanner.expect("}")
+        counts.add(len(devices))
+        return devices
+
+    shape, ids = read_nested(scanner, replicas)
+    if len(counts) > 1:
+        raise scanner.error("every tile must have the same number of replicas", "PARSE-7")
+    count = counts.pop()
+    on = text_mesh((*shape[:-1], shape[-1] // count, count), ids=ids)
+    dims = tuple(Dim((part,)) for part in whole(on.mesh, range(len(shape))))
+    return lambda setting: on_mesh("jax", on, Roles(dims, len(dims)))
+
+
+def _read_gspmd(scanner: Scanner) -> Draft:
+    drafts = hlo.read(scanner)
+    if len(drafts) != 1:
+        raise scanner.error("a GSPMDSharding holds one sharding")
+    return lambda setting: changed(drafts[0](setting), "" if setting.given else _HIDDEN)
+
+
+def _read_single(scanner: Scanner) -> Draft:
+    on = one_device(int(_read_device(scanner)[0]))
+    return lambda setting: on_mesh("jax", on, Roles())
+
+
+def read_other(scanner: Scanner) -> Draft:
+    """The shardings that have no mesh."""
+    readers = {
+        "GSPMDSharding": _read_gspmd,
+        "PositionalSharding": _read_positional,
+        "SingleDeviceSharding": _read_single,
+    }
+    reader = readers[scanner.one_of(*readers)]
+    draft = kind = None
+    for argument in scanner.arguments("device"):
+        if argument == "device":
+            draft = reader(scanner)
+        elif argument == "memory_kind":
+            kind = _read_memory_kind(scanner)
+        else:
+            scanner.skip_value()
+    if draft is None:
+        raise scanner.error("the sharding shows no devices")
+    read = draft
+    return lambda setting: changed(
+        read(setting), memory_kind=kind, notation="jax", uneven="reject", text=""
+    )
+
+
+def from_named(sharding: NamedSharding) -> ParsedSharding:
+    """The model's own sharding in the common form, with its devices."""
+    mesh, spec, ids = sharding.mesh, sharding.spec, sharding.logical_device_ids
+    if len(set(map(str, mesh.axis_names))) < len(mesh.axis_names):
+        raise ShardingError("MESH-3", f"axis names {mesh.axis_names} are the same once written")
+    tail = sdy.AxisSets()
+    tail.sets = {
+        "unreduced": [Ref(str(name)) for name in spec.unreduced],
+        "reduced": [Ref(str(name)) for name in spec.reduced],
+    }
+    dims = [NamedDim([Ref(str(n)) for n in entry_axes(e)], e is UNCONSTRAINED) for e in spec]
+    on = TextMesh(mesh, None if ids is None else np.array(ids))
+    parsed = _sharding(on, dims, False, tail)
+    return changed(parsed, memory_kind=sharding.memory_kind, text=repr(sharding))

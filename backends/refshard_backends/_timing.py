@@ -87,7 +87,7 @@ def time_trial(trial: Trial, schedule: Schedule) -> tuple[Message, Any]:
         while True:
             seconds, result = _once(trial)
             times.append(seconds)
-            if len(times) >= schedule.runs and (len(times) >= _MOST_RUNS or perf_counter() > end):
+            if len(times) >= schedule.runs and (len(times) >= _MOST_RUNS or perf_counter() >= end):
                 break
             del result  # or the next run could not reuse its memory
     finally:
@@ -99,6 +99,8 @@ def time_trial(trial: Trial, schedule: Schedule) -> tuple[Message, Any]:
 
 def time_question(backend: Backend, question: Question, phase: Phase, plan: Schedule) -> Message:
     """The reply to a ``time`` request."""
+    if (backend.options.processes or 1) > 1:  # all must make the same number of runs
+        plan = replace(plan, seconds=0)
     trial = backend.prepare(filled(question), phase)
     timing, result = time_trial(trial, plan)
     shards = [{"device": s.device, **_digest_of(s.data)} for s in trial.read(result).shards]

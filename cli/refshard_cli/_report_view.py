@@ -25,8 +25,8 @@ def new_console() -> Console:
 
 
 @contextlib.contextmanager
-def progress_bar() -> Iterator[Callable[[Result, int], None]]:
-    """A bar on standard error, if that is a terminal."""
+def counting_bar() -> Iterator[Callable[[str, int], None]]:
+    """A bar on standard error, if that is a terminal. Each call gives a text and the total."""
     console = Console(stderr=True)
     columns = (
         progress.TextColumn("{task.description}", markup=False),
@@ -34,16 +34,22 @@ def progress_bar() -> Iterator[Callable[[Result, int], None]]:
         progress.MofNCompleteColumn(),
         progress.TimeElapsedColumn(),
     )
-    failures: list[Result] = []
     hidden = not console.is_terminal
     with progress.Progress(*columns, console=console, transient=True, disable=hidden) as bar:
         task = bar.add_task("starting the backend", total=None)
+        yield lambda text, total: bar.update(task, advance=1, total=total, description=text)
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Callable[[Result, int], None]]:
+    """`counting_bar`, for cases."""
+    failures: list[Result] = []
+    with counting_bar() as count:
 
         def advance(result: Result, planned: int) -> None:
             if result.is_new_failure:
                 failures.append(result)
-            text = f"{result.family:<22} {len(failures)} new failures"
-            bar.update(task, advance=1, total=planned, description=text)
+            count(f"{result.family:<22} {len(failures)} new failures", planned)
 
         yield advance
 

@@ -21,6 +21,7 @@ _COMMANDS: tuple[str, ...] = (
     "replay",
     "compare",
     "report",
+    "bench",
     "backends",
 )
 

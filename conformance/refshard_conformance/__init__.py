@@ -1,8 +1,12 @@
 """The conformance suite: cases, the runner that asks a backend, and the verdicts."""
 
 from refshard_conformance._baseline import Changes, compare_reports, known_failures_text
+from refshard_conformance._bench.display import bench_markdown
+from refshard_conformance._bench.results import BenchReport, Measurement, Timing, load_bench
+from refshard_conformance._bench.runner import bench
 from refshard_conformance._checker import Result
 from refshard_conformance._errors import SetupError
+from refshard_conformance._html.plots import bench_html
 from refshard_conformance._html.reports import matrix_html, report_html
 from refshard_conformance._known import KnownFailure, load_known_failures
 from refshard_conformance._report import Report, load_report
@@ -13,17 +17,24 @@ from refshard_conformance._session import Launch, probe_backends
 from refshard_conformance._verdict import Outcome, Verdict
 
 __all__ = [
+    "BenchReport",
     "Changes",
     "KnownFailure",
     "Launch",
+    "Measurement",
     "Outcome",
     "Report",
     "Result",
     "SetupError",
+    "Timing",
     "Verdict",
+    "bench",
+    "bench_html",
+    "bench_markdown",
     "compare_reports",
     "conform",
     "known_failures_text",
+    "load_bench",
     "load_known_failures",
     "load_report",
     "matrix_html",

@@ -148,6 +148,20 @@ def _joined_answer(replies: Mapping[int, Message], backend: Description) -> Mess
     return {"type": "answer", "shards": shards, "facts": facts}
 
 
+def _joined_timing(replies: Mapping[int, Message], backend: Description) -> Message:
+    """A run takes as long as its slowest process."""
+    every = list(replies.values())
+    try:
+        times = {
+            "runs": list(map(max, zip(*(reply["runs"] for reply in every), strict=True))),
+            "first": max(reply["first"] for reply in every),
+            "compile": max(reply.get("compile") or 0 for reply in every) or None,
+        }
+    except (LookupError, TypeError, ValueError) as error:
+        raise nonsense(f"{type(error).__name__}: {error}") from None
+    return replies[0] | times | {"shards": _joined_answer(replies, backend)["shards"]}
+
+
 def join(replies: Mapping[int, Message], size: int, backend: Description | None) -> Message:
     """The group's reply. If its processes parted ways, ``split`` says how.
 
@@ -159,6 +173,8 @@ def join(replies: Mapping[int, Message], size: int, backend: Description | None)
     kinds = {reply["type"] for reply in replies.values()}
     if kinds == {"answer"} and backend is not None:
         return _joined_answer(replies, backend) | memory
+    if kinds == {"timing"} and backend is not None:
+        return _joined_timing(replies, backend) | memory
     kind = next((each for each in _PRECEDENCE if each in kinds), None)
     if kind is None:
         if len(kinds) > 1:

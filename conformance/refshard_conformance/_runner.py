@@ -25,13 +25,17 @@ from refshard_conformance._verdict import Verdict
 Progress = Callable[[Result, int], None]
 
 
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return cores or 1
+
+
 def default_jobs(launch: Launch) -> int:
     """One worker a core, up to 8. Accelerators, groups and other machines are not shared."""
     options = launch.options
     if options.platform != "cpu" or (options.processes or 1) > 1 or launch.launchers:
         return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, 8)
+    return min(usable_cores(), 8)
 
 
 def check_devices(launch: Launch, backend: Description) -> None:

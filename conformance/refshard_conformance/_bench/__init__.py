@@ -1,0 +1,1 @@
+"""Benchmarks: `workloads` are cases, `runner` checks and times them, `results` holds the figures."""

@@ -1,0 +1,202 @@
+"""Timing workloads on a backend. A time counts only once its result has matched the model's."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import platform
+import re
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from refshard._array import buffers_of
+from refshard_backends._timing import Schedule, digest, time_trial
+from refshard_backends._wire import Message
+from refshard_conformance._bench.results import BenchReport, Measurement, Timing
+from refshard_conformance._bench.sizes import format_size, parse_size
+from refshard_conformance._bench.workloads import ITEMSIZE, WORKLOADS, Job, Workload, side_for
+from refshard_conformance._errors import SetupError
+from refshard_conformance._expectation import Expectation, expect
+from refshard_conformance._judge import judge
+from refshard_conformance._launch import Launch
+from refshard_conformance._process import WorkerLost, nonsense
+from refshard_conformance._report import INTERRUPTED
+from refshard_conformance._runner import check_devices, usable_cores
+from refshard_conformance._session import Session
+from refshard_conformance._verdict import PASSED, Outcome, Verdict
+
+SIZES = ("16KiB", "256KiB", "4MiB")
+_MOST_BYTES = 2**30  # on all devices together, since the model holds them on one machine
+
+# A device's dtype, shape and digest.
+_Digests = dict[int, tuple[str, tuple[int, ...], str]]
+
+
+def _machine() -> str:
+    processor = platform.processor() or platform.machine()
+    with contextlib.suppress(OSError):
+        found = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M)
+        processor = found[1] if found else processor
+    return f"{processor}, {platform.system()}"
+
+
+def _selected(patterns: Sequence[str]) -> list[Workload]:
+    def matches(workload: Workload, pattern: str) -> bool:
+        return any(fnmatchcase(name, pattern.strip()) for name in (workload.name, workload.group))
+
+    everything = WORKLOADS.values()
+    for pattern in patterns:
+        if not any(matches(workload, pattern) for workload in everything):
+            groups = dict.fromkeys(workload.group for workload in everything)
+            raise SetupError(
+                f"no workload matches {pattern!r}; the workloads are {', '.join(WORKLOADS)}, "
+                f"and their groups are {', '.join(groups)}"
+            )
+    return [w for w in everything if not patterns or any(matches(w, p) for p in patterns)]
+
+
+def _device_counts(asked: Sequence[int], available: int) -> list[int]:
+    """By default the powers of two, and all the devices."""
+    if wrong := [count for count in asked if not 1 <= count <= available]:
+        raise SetupError(
+            f"cannot use {wrong[0]} devices: the backend has {available}; --devices sets that"
+        )
+    powers = (2**power for power in range(1, available.bit_length()))
+    return sorted(set(asked or (*powers, available)))
+
+
+def _sides(sizes: Sequence[int], counts: Sequence[int]) -> list[int]:
+    sides = sorted({side_for(size, counts) for size in sizes})
+    if (size := sides[-1] ** 2 * ITEMSIZE) * counts[-1] > _MOST_BYTES:
+        raise SetupError(
+            f"{format_size(size)} on each of {counts[-1]} devices is past the limit of "
+            f"{format_size(_MOST_BYTES)} in all; give a smaller size or fewer device counts"
+        )
+    return sides
+
+
+def _reported(reply: Message) -> _Digests:
+    shards = reply["shards"]
+    found = {int(s["device"]): (s["dtype"], tuple(s["shape"]), s["digest"]) for s in shards}
+    if len(found) != len(shards):
+        raise ValueError("a device is reported twice")
+    return found
+
+
+def _compare(expected: _Digests, actual: _Digests, expectation: Expectation) -> Outcome:
+    wrong = sorted(at for at in {*expected, *actual} if expected.get(at) != actual.get(at))
+    if not wrong:
+        return PASSED
+    diagnosis = f"the result differs from the model's on device(s) {', '.join(map(str, wrong))}"
+    if expectation.comparison.ulps:
+        diagnosis += ", but it is rounded, which a digest cannot allow for"
+        return Outcome(Verdict.INCONCLUSIVE, "rounded", diagnosis)
+    return Outcome(Verdict.WRONG, "values", diagnosis)
+
+
+class _Bench:
+    def __init__(self, session: Session, schedule: Schedule) -> None:
+        self.session = session
+        self.schedule = schedule
+        self._singles: dict[tuple[str, int], Measurement] = {}
+
+    def _reference(self, job: Job) -> tuple[Timing, _Digests]:
+        times, result = time_trial(job.reference(), self.schedule)
+        blocks = zip(result.layout.device_ids.tolist(), buffers_of(result), strict=True)
+        return Timing.of(times), {at: (x.dtype.name, x.shape, digest(x)) for at, x in blocks}
+
+    def _attempt(self, workload: Workload, devices: int, side: int) -> Measurement:
+        job, backend = workload.job(devices, side), self.session.description
+        size = side * side * ITEMSIZE
+        blank = Measurement(workload.name, size, devices, job.case.id, Verdict.PASS)
+
+        def untimed(outcome: Outcome) -> Measurement:
+            return replace(blank, verdict=outcome.verdict, diagnosis=outcome.diagnosis[:600])
+
+        # What a case needs, and how it is compared, do not depend on its size.
+        expectation = expect(workload.job(devices, devices).case)
+        if missing := expectation.missing_from(backend):
+            diagnosis = f"the backend does not declare {', '.join(missing)}"
+            return untimed(Outcome(Verdict.UNSUPPORTED, missing[0], diagnosis))
+        try:
+            reply = self.session.ask(
+                "time", question=job.question, phase=job.phase, schedule=self.schedule
+            )
+            if reply["type"] in ("rejected", "unsupported", "error"):
+                outcome = judge(expectation, reply, backend)
+                refused = Outcome(Verdict.UNSUPPORTED, "refused", str(reply.get("message")))
+                return untimed(refused if outcome.verdict is Verdict.PASS else outcome)
+            timing, actual = Timing.of(reply), _reported(reply)
+        except WorkerLost as lost:
+            return untimed(lost.outcome)
+        except (ValueError, LookupError, TypeError) as error:
+            return untimed(nonsense(f"{type(error).__name__}: {error}").outcome)
+        reference, expected = self._reference(job)
+        if (outcome := _compare(expected, actual, expectation)) is not PASSED:
+            return untimed(outcome)
+        return replace(
+            blank, sharded=timing, reference=reference, bus_factor=job.bus_factor, flops=job.flops
+        )
+
+    def measure(self, workload: Workload, devices: int, side: int) -> Measurement:
+        if (workload.name, side) not in self._singles:
+            self._singles[workload.name, side] = self._attempt(workload, 1, side)
+        single = self._singles[workload.name, side]
+        sharded = single if devices == 1 else self._attempt(workload, devices, side)
+        if sharded.sharded and single.verdict.is_failure:
+            diagnosis = f"on one device, {single.diagnosis}"
+            return replace(sharded, case=single.case, verdict=single.verdict, diagnosis=diagnosis)
+        return replace(sharded, single=single.sharded)
+
+
+def bench(
+    launch: Launch | None = None,
+    *,
+    select: Sequence[str] = (),
+    sizes: Sequence[int | str] = SIZES,
+    device_counts: Sequence[int] = (),
+    runs: int = Schedule.runs,
+    seconds: float = Schedule.seconds,
+    progress: Callable[[Measurement, int], None] | None = None,
+) -> BenchReport:
+    """Times each workload at each size and device count: sharded, on one device, and in the model.
+
+    Each figure is of at least ``runs`` runs, and of more until ``seconds`` are up. Raises
+    `SetupError` if nothing can be run. Ctrl-C gives the report of what has been measured.
+    """
+    launch, started = launch or Launch(), time.monotonic()
+    workloads = _selected([select] if isinstance(select, str) else select)
+    in_bytes = list(map(parse_size, [sizes] if isinstance(sizes, str) else sizes or SIZES))
+    if not (runs >= 1 and 0 <= seconds < math.inf):
+        raise SetupError(f"cannot time {runs} runs for {seconds:g} s; give at least 1 run and 0 s")
+    measurements, stopped = [], None
+    with Session(launch) as session:
+        backend = session.description
+        check_devices(launch, backend)
+        counts = _device_counts(device_counts, len(backend.devices))
+        # In this order, workloads that follow each other can share their inputs.
+        planned = list(itertools.product(_sides(in_bytes, counts), counts, workloads))
+        timer = _Bench(session, Schedule(runs=runs, seconds=seconds))
+        try:
+            for side, devices, workload in planned:
+                measurements.append(timer.measure(workload, devices, side))
+                if progress:
+                    progress(measurements[-1], len(planned))
+        except KeyboardInterrupt:
+            stopped = INTERRUPTED
+        except SetupError as error:  # a lost worker could not be replaced
+            stopped = str(error)
+    measurements.sort(key=lambda each: list(WORKLOADS).index(each.workload))
+    return BenchReport(
+        backend=backend,
+        flags=tuple(launch.flags),
+        machine=_machine(),
+        cores=usable_cores(),
+        measurements=tuple(measurements),
+        seconds=time.monotonic() - started,
+        stopped=stopped,
+    )

@@ -42,21 +42,23 @@ _DTYPES = (
 # Some of JAX's refusals have private classes that derive from Exception alone.
 _REFUSALS = (ValueError, TypeError, NotImplementedError, NameError)
 _PRIVATE_REFUSALS = ("DuplicateSpecError", "ShardingTypeError")
+# Others are a RuntimeError, and known by their first words.
+_OPENINGS = ("UNIMPLEMENTED", "Make sure that the axis_name passed to jax.lax.ppermute")
 # JAX reports these failures of its own as a ValueError or a TypeError.
 _INTERNAL = ("verifier errors", "INTERNAL:", "RET_CHECK", "Please report this")
 # `_is_refusal`, for scripts.
 _IS_REFUSAL = (
     f"not any(sign in str(error) for sign in {_INTERNAL}) and ("
     f"isinstance(error, ({', '.join(each.__name__ for each in _REFUSALS)})) "
-    f"or type(error).__name__ in {_PRIVATE_REFUSALS} or str(error).startswith('UNIMPLEMENTED'))"
+    f"or type(error).__name__ in {_PRIVATE_REFUSALS} or str(error).startswith({_OPENINGS}))"
 )
 
 
 def _is_refusal(error: Exception) -> bool:
     if any(sign in str(error) for sign in _INTERNAL):
         return False
-    if isinstance(error, jax.errors.JaxRuntimeError):
-        return str(error).startswith("UNIMPLEMENTED")
+    if isinstance(error, jax.errors.JaxRuntimeError) or type(error) is RuntimeError:
+        return str(error).startswith(_OPENINGS)
     return isinstance(error, _REFUSALS) or type(error).__name__ in _PRIVATE_REFUSALS
 
 

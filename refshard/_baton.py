@@ -78,7 +78,7 @@ class Relay:
             except RuntimeError as error:
                 raise ShardingError(
                     "LIMIT-3",
-                    f"the system refused a thread for {self._name(worker)}, of {len(self._states)}; "
+                    f"the system refused a thread for {self._name(worker)}; "
                     "raise its limit on threads, or use fewer devices",
                 ) from error
 

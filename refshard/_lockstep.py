@@ -16,7 +16,7 @@ import numpy as np
 from refshard._baton import Relay, Returned
 from refshard._collectives import CollectiveCall, Grid, apply, groups_of
 from refshard._dtypes import Array
-from refshard._errors import ShardingError, listing
+from refshard._errors import ShardingError, listing, wrong_type
 from refshard._mesh import Mesh
 from refshard._trace import CollectiveRecord, open_traces
 from refshard._tree import Path, leaves_by_path, path_text, tree_map
@@ -42,7 +42,7 @@ def check_run_size(count: int) -> None:
 
 @dataclass(frozen=True)
 class Request:
-    """A device's part in a collective. A nested run asks for all its devices, the ``inner`` grid."""
+    """A device's part in a collective. A nested run asks for all of its ``inner`` grid."""
 
     collective: CollectiveCall
     operands: Blocks
@@ -64,6 +64,14 @@ def _types_text(blocks: Blocks) -> str:
 
 def _merged(parts: Sequence[Blocks]) -> Blocks:
     return {path: [block for part in parts for block in part[path]] for path in parts[0]}
+
+
+def as_block(leaf: Any) -> Array:
+    """A private copy of what a device sends or returns."""
+    block = np.array(leaf)
+    if block.dtype.kind in "OSU":
+        raise wrong_type("what a device sends or returns", "arrays or numbers", leaf)
+    return block
 
 
 def _own_blocks(tree: Any) -> Blocks:
@@ -141,7 +149,7 @@ class Run:
         def work(point: int) -> Any:
             current_seat.set(Seat(self, point))
             args, kwargs = arguments(point)
-            return tree_map(np.array, self._function(*args, **kwargs))
+            return tree_map(as_block, self._function(*args, **kwargs))
 
         self.relay = Relay(len(self._device_ids), work, self._name)
         last: Request | None = None

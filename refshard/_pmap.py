@@ -148,7 +148,7 @@ class PmapFunction:
         return result
 
     def lower(self, *args: Any, **kwargs: Any) -> PmapLowering:
-        """The mesh, specs and donated arguments of this call. It needs only shapes, and runs nothing."""
+        """The mesh, specs and donated arguments of a call. It reads shapes and runs nothing."""
         static, donated = self._positions(args)
         inputs = self._inputs(args, kwargs, static)
         in_specs, keyword_specs = tree_map(lambda leaf: self._spec(leaf.dim), inputs)

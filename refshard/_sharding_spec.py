@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from refshard._errors import ShardingError, wrong_type
-from refshard._layout import Layout
+from refshard._layout import Layout, take_rows
 from refshard._limits import Shape, as_integers, as_shape, check_device_count
 from refshard._mesh import AxisName, AxisType, make_mesh
 from refshard._sharding import NamedSharding
@@ -193,6 +193,26 @@ class ShardingSpec:
         if sharding.spec.unreduced or sharding.logical_device_ids is not None:
             return ShardingSpec.from_layout(sharding.layout(sharding._tiles(ndim)))
         return _over_grid(sharding.mesh.axis_sizes, sharding._dim_axes(ndim))
+
+    @staticmethod
+    def from_hlo(
+        text: str, ndim: int | None = None, num_devices: int | None = None
+    ) -> ShardingSpec:
+        """The spec of an HLO sharding. ``{replicated}`` shows neither number, so give both."""
+        from refshard._notation.find import parse  # the parser builds ShardingSpecs too
+
+        parsed = parse(text)
+        if isinstance(parsed, Sequence) or parsed._roles.manual or parsed._everywhere == "manual":
+            raise ShardingError(
+                "PMAP-8", "a ShardingSpec describes one whole array, not a tuple or a manual value"
+            )
+        tiles = [math.prod(part.size for part in dim.parts) for dim in parsed._roles.dims]
+        if parsed.mesh is None and num_devices is not None:
+            parsed = parse(text, {"replicas": num_devices})
+        rank = len(parsed.shape or tiles) if ndim is None else ndim
+        layout = parsed.layout((tiles + [1] * rank)[:rank])
+        rows = np.argsort(layout.device_ids)
+        return ShardingSpec.from_layout(take_rows(layout, rows, layout.device_ids[rows]))
 
     @staticmethod
     def from_layout(layout: Layout) -> ShardingSpec:

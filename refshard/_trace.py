@@ -47,7 +47,7 @@ open_traces: ContextVar[tuple[CollectiveTrace, ...]] = ContextVar("refshard_trac
 
 @contextmanager
 def trace_collectives() -> Iterator[CollectiveTrace]:
-    """Records the collectives of each `shard_map` and `pmap` that this thread calls in the block."""
+    """Records the collectives of each `shard_map` and `pmap` that this thread calls inside."""
     trace = CollectiveTrace()
     token = open_traces.set((*open_traces.get(), trace))
     try:

@@ -19,7 +19,7 @@ from refshard._collectives import REDUCTIONS, CollectiveCall, axis_numbers
 from refshard._dtypes import Array
 from refshard._errors import ShardingError, listing, wrong_type
 from refshard._limits import as_integers
-from refshard._lockstep import Blocks, Request, Seat, caller_line, current_seat
+from refshard._lockstep import Blocks, Request, Seat, as_block, caller_line, current_seat
 from refshard._mesh import AxisName
 from refshard._tree import Path, leaves_by_path, map_with_path
 
@@ -80,7 +80,7 @@ def _exchange(name: str, x: Any, axis_name: _Axes, groups: _Groups, **options: A
     listed = None if groups is None else seat.run.once(_table, groups)
     collective = CollectiveCall(name, _axes(axis_name), listed, options)
     axis_numbers(seat.run.grid, collective.axes)
-    operands = {path: [np.array(leaf)] for path, leaf in leaves_by_path(x).items()}
+    operands = {path: [as_block(leaf)] for path, leaf in leaves_by_path(x).items()}
     return seat.exchange(Request(collective, operands, caller_line()))
 
 
@@ -149,7 +149,7 @@ def psum_scatter(
     axis_index_groups: _Groups = None,
     tiled: bool = False,
 ) -> Any:
-    """Member k's part of the sum: index k of ``scatter_dimension``, or its k-th tile if ``tiled``."""
+    """Member k's part of the sum: index k of ``scatter_dimension``, or tile k if ``tiled``."""
     dimension = _integer(scatter_dimension, "scatter_dimension")
     options = {"scatter_dimension": dimension, "tiled": bool(tiled)}
     return _each_leaf("psum_scatter", x, axis_name, axis_index_groups, **options)
@@ -164,7 +164,7 @@ def all_to_all(
     axis_index_groups: _Groups = None,
     tiled: bool = False,
 ) -> Any:
-    """Sends part k of ``split_axis`` to member k, and joins the parts received at ``concat_axis``."""
+    """Sends part k of ``split_axis`` to member k, and joins what arrives at ``concat_axis``."""
     options = {
         "split_axis": _integer(split_axis, "split_axis"),
         "concat_axis": _integer(concat_axis, "concat_axis"),

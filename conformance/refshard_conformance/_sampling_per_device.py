@@ -14,7 +14,7 @@ from refshard._collectives import KERNELS, REDUCTIONS
 from refshard._dtypes import kind_of
 from refshard_backends import Body, Mesh, Sharding, Step
 from refshard_conformance._sampling import sharding_for
-from refshard_conformance._steps.per_device import Axes, Groups, varying_after
+from refshard_conformance._steps.per_device import Axes, Groups, is_checkable, varying_after
 
 # Those that take one operand and that every framework can run on a CPU.
 COLLECTIVES = (
@@ -140,8 +140,7 @@ class BodyBuilder:
     def _append(self, op: str, axes: Axes, groups: Groups, options: dict[str, Any]) -> None:
         grouped = {} if groups is None else {"groups": groups}
         self.steps.append(Step(op, (self.last,), {"axes": axes, **grouped, **options}))
-        if op in REDUCTIONS and (groups or 0 < len(self.varying.intersection(axes)) < len(axes)):
-            self.checkable = False
+        self.checkable &= is_checkable(op, self.varying, axes, groups)
         self.varying = varying_after(op, self.varying, axes, groups)
         levels = groups is None and op in (*REDUCTIONS, "all_gather", "pbroadcast")
         self.differing = self.differing.difference(axes) if levels else self.differing.union(axes)

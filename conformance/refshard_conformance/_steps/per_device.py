@@ -229,6 +229,14 @@ def varying_after(op: str, varying: frozenset[str], axes: Axes, groups: Groups) 
     return varying - set(axes) if op in REDUCTIONS and groups is None else varying | set(axes)
 
 
+def is_checkable(op: str, varying: frozenset[str], axes: Axes, groups: Groups) -> bool:
+    """False where, by COLL-6, a backend may refuse the collective under `check_vma`."""
+    mixed = 0 < len(varying.intersection(axes)) < len(axes)
+    if op in REDUCTIONS:
+        return groups is None and not mixed
+    return op != "psum_scatter" or not mixed
+
+
 def _parts(blocks: Sequence[Array]) -> Array:
     """The blocks' finite real and imaginary parts in float64, a row for each block."""
     rows = widened(np.stack(blocks)).reshape(len(blocks), -1)
@@ -314,10 +322,8 @@ def _note_collective(run: Evaluation, call: CollectiveCall, x: Blocks, groups: G
     if groups is not None:
         run.needs.add("collective:groups")
         run.cite("COLL-4")
-    mixed = 0 < len(x.varying.intersection(axes)) < len(axes)
-    if (scope.checked and op in REDUCTIONS and (groups or mixed)) or (
-        op in ("ppermute", "pshuffle") and "reordered" in found
-    ):
+    permutes_reordered = op in ("ppermute", "pshuffle") and "reordered" in found
+    if permutes_reordered or (scope.checked and not is_checkable(op, x.varying, axes, groups)):
         run.allow_refusal("COLL-6")
     if traits["unequal-groups"]:
         run.allow_refusal("COLL-7")

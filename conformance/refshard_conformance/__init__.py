@@ -2,8 +2,10 @@
 
 from refshard_conformance._baseline import Changes, compare_reports, known_failures_text
 from refshard_conformance._bench.display import bench_markdown
+from refshard_conformance._bench.hlo import HloCollective, hlo_collectives
 from refshard_conformance._bench.results import BenchReport, Measurement, Timing, load_bench
 from refshard_conformance._bench.runner import bench
+from refshard_conformance._bench.traffic import Traffic, TrafficReport, traffic
 from refshard_conformance._checker import Result
 from refshard_conformance._errors import SetupError
 from refshard_conformance._html.plots import bench_html
@@ -19,6 +21,7 @@ from refshard_conformance._verdict import Outcome, Verdict
 __all__ = [
     "BenchReport",
     "Changes",
+    "HloCollective",
     "KnownFailure",
     "Launch",
     "Measurement",
@@ -27,12 +30,15 @@ __all__ = [
     "Result",
     "SetupError",
     "Timing",
+    "Traffic",
+    "TrafficReport",
     "Verdict",
     "bench",
     "bench_html",
     "bench_markdown",
     "compare_reports",
     "conform",
+    "hlo_collectives",
     "known_failures_text",
     "load_bench",
     "load_known_failures",
@@ -43,4 +49,5 @@ __all__ = [
     "report_html",
     "scoreboard",
     "standalone_script",
+    "traffic",
 ]

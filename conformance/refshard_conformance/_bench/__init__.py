@@ -1,1 +1,1 @@
-"""Benchmarks: `workloads` are cases, `runner` checks and times them, `results` holds the figures."""
+"""What sharding costs on a backend: time, in `runner`, and bytes moved, in `traffic`."""

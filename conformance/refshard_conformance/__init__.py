@@ -10,6 +10,8 @@ from refshard_conformance._checker import Result
 from refshard_conformance._errors import SetupError
 from refshard_conformance._html.plots import bench_html
 from refshard_conformance._html.reports import matrix_html, report_html
+from refshard_conformance._hunt.findings import Finding, HuntReport
+from refshard_conformance._hunt.hunter import hunt
 from refshard_conformance._known import KnownFailure, load_known_failures
 from refshard_conformance._report import Report, load_report
 from refshard_conformance._runner import conform, replay
@@ -21,7 +23,9 @@ from refshard_conformance._verdict import Outcome, Verdict
 __all__ = [
     "BenchReport",
     "Changes",
+    "Finding",
     "HloCollective",
+    "HuntReport",
     "KnownFailure",
     "Launch",
     "Measurement",
@@ -39,6 +43,7 @@ __all__ = [
     "compare_reports",
     "conform",
     "hlo_collectives",
+    "hunt",
     "known_failures_text",
     "load_bench",
     "load_known_failures",

@@ -1,0 +1,145 @@
+"""`refshard hunt`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich import progress
+from rich.console import Console
+from rich.text import Text
+
+import refshard_conformance as suite
+from refshard_cli._errors import CommandError, printable
+from refshard_cli._report_view import backend_title, new_console
+from refshard_cli._run_options import Jobs, starts_backend
+
+_LOG_EVERY = 30  # seconds between lines of progress, where there is no terminal
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number or 'no'} {noun}{'s' * (number != 1)}"
+
+
+def _totals(report: suite.HuntReport) -> str:
+    new = len(report.new_findings)
+    known = len(report.findings) - new
+    return f"{_count(report.cases, 'case')}, {_count(new, 'new finding')}, {known} known"
+
+
+def _headline(finding: suite.Finding) -> Text:
+    result = finding.result
+    label = f"known as {result.known_as}" if result.known_as else "new"
+    text = f"{result.verdict.upper()} in {', '.join(finding.ops) or 'placement'} ({label})"
+    return Text(printable(text), "yellow" if result.known_as else "bold red")
+
+
+@contextlib.contextmanager
+def _live(seconds: float) -> Iterator[Callable[[suite.HuntReport], None]]:
+    """On standard error: a line for each finding once it is shrunk, and a bar or a log."""
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+    columns = (
+        progress.BarColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+    )
+    announced: set[str] = set()
+    logged = 0
+    hidden = not console.is_terminal
+    with progress.Progress(*columns, console=console, transient=True, disable=hidden) as bar:
+        task = bar.add_task("starting the backend", total=None)
+
+        def show(report: suite.HuntReport) -> None:
+            nonlocal logged
+            for finding in report.findings:
+                name = finding.result.known_as or finding.result.id
+                if finding.shrunk and name not in announced:
+                    announced.add(name)
+                    console.print(f"{report.seconds:4.0f} s ", _headline(finding), soft_wrap=True)
+            bar.update(task, completed=report.seconds, total=seconds, description=_totals(report))
+            if hidden and report.seconds // _LOG_EVERY > logged:
+                logged = int(report.seconds // _LOG_EVERY)
+                console.print(f"{report.seconds:4.0f} s  {_totals(report)}")
+
+        yield show
+
+
+def _show_finding(
+    console: Console, report: suite.HuntReport, finding: suite.Finding, out: Path
+) -> None:
+    result, outcome = finding.result, finding.result.outcome
+    notes = [
+        f"{_count(finding.hits, 'time')}, first as case {finding.number}",
+        *["not fully shrunk"] * (not finding.shrunk),
+        *["it does not fail every time in a fresh worker"] * (result.repeated is False),
+    ]
+    lines = {
+        "expected": outcome.expected,
+        "actual": outcome.actual,
+        "diagnosis": outcome.diagnosis.partition("\n")[0][:400],
+        "met": "; ".join(notes),
+        "script": finding.reproducer and out / finding.reproducer,
+        "replay": report.replay_command(finding),
+    }
+    console.print(_headline(finding))
+    for label, text in lines.items():
+        if text and (result.is_new_failure or label in ("met", "script")):
+            console.print(Text.assemble((f"  {label:<10} ", "dim"), printable(str(text))))
+    console.print()
+
+
+@starts_backend
+def hunt(
+    launch: suite.Launch,
+    known: list[suite.KnownFailure],
+    minutes: Annotated[float, typer.Option(metavar="M", help="How long to hunt.")] = 10.0,
+    seed: Annotated[int, typer.Option(metavar="N", help="Fixes the sequence of cases.")] = 0,
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="Where findings.json and the scripts go.")
+    ] = Path("findings"),
+    cases: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Stop sooner, after this many cases.")
+    ] = None,
+    jobs: Jobs = None,
+) -> int:
+    """Search a backend for defects with random programs, and shrink what fails.
+
+    \b
+    Examples:
+      refshard hunt --minutes 10 --seed 1 --out findings
+      refshard hunt --backend torch --python other-env/bin/python
+
+    Findings are saved as they come, so Ctrl-C loses none. Exits with 0 if nothing new was found,
+    1 if something was, and 2 if the hunt shows nothing.
+    """
+    with _live(60 * minutes) as show:
+        report = suite.hunt(
+            launch,
+            minutes=minutes,
+            seed=seed,
+            out=out,
+            cases=cases,
+            jobs=jobs,
+            known=known,
+            progress=show,
+        )
+    console = new_console()
+    console.print(f"{backend_title(report.backend)}, seed {seed}\n", style="bold")
+    for finding in sorted(report.findings, key=lambda each: each.result.is_new_failure):
+        _show_finding(console, report, finding, out)
+    verdicts = [f"{count} {name}" for name, count in report.summary.items() if count]
+    avoided = [f"{report.skipped} more skipped as repeats"] * bool(report.skipped)
+    console.print(f"Cases: {', '.join(verdicts + avoided) or 'none'}")
+    console.print(
+        printable(f"{_totals(report)}, in {report.seconds:.0f} s: {out / 'findings.json'}"),
+        style="bold red" if report.exit_status else "bold green",
+    )
+    if report.interrupted:
+        console.print("Interrupted.")
+        return 130
+    if report.stopped or report.exit_status == 2:
+        raise CommandError(report.stopped or "no case passed or failed, so the hunt shows nothing")
+    return report.exit_status

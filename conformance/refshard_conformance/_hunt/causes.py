@@ -1,0 +1,118 @@
+"""Telling which failures have one cause, and which cases are likely to meet it again."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from dataclasses import dataclass, field
+
+from refshard_conformance import _features as features
+from refshard_conformance._case import Case
+from refshard_conformance._checker import Result
+from refshard_conformance._expectation import Expectation
+from refshard_conformance._hunt.findings import Finding
+from refshard_conformance._hunt.shrinker import Shrinker, size_of
+from refshard_conformance._values import DTYPES
+from refshard_conformance._verdict import Outcome, Verdict
+
+# Steps that only carry a value to the op that is at fault.
+_PLUMBING = ("reshard", "shard_map", "pmap", "block_reshape", "block_add")
+_JAX_NAMES = {"block_reshape": "reshape", "block_add": "add"}
+# Shrinking tries to remove each of these, so one that is left belongs to the cause.
+_ESSENTIAL = (
+    *(features.PERMUTED, features.EMPTY, "axis:explicit", "meshes:several", "shard_map:partial"),
+    *("uneven:", "spec:unreduced", "spec:reduced", "reduction:"),
+)
+_INCIDENTAL = re.compile(
+    rf":(size-\d+|mode-\w+|output-\w+|(un)?tiled|scalar|replicas|{'|'.join(DTYPES.values())})$"
+)
+_REMEMBERED = 1000
+
+
+def ops_of(case: Case) -> tuple[str, ...]:
+    """The names of a case's ops, each once. A case that only changes sharding is a ``reshard``."""
+    names = [_JAX_NAMES.get(step.op, step.op) for step in case.question.all_steps()]
+    return tuple(dict.fromkeys(names or ["reshard"] * (case.out is not None)))
+
+
+def _trigger(expectation: Expectation) -> frozenset[str]:
+    """The ops, their edges, and the traits of the layout that a shrunk failure still has."""
+    ops = {step.op for step in expectation.case.question.all_steps()}.difference(_PLUMBING)
+    return frozenset(
+        feature
+        for feature in expectation.features
+        if feature.startswith(_ESSENTIAL)
+        or (not ops.isdisjoint(feature.split(":")) and not _INCIDENTAL.search(feature))
+    )
+
+
+def same_symptom(one: Outcome, other: Outcome) -> bool:
+    return (one.verdict, one.signature) == (other.verdict, other.signature)
+
+
+def names_its_cause(outcome: Outcome) -> bool:
+    """Whether the backend said what went wrong. A wrong value or a bare signal says nothing."""
+    return outcome.verdict in (Verdict.ERROR, Verdict.CRASH) and ": " in outcome.signature
+
+
+@dataclass(eq=False)
+class Cause:
+    """A failure that is being shrunk, and all those that were put down to it.
+
+    ``common`` has the features that every one of them had.
+    """
+
+    shrinker: Shrinker
+    expectation: Expectation
+    finding: Finding
+    common: frozenset[str]
+    hits: int = 1
+    seconds: float = 0.0  # spent on shrinking it
+    busy: bool = False
+    avoided: bool = False
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        return size_of(self.expectation.case)
+
+    def explains(self, expectation: Expectation, result: Result) -> bool:
+        """Whether this failure is, by its looks, the same defect."""
+        own = self.finding.result
+        if not same_symptom(own.outcome, result.outcome):
+            return False
+        if own.known_as not in (None, result.known_as):
+            return False  # an entry is as narrow as its defect
+        if names_its_cause(own.outcome):
+            return True
+        trigger = _trigger(self.expectation)
+        return trigger <= expectation.features if trigger else not _trigger(expectation)
+
+    def absorb(self, hits: int, common: frozenset[str]) -> None:
+        self.hits += hits
+        self.common &= common
+
+
+@dataclass
+class Steering:
+    """Keeps one frequent defect from eating the budget, from what this hunt has seen alone."""
+
+    recent: deque[tuple[frozenset[str], float, Cause | None]] = field(
+        default_factory=lambda: deque(maxlen=_REMEMBERED)
+    )
+
+    def note(self, expectation: Expectation, seconds: float, cause: Cause | None) -> None:
+        """Avoids a cause once it takes half the time of the cases like it, if those are few."""
+        self.recent.append((expectation.features, seconds, cause))
+        if cause is None or cause.hits < 3:
+            return
+        alike = [(cost, met) for had, cost, met in self.recent if cause.common <= had]
+        wasted = sum(cost for cost, met in alike if met is cause)
+        costly = 2 * wasted > sum(cost for cost, _ in alike)
+        cause.avoided = costly and 2 * len(alike) < len(self.recent)
+
+    @staticmethod
+    def skips(number: int, expectation: Expectation, causes: list[Cause]) -> bool:
+        """One case in ten is run whatever it is like, since another defect may lie close by."""
+        return number % 10 != 0 and any(
+            cause.avoided and cause.common <= expectation.features for cause in causes
+        )

@@ -1,0 +1,318 @@
+"""Random programs, made of what a backend declares. Case n depends on the seed and on n alone."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from random import Random
+
+import numpy as np
+
+import refshard as rs
+from refshard._dtypes import kind_of
+from refshard._ops import OPS, draw
+from refshard_backends import Body, Description, Mesh, Sharding, Step
+from refshard_conformance._case import Case, Operand
+from refshard_conformance._errors import InvalidCase, SetupError
+from refshard_conformance._evaluation import whole
+from refshard_conformance._expectation import Expectation, expect
+from refshard_conformance._family import Target
+from refshard_conformance._hunt.edits import without_dead_code
+from refshard_conformance._programs import Draft, Value
+from refshard_conformance._sampling import (
+    ALL_DTYPES,
+    random_mesh,
+    random_rank,
+    random_sharding,
+    shape_for,
+)
+from refshard_conformance._sampling_per_device import random_shard_map
+from refshard_conformance._suite import families
+
+FAMILY = "hunt"
+MOST_STEPS = 6
+
+_ATTEMPTS = 2000
+_DTYPES = (
+    *("float32", "int32") * 8,
+    *("float64", "int64", "bfloat16", "float16", "int8", "uint8", "uint32", "complex64", "bool"),
+)
+# A partitioner has the most code for the ops that cross the borders of shards. Others weigh 1.
+_WEIGHTS = {
+    **dict.fromkeys(("reshape", "slice", "pad", "concatenate", "dynamic_update_slice"), 8),
+    **dict.fromkeys(("gather", "reduce_window", "conv_general_dilated"), 8),
+    **dict.fromkeys(("dynamic_slice", "scatter", "scatter_add", "dot_general", "einsum"), 5),
+    **dict.fromkeys(("rev", "roll", "take", "sort", "top_k", "transpose", "broadcast_in_dim"), 3),
+}
+
+
+def divides(mesh: Mesh, sharding: Sharding, shape: Sequence[int]) -> bool:
+    return not any(n % mesh.ways(axes) for n, axes in zip(shape, sharding.spec, strict=False))
+
+
+def _pinned(case: Case) -> Case:
+    """Only ``out`` binds a compiler to the sharding of a result on Auto axes."""
+    if case.out or not case.jit or "auto" not in case.meshes[0].types:
+        return case
+    if not case.steps:
+        return case.replace(out=case.inputs[-1].sharding)
+    last = case.steps[-1]
+    whole_mesh = last.op == "shard_map" and "axis_names" not in last.params
+    name = "to" if last.op == "reshard" else "out_spec" if whole_mesh else ""
+    return case.replace(out=last.params.get(name))
+
+
+class _Program(Draft):
+    """A draft that keeps to a backend's features. Each move appends steps, or gives None."""
+
+    def __init__(self, rng: Random, mesh: Mesh, features: frozenset[str]) -> None:
+        super().__init__(rng, mesh)
+        self.features = features
+        self.ops = [name for name in OPS if f"op:{name}" in features]
+        self.policies = [name for name in ("pad", "nested") if f"uneven:{name}" in features]
+
+    def sharding(self, shape: Sequence[int]) -> Sharding:
+        if self.policies and self.rng.random() < 0.5:
+            free = random_sharding(self.rng, self.mesh, len(shape))
+            if not divides(self.mesh, free, shape):
+                return replace(free, uneven=self.rng.choice(self.policies))
+        return super().sharding(shape)
+
+    def start(self, dtype: str, rank: int, fill: str) -> Value:
+        """An input; or, as often as the backend can have it so, one whose shards are uneven."""
+        constrains = "op:with_sharding_constraint" in self.features and "auto" in self.mesh.types
+        if self.rng.random() >= (0.5 if self.policies else 0.25 * constrains):
+            return self.random_input(dtype, rank, fill)
+        longest = (1, 19, 11, 6, 4)[rank]
+        shape = tuple(self.rng.randint(1, longest) for _ in range(rank))
+        x = self.add_input(Operand(dtype, shape, self.sharding(shape), fill))
+        if self.policies:
+            return x
+        to = random_sharding(self.rng, self.mesh, rank)
+        return self.add_step("with_sharding_constraint", [x], x.array, to=to)
+
+    @property
+    def room(self) -> int:
+        return MOST_STEPS - len(self._steps)
+
+    def pick(self) -> str:
+        return self.rng.choices(self.ops, [_WEIGHTS.get(name, 1) for name in self.ops])[0]
+
+    def op(self, x: Value) -> Value | None:
+        name = self.pick()
+        result = self.add_op(name, x)
+        return self._join(x, result) if name == "iota" and result else result
+
+    def reshard(self, x: Value) -> Value:
+        return self.add_step("reshard", [x], x.array, to=self.sharding(x.array.shape))
+
+    def _apply(self, name: str, *args: Value, **params: object) -> Value | None:
+        arrays = [each.array for each in args]
+        with contextlib.suppress(rs.ShardingError):
+            if self.room > 0 and name in self.ops:
+                result = OPS[name](*arrays, **params)
+                if OPS[name].is_exact(*arrays, **params):
+                    return self.add_step(name, args, result, **params)
+        return None
+
+    def _join(self, a: Value, b: Value) -> Value | None:
+        if a.array.shape == b.array.shape and self.rng.random() < 0.75:
+            return self._apply(self.rng.choice(("add", "sub", "max")), a, b)
+        dims = draw.shuffled(self.rng, range(a.array.ndim))
+        joined = (self._apply("concatenate", a, b, dimension=dim) for dim in dims)
+        return next(filter(None, joined), None)
+
+    def fork(self, x: Value) -> Value | None:
+        """Two uses of one value that meet again, so that a compiler shares work between them."""
+        name = self.pick()
+        first = self.add_op(name, x) if self.room >= 3 else None
+        second = first and self.add_op(draw.seldom(self.rng, name, self.pick()), x)
+        return first and second and (self._join(first, second) or second)
+
+    def splice(self, x: Value) -> Value | None:
+        """Pieces of one value, end to end: compilers look for rotations and paddings in these."""
+        shape, rng = x.array.shape, self.rng
+        if not shape or 0 in shape or self.room < 3:
+            return None
+        dim = rng.randrange(len(shape))
+        n, by_pad = shape[dim], rng.random() < 0.3
+        cuts = [draw.between(rng, 1, n)] * 2 if rng.random() < 0.6 else rng.choices(range(n), k=2)
+        pieces = []
+        for start, stop in draw.shuffled(rng, [(cuts[0], n), (0, cuts[1])]):
+            box = [(start, stop) if at == dim else (0, size) for at, size in enumerate(shape)]
+            if by_pad:
+                config = tuple((-a, b - size, 0) for (a, b), size in zip(box, shape, strict=True))
+                pieces.append(self._apply("pad", x, padding_value=0, padding_config=config))
+            else:
+                starts, limits = zip(*box, strict=True)
+                bounds = {"start_indices": starts, "limit_indices": limits}
+                pieces.append(self._apply("slice", x, **bounds, strides=(1,) * len(shape)))
+        parts = [each for each in pieces if each]
+        parts[1:1] = [x] * (rng.random() < 0.25)
+        return self._apply("concatenate", *parts, dimension=dim)
+
+    def loop(self, x: Value) -> Value | None:
+        """An op that keeps the shape, several times over. The count serves as any scalar index."""
+        op = OPS[self.pick()]
+        drawn = self.draw_use(op, x)
+        if drawn is None or not any(each is x for each in drawn[0]):
+            return None
+        operands, params = drawn
+        fixed = [each for each in operands if each is not x]
+        numbers = iter(range(2, 2 + len(fixed)))
+        args = [1 if each is x else next(numbers) for each in operands]
+        if op.name == "dynamic_update_slice" and len(args) > 2:
+            args[-1] = 0
+        body, count = Body((Step(op.name, tuple(args), params),)), self.rng.choice((1, 2, 3, 5))
+        return self._ask_model(Step("fori_loop", (), {"count": count, "body": body}), x, *fixed)
+
+    def gradient(self, x: Value) -> Value | None:
+        op = OPS[self.pick()]
+        # For an op that does more than move, the model takes a pass for each element.
+        if kind_of(x.array.dtype) != "f" or not (op.moves or (op.linear and x.array.size <= 32)):
+            return None
+        drawn = self.draw_use(op, x)
+        if drawn is None:
+            return None
+        operands, params = drawn
+        wrt = self.rng.choice(op.data_positions(len(operands)))
+        shape = op.result_shape(*(each.array.shape for each in operands), **params)
+        cotangent = self.add_input(
+            Operand(x.array.dtype.name, shape, self.sharding(shape), "small")
+        )
+        body = Body((Step(op.name, tuple(range(len(operands))), params),))
+        return self._ask_model(Step("vjp", (), {"body": body, "wrt": wrt}), cotangent, *operands)
+
+    def per_device(self, x: Value) -> Value | None:
+        partial = None if "shard_map:partial" in self.features else False
+        if partial is None and self.rng.random() < 0.25:
+            partial = True
+        array = x.array
+        step = random_shard_map(self.rng, self.mesh, array.shape, array.dtype.name, partial=partial)
+        return step and self._ask_model(step, x)
+
+    def _ask_model(self, step: Step, *args: Value) -> Value:
+        """Appends a step that is no op of the table. Raises `InvalidCase` if it has no result."""
+        added = self.add_step(step.op, args, np.zeros(()), **step.params)
+        value = expect(self.case()).value
+        if value is None or isinstance(value, dict):
+            raise InvalidCase(f"the model refuses this {step.op}")
+        self.values[-1] = added._replace(array=whole(value))
+        return self.values[-1]
+
+
+_Move = Callable[[_Program, Value], Value | None]
+
+# Each move, the feature that it needs, and its weight.
+_MOVES: tuple[tuple[_Move, str, int], ...] = (
+    (_Program.op, "", 60),
+    (_Program.fork, "", 6),
+    (_Program.splice, "op:concatenate", 5),
+    (_Program.reshard, "op:reshard", 5),
+    (_Program.add_constraint, "op:with_sharding_constraint", 12),
+    (_Program.per_device, "op:shard_map", 5),
+    (_Program.gradient, "op:vjp", 12),
+    (_Program.loop, "op:fori_loop", 3),
+)
+
+
+class Generator:
+    """It draws on no regression case and no known failure."""
+
+    def __init__(self, backend: Description, seed: int) -> None:
+        self._backend, self._seed, self._target = backend, seed, Target.of(backend)
+        has = backend.features
+        self._moves = [(move, weight) for move, needed, weight in _MOVES if needed in {"", *has}]
+        # Single ops add nothing to `_chain`, and a family that is not pooled compiles nothing.
+        self._samplers = [
+            family.sample
+            for name, family in sorted(families().items())
+            if family.sample and family.pooled and name.removeprefix("op-") not in OPS
+        ]
+        self._kinds = {
+            self._chain: 65 * any(f"op:{name}" in has for name in OPS),
+            self._collectives: 12 * ("op:shard_map" in has),
+            self._reshards: 8,
+            self._from_family: 15,
+        }
+
+    def admit(self, case: Case) -> Expectation | None:
+        """The expectation, if the case is a valid program with one right result on this backend."""
+        try:
+            expectation = expect(_pinned(case), self._target.processes)
+        except InvalidCase:
+            return None
+        if expectation.refusal or expectation.missing_from(self._backend):
+            return None
+        # A later op could turn the last bit of a mean into a difference of any size.
+        earlier = case.replace(steps=case.steps[:-1])
+        if expectation.comparison.ulps and "pmean(" in earlier.id:
+            return None
+        return expectation
+
+    def case(self, number: int) -> Expectation:
+        rng = Random(f"{FAMILY}/{self._seed}/{number}")
+        config = {
+            name: rng.choice(values[1:])
+            for name, values in sorted(self._backend.settings.items())
+            if len(values) > 1 and rng.random() < 0.3
+        }
+        for _ in range(_ATTEMPTS):
+            (kind,) = rng.choices(list(self._kinds), list(self._kinds.values()))
+            with contextlib.suppress(InvalidCase):
+                case = kind(rng)
+                if case and (found := self.admit(case.replace(family=FAMILY, config=config))):
+                    return found
+        raise SetupError(f"{self._backend.name} declares too few features to run any program")
+
+    def _program(self, rng: Random, kind: str = "auto") -> _Program:
+        meshes = [random_mesh(rng, self._target.devices, kind) for _ in range(3)]
+        mesh = next((each for each in meshes if len(each.devices) > 1), meshes[0])
+        return _Program(rng, mesh, self._backend.features)
+
+    def _dtype(self, rng: Random, names: Sequence[str]) -> str:
+        declared = [name for name in names if f"dtype:{name}" in self._backend.features]
+        return rng.choice(declared or names)
+
+    def _chain(self, rng: Random) -> Case | None:
+        program = self._program(rng)
+        fill = rng.choice(("position", "position", "shuffled", "small"))
+        x = program.start(self._dtype(rng, _DTYPES), rng.choice((1, 1, 2, 2, 2, 3, 3, 4)), fill)
+        left = rng.choice((1, 1, 2, 2, 2, 3, 3, 4, 5, 6))
+        moves, weights = zip(*self._moves, strict=True)
+        for move in rng.choices(moves, weights, k=4 * left):
+            if left and program.room > 0 and (result := move(program, x)):
+                x, left = result, left - 1
+        if x is not program.values[-1] or x.is_input:
+            return None
+        case = without_dead_code(program.case(program.sharding(x.array.shape)))
+        eager = all(step.op in (*OPS, "reshard") for step in case.steps) and rng.random() < 0.05
+        return case.replace(jit=not eager, out=case.out if rng.random() < 0.8 else None)
+
+    def _collectives(self, rng: Random) -> Case | None:
+        program = self._program(rng)
+        dtype = self._dtype(rng, _DTYPES if rng.random() < 0.8 else ALL_DTYPES)
+        fill = rng.choice(("position", "small", "edge"))
+        if rng.random() < 0.1:
+            shape = draw.shuffled(rng, (0, len(program.mesh.devices)))
+            x = program.add_input(Operand(dtype, shape, program.sharding(shape)))
+        else:
+            x = program.random_input(dtype, rng.choice((1, 1, 2, 2, 3)), fill)
+        return program.per_device(x) and program.case()
+
+    def _reshards(self, rng: Random) -> Case:
+        program, rank = self._program(rng), random_rank(rng)
+        count = rng.choice((1, 2, 2, 3, 4)) if "op:reshard" in self._backend.features else 1
+        shardings = [random_sharding(rng, program.mesh, rank) for _ in range(count)]
+        shape = shape_for(rng, rank, [program.mesh], shardings)
+        if program.policies and rng.random() < 0.7:
+            shape = tuple(rng.randint(1, 11) for _ in shape)
+            shardings = [program.sharding(shape) for _ in shardings]
+        fill = rng.choice(("position", "position", "edge"))
+        operand = Operand(self._dtype(rng, ALL_DTYPES), shape, shardings[0], fill)
+        steps = tuple(Step("reshard", (at,), {"to": to}) for at, to in enumerate(shardings[1:]))
+        return Case((program.mesh,), (operand,), steps, jit=bool(steps) and rng.random() < 0.7)
+
+    def _from_family(self, rng: Random) -> Case | None:
+        return rng.choice(self._samplers)(rng, self._target)

@@ -1,0 +1,322 @@
+"""A hunt: each worker searches or shrinks, as the shares of the time allow."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from refshard_backends import Description
+from refshard_conformance._checker import Checker, Result, second_opinion
+from refshard_conformance._errors import SetupError
+from refshard_conformance._expectation import Expectation
+from refshard_conformance._hunt.causes import (
+    Cause,
+    Steering,
+    names_its_cause,
+    ops_of,
+    same_symptom,
+)
+from refshard_conformance._hunt.findings import Directory, Finding, HuntReport
+from refshard_conformance._hunt.generator import Generator
+from refshard_conformance._hunt.shrinker import Shrinker
+from refshard_conformance._known import KnownFailure, load_known_failures
+from refshard_conformance._runner import check_devices, default_jobs, run_on_sessions
+from refshard_conformance._script import complete_script
+from refshard_conformance._session import Launch, Session
+from refshard_conformance._verdict import Outcome, Verdict
+
+# Called with the report so far, from any thread, at most a few times a second.
+HuntProgress = Callable[[HuntReport], None]
+
+# Shrinking waits while it has had this share of the time: to look behind a failure that seems to
+# be a repeat, to make a finding's last details simple, and to find which ops a failure needs.
+_DOUBT_SHARE, _POLISH_SHARE, _CUT_SHARE = 0.2, 0.35, 0.5
+_CLOSING = 0.06  # of the budget, kept for shrinking what is left
+_TURN = 5.0  # seconds that a worker shrinks before it chooses again
+_MOST_RUNS = 200  # for one finding
+_HISTORY = 16  # earlier cases, among which the cause of an unrepeatable failure is sought
+_ENDS_WORKER = (Verdict.CRASH, Verdict.TIMEOUT)
+
+
+class _Hunt:
+    """The state that the workers' threads share. No lock is held while a backend is asked."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        backend: Description,
+        *,
+        seed: int,
+        budget: float,
+        most: int | None,
+        known: Sequence[KnownFailure],
+        save: HuntProgress,
+        progress: HuntProgress,
+    ) -> None:
+        self._launch, self._known, self._save, self._progress = launch, known, save, progress
+        self._blank = HuntReport(backend, tuple(launch.flags), seed, (), {})
+        self._generator = Generator(backend, seed)
+        self._numbers = itertools.count() if most is None else iter(range(most))
+        self._budget, self._started = budget, time.monotonic()
+        self._lock = threading.RLock()
+        self._causes: list[Cause] = []
+        self._steering = Steering()
+        self._verdicts: Counter[str] = Counter()
+        self._skipped = self._shrink_runs = 0
+        self._searching = self._shrinking = self._passing = self._shown = 0.0  # seconds
+        self._closing = False
+
+    # What has been found
+
+    def report(self) -> HuntReport:
+        """Causes that one known failure explains make one finding."""
+        with self._lock:
+            findings: dict[object, Finding] = {}
+            for cause in sorted(self._causes, key=lambda each: each.size):
+                key = cause.finding.result.known_as or cause
+                first = findings.get(key, replace(cause.finding, hits=0))
+                findings[key] = replace(first, hits=first.hits + cause.hits)
+            return replace(
+                self._blank,
+                findings=tuple(sorted(findings.values(), key=lambda each: each.number)),
+                summary={verdict.value: self._verdicts[verdict] for verdict in Verdict},
+                skipped=self._skipped,
+                shrink_runs=self._shrink_runs,
+                seconds=time.monotonic() - self._started,
+            )
+
+    def _publish(self, changed: bool) -> None:
+        with self._lock:
+            if changed or time.monotonic() - self._shown > 0.5:
+                report, self._shown = self.report(), time.monotonic()
+                if changed:
+                    self._save(report)
+                self._progress(report)
+
+    def _explained_by(self, expectation: Expectation, result: Result) -> Cause | None:
+        with self._lock:
+            return next((c for c in self._causes if c.explains(expectation, result)), None)
+
+    def _regroup(self, cause: Cause) -> None:
+        """Merges a cause that has shrunk with those that it now looks like. The smaller stays."""
+        for other in [each for each in self._causes if each is not cause and not each.busy]:
+            pairs = sorted([(cause, other), (other, cause)], key=lambda pair: pair[0].size)
+            if any(a.explains(b.expectation, b.finding.result) for a, b in pairs):
+                cause, gone = pairs[0]
+                cause.absorb(gone.hits, gone.common)
+                self._causes.remove(gone)
+
+    # Asking the backend
+
+    @property
+    def _patience(self) -> float:
+        """After this long a case is suspected of hanging. Only the full time-out convicts it."""
+        usual = self._passing / (self._verdicts[Verdict.PASS] or 1)
+        return min(self._launch.timeout, max(5.0, 50 * usual))
+
+    def _result(self, session: Session, expectation: Expectation, outcome: Outcome) -> Result:
+        return Result(
+            id=expectation.case.id,
+            outcome=replace(outcome, rule=outcome.rule or expectation.rule),
+            rules=tuple(sorted(expectation.rules)),
+            features=tuple(sorted(expectation.features)),
+            known_as=Checker(session, self._known).known_as(expectation, outcome),
+        )
+
+    def _script(self, session: Session, expectation: Expectation, outcome: Outcome) -> str | None:
+        half = session.script(expectation.case.question)
+        timeout = self._launch.timeout if outcome.verdict is Verdict.TIMEOUT else None
+        return half and complete_script(expectation, half, timeout)
+
+    # Searching
+
+    def _search(self, session: Session, number: int) -> None:
+        started, expectation = time.monotonic(), self._generator.case(number)
+        with self._lock:
+            if self._steering.skips(number, expectation, self._causes):
+                self._skipped += 1
+                return
+        outcome, cause = session.run(expectation, self._patience), None
+        if outcome.verdict.is_failure:
+            outcome, cause = self._triage(session, number, expectation, outcome)
+        seconds = time.monotonic() - started
+        with self._lock:
+            self._verdicts[outcome.verdict] += 1
+            self._searching += seconds
+            self._passing += seconds * (outcome.verdict is Verdict.PASS)
+            self._steering.note(expectation, seconds, cause)
+        del session.history[:-_HISTORY]
+        self._publish(changed=cause is not None)
+
+    def _triage(
+        self, session: Session, number: int, expectation: Expectation, outcome: Outcome
+    ) -> tuple[Outcome, Cause | None]:
+        """Puts a failure down to a cause, old or new, unless a second look clears the backend."""
+        cause = self._explained_by(expectation, self._result(session, expectation, outcome))
+        cheap = outcome.verdict not in _ENDS_WORKER
+        doubted = cheap and not names_its_cause(outcome) and self._share < _DOUBT_SHARE
+        if cause and not doubted:
+            if not cheap:
+                session.start()  # now, so that its cost falls on this cause
+            with self._lock:
+                cause.absorb(1, expectation.features)
+            return outcome, cause
+        if outcome.verdict is Verdict.TIMEOUT and self._patience < self._launch.timeout:
+            outcome = session.run(expectation)
+        outcome = second_opinion(session, expectation, outcome)
+        if not outcome.verdict.is_failure:
+            return outcome, None
+        result, case = self._result(session, expectation, outcome), expectation.case
+        finding = Finding(result, ops_of(case), None, case.id, number)
+        new = Cause(Shrinker(expectation, self._generator), expectation, finding, frozenset())
+        new.common, new.busy = expectation.features, True
+        if cause is None:  # it is saved at once, and its script as soon as there is a worker
+            with self._lock:
+                self._causes.append(new)
+            self._publish(changed=True)
+            new.finding = replace(finding, script=self._script(session, expectation, outcome))
+            new.busy = False
+        else:
+            self._shrink(session, new)
+        return outcome, cause or new
+
+    # Shrinking
+
+    @property
+    def _share(self) -> float:
+        return self._shrinking / (self._shrinking + self._searching or 1)
+
+    def _claim(self) -> Cause | None:
+        """The cause to shrink next, if it is shrinking's turn: the roughest, new before known."""
+        with self._lock:
+            waiting = [c for c in self._causes if not (c.busy or c.finding.shrunk)]
+            waiting.sort(key=lambda c: (c.shrinker.is_cut, bool(c.finding.result.known_as)))
+            if not waiting:
+                return None
+            allowed = _POLISH_SHARE if waiting[0].shrinker.is_cut else _CUT_SHARE
+            if self._share >= allowed and not self._closing:
+                return None
+            waiting[0].busy = True
+            return waiting[0]
+
+    def _shrink(self, session: Session, cause: Cause) -> None:
+        """One turn. It ends early once the ops are cut down, when a repeat can be recognised."""
+        started, shrinker = time.monotonic(), cause.shrinker
+        outcome, was_cut = cause.finding.result.outcome, shrinker.is_cut
+        allowed = max(20.0, 0.06 * self._budget) - cause.seconds
+        done = False
+        while not done and shrinker.is_cut == was_cut and time.monotonic() - started < _TURN:
+            candidate = shrinker.propose()
+            if candidate is not None:
+                tried = session.run(candidate, self._patience)
+                if same_symptom(tried, outcome):
+                    outcome = tried
+                    shrinker.accept(candidate)
+                with self._lock:
+                    self._shrink_runs += 1
+            spent = shrinker.runs >= _MOST_RUNS or time.monotonic() - started > allowed
+            done = shrinker.is_done or spent
+        finding = self._settled(session, cause, outcome, done)
+        with self._lock:
+            cause.seconds += time.monotonic() - started
+            self._shrinking += time.monotonic() - started
+            cause.expectation, cause.finding, cause.busy = shrinker.best, finding, False
+            cause.common &= shrinker.best.features
+            self._causes = [each for each in self._causes if each is not cause]
+            if finding.result.verdict.is_failure:
+                self._causes.append(cause)
+                self._regroup(cause)
+        self._publish(changed=True)
+
+    def _settled(self, session: Session, cause: Cause, outcome: Outcome, done: bool) -> Finding:
+        """The finding for the smallest case so far. The last one is checked as `conform` would."""
+        best, finding = cause.shrinker.best, cause.finding
+        if best is not cause.expectation or finding.script is None:
+            result = self._result(session, best, second_opinion(session, best, outcome))
+            script = self._script(session, best, outcome)
+            finding = replace(finding, result=result, ops=ops_of(best.case), script=script)
+        if done and finding.result.is_new_failure:
+            finding = replace(finding, result=self._confirmed(session, best, finding.result))
+        return replace(finding, shrunk=done)
+
+    def _confirmed(self, session: Session, expectation: Expectation, seen: Result) -> Result:
+        if seen.verdict in _ENDS_WORKER:
+            session.retire()
+        del session.history[:-_HISTORY]
+        fresh = not session.history
+        again = Checker(session, self._known).check(expectation, recheck=not fresh)
+        if again.verdict.is_failure:
+            return replace(again, repeated=True) if fresh else again
+        # A time-out that does not repeat was the machine's; a wrong value never is.
+        cleared = again.verdict is Verdict.INCONCLUSIVE or seen.verdict is Verdict.TIMEOUT
+        return again if cleared else replace(seen, repeated=False)
+
+    def work(self, session: Session) -> None:
+        session.description  # noqa: B018  (starting is no part of a case's time)
+        while True:
+            if cause := self._claim():
+                self._shrink(session, cause)
+            elif self._closing:
+                return
+            else:
+                with self._lock:
+                    late = time.monotonic() - self._started > (1 - _CLOSING) * self._budget
+                    number = None if late else next(self._numbers, None)
+                    self._closing |= number is None
+                if number is not None:
+                    self._search(session, number)
+
+
+def hunt(
+    launch: Launch | None = None,
+    *,
+    minutes: float = 10.0,
+    seed: int = 0,
+    out: str | Path | None = None,
+    cases: int | None = None,
+    jobs: int | None = None,
+    known: Sequence[KnownFailure] | None = None,
+    progress: HuntProgress | None = None,
+) -> HuntReport:
+    """Runs random programs on a backend for ``minutes``, or until it has drawn ``cases`` of them.
+
+    Findings are saved in the directory ``out`` as they come. ``known`` only marks them, and
+    defaults to the shipped known failures. Raises `SetupError` if nothing can be run. Ctrl-C gives
+    the report so far.
+    """
+    launch = launch or Launch()
+    if not 0 < minutes < math.inf:
+        raise SetupError(f"a hunt takes a positive number of minutes, not {minutes:g}")
+    directory = None if out is None else Directory(Path(out))
+    save = directory.save if directory else lambda report: None
+    with Session(launch) as first:
+        backend = first.description
+        check_devices(launch, backend)
+        state = _Hunt(
+            launch,
+            backend,
+            seed=seed,
+            budget=60 * minutes,
+            most=cases,
+            known=load_known_failures() if known is None else known,
+            save=save,
+            progress=progress or (lambda report: None),
+        )
+        save(state.report())
+        sessions = [first, *(Session(launch) for _ in range((jobs or default_jobs(launch)) - 1))]
+        seconds = min(60 * minutes, threading.TIMEOUT_MAX)
+        alarm = threading.Timer(seconds, lambda: [session.stop() for session in sessions])
+        alarm.start()
+        try:
+            stopped = run_on_sessions(sessions, state.work)
+        finally:
+            alarm.cancel()
+    report = replace(state.report(), stopped=stopped)
+    save(report)
+    return report

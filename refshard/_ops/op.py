@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
@@ -55,7 +56,7 @@ def require(holds: object, message: str) -> None:
 
 def require_axes(axes: Sequence[int], rank: int, what: str) -> None:
     require(
-        len(set(axes)) == len(axes) and all(0 <= axis < rank for axis in axes),
+        len(set(axes)) == len(axes) and all(0 <= operator.index(axis) < rank for axis in axes),
         f"{what} must be distinct dimensions from 0 to {rank - 1}, but got {tuple(axes)}",
     )
 

@@ -168,8 +168,10 @@ def with_sharding_constraint(p: Program, x: Any, to: Sharding) -> Any:
 
 @step("fori_loop")
 def fori_loop(p: Program, carry: Any, *fixed: Any, count: int, body: Body) -> Any:
-    turn = p.stage.function("turn", 2, lambda *given: p.evaluate(body.steps, [*given, *fixed]))
-    return p.lax.fori_loop(p.np.int32(0), p.np.int32(count), turn, carry)
+    def turn(number: Any, value: Any) -> Any:
+        return p.evaluate(body.steps, [p.jnp.int32(number), value, *fixed])
+
+    return p.lax.fori_loop(0, count, p.stage.function("turn", 2, turn), carry)
 
 
 @step("vjp")

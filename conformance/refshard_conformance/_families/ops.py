@@ -18,11 +18,24 @@ from refshard_conformance._sampling import random_mesh, random_sharding, shape_f
 
 _DTYPES = (*("float32", "int32") * 4, "float64", "int64", "bfloat16", "uint32", "complex64", "bool")
 _LINEAR = tuple(name for name, op in OPS.items() if op.moves or op.linear)
-# Partitioners have the most code for these, and so they get the most cases.
-_INTRICATE = (
-    *("reshape", "concatenate", "slice", "pad", "dynamic_slice", "dynamic_update_slice", "gather"),
-    *("scatter", "scatter_add", "dot_general", "einsum", "reduce_window", "conv_general_dilated"),
-)
+# Partitioners have the most code for these ops, so they get the most cases, with these edges.
+_INDEXING = ("out-of-range", "batched", "indexed-window", "mode-clip")
+_SLIDING = ("wide-halo", "strided", "negative-padding", "base-dilation", "window-dilation")
+_INTRICATE = {
+    "reshape": ("splitting", "merging"),
+    "concatenate": ("unequal-parts", "empty-operand"),
+    "slice": ("strided", "empty-result"),
+    "pad": ("negative-padding", "interior-padding"),
+    "dynamic_slice": ("out-of-range", "negative-index", "run-time-index"),
+    "dynamic_update_slice": ("out-of-range", "negative-index", "run-time-index"),
+    "gather": (*_INDEXING, "repeated-indices", "mode-fill"),
+    "scatter": (*_INDEXING, "mode-drop"),
+    "scatter_add": (*_INDEXING, "repeated-indices", "mode-drop"),
+    "dot_general": ("batched", "several-contractions", "outer-product"),
+    "einsum": ("batched", "several-contractions", "outer-product"),
+    "reduce_window": (*_SLIDING, "window-add", "window-max"),
+    "conv_general_dilated": (*_SLIDING, "feature-groups", "batch-groups"),
+}
 # The ops of each Explicit-mode rule.
 _RULED = {
     "EXPL-1": ("add", "max", "lt", "neg", "convert_element_type"),
@@ -84,7 +97,7 @@ def _constraint(rng: Random, target: Target) -> Case | None:
     dtype, fill = rng.choice(("float32", "int32")), rng.choice(("position", "shuffled"))
     x = draft.add_input(Operand(dtype, shape, draft.sharding(shape), fill))
     return _finish(
-        draft, draft.add_random_op(draft.add_constraint(x), _INTRICATE + _RULED["EXPL-5"])
+        draft, draft.add_random_op(draft.add_constraint(x), [*_INTRICATE, *_RULED["EXPL-5"]])
     )
 
 
@@ -161,7 +174,9 @@ def _pending(rng: Random, target: Target) -> Case:
             inputs.append(matrix((k, n), axes, ()))
             step = Step("vjp", (0, 2, 1), _vjp("einsum", 2, 1, **product, out_sharding=result))
     steps = [step, Step("reshard", (len(inputs),), {"to": sharding_for(rng, mesh, (n, m))})]
-    return Case((mesh,), tuple(inputs), tuple(steps[: rng.choice((1, 2, 2))]), jit=True)
+    kept = tuple(steps[: rng.choice((1, 2, 2))])
+    # Under GSPMD, JAX 0.10 cannot lower an unreduced result even for one device.
+    return Case((mesh,), tuple(inputs), kept, jit=True, config={"partitioner": "shardy"})
 
 
 def _random_bits(rng: Random, target: Target) -> Case:
@@ -176,11 +191,16 @@ def _random_bits(rng: Random, target: Target) -> Case:
 
 _family = functools.partial(Family, covers=CORNERS - {EMPTY}, pooled=True)
 
+
+def _op_family(op: Op) -> Family:
+    edges = {f"{op.name}:{edge}" for edge in _INTRICATE.get(op.name, ())}
+    covers = CORNERS | edges if edges else CORNERS - {EMPTY}
+    sample = functools.partial(_one_op, op)
+    return _family(f"op-{op.name}", sample, 16 if edges else 5, covers=covers)
+
+
 FAMILIES = [
-    *(
-        _family(f"op-{name}", functools.partial(_one_op, op), 16 if name in _INTRICATE else 5)
-        for name, op in OPS.items()
-    ),
+    *map(_op_family, OPS.values()),
     _family(
         "explicit",
         _explicit,

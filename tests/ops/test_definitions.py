@@ -1,0 +1,255 @@
+"""Each op against values worked out without the model."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import refshard as rs
+from refshard._ops import OPS
+
+A = [[1, 2, 3], [4, 5, 6]]
+V = [10, 20, 30, 40]
+ROWS = ((1,), (0,), (0,), (), ())  # whole rows, by their index
+ELEMENTS = ((), (0,), (0,), (), ())
+RUNS = ((1,), (), (0,), (), ())  # windows of a vector
+PER_ROW = ((), (1,), (1,), (0,), (0,))  # one element of each row
+INT32_MIN = -(2**31)
+
+
+def window(computation, size, stride=1, padding=(0, 0), base=1, dilation=1):
+    return {
+        "computation": computation,
+        "window_dimensions": (size,),
+        "window_strides": (stride,),
+        "padding": (padding,),
+        "base_dilation": (base,),
+        "window_dilation": (dilation,),
+    }
+
+
+def conv(**changes):
+    return {
+        "window_strides": (1,),
+        "padding": ((0, 0),),
+        "lhs_dilation": (1,),
+        "rhs_dilation": (1,),
+        "dimension_numbers": ((0, 1, 2),) * 3,
+        "feature_group_count": 1,
+        "batch_group_count": 1,
+        **changes,
+    }
+
+
+def gather(numbers, sizes, mode):
+    return {"dimension_numbers": numbers, "slice_sizes": sizes, "mode": mode}
+
+
+def scatter(numbers, mode="drop"):
+    return {"dimension_numbers": numbers, "mode": mode}
+
+
+def pad(*config, value=0):
+    return {"padding_value": value, "padding_config": config}
+
+
+LITERALS = [
+    ("add", [A, [10, 20, 30]], {}, [[11, 22, 33], [14, 25, 36]]),
+    ("sub", [A, [[1], [2]]], {}, [[0, 1, 2], [2, 3, 4]]),
+    ("mul", [A, 2], {}, [[2, 4, 6], [8, 10, 12]]),
+    ("max", [[1.0, np.nan, 3.0], [2.0, 2.0, 2.0]], {}, [2.0, np.nan, 3.0]),
+    ("min", [[1, 5], [2, 2]], {}, [1, 2]),
+    ("lt", [[1, 2, 3], 2], {}, [True, False, False]),
+    ("eq", [[1, 2, 3], 2], {}, [False, True, False]),
+    ("neg", [[1, -2]], {}, [-1, 2]),
+    ("abs", [[1, -2]], {}, [1, 2]),
+    ("select", [[True, False], [1, 2], [3, 4]], {}, [1, 4]),
+    ("convert_element_type", [[0, -2]], {"new_dtype": "bool"}, [False, True]),
+    ("convert_element_type", [[3, -2]], {"new_dtype": np.float32}, [3.0, -2.0]),
+    ("transpose", [[A]], {"permutation": (2, 0, 1)}, [[[1, 4]], [[2, 5]], [[3, 6]]]),
+    ("reshape", [A], {"new_sizes": [3, 2]}, [[1, 2], [3, 4], [5, 6]]),
+    (
+        "broadcast_in_dim",
+        [[1, 2]],
+        {"shape": (2, 2), "broadcast_dimensions": (0,)},
+        [[1, 1], [2, 2]],
+    ),
+    ("rev", [A], {"dimensions": (1,)}, [[3, 2, 1], [6, 5, 4]]),
+    ("roll", [V], {"shift": 5, "axis": 0}, [40, 10, 20, 30]),
+    ("concatenate", [A, [[7], [8]]], {"dimension": 1}, [[1, 2, 3, 7], [4, 5, 6, 8]]),
+    ("slice", [V], {"start_indices": (1,), "limit_indices": (4,), "strides": (2,)}, [20, 40]),
+    ("pad", [V], pad((-1, 2, 1), value=-1), [-1, 20, -1, 30, -1, 40, -1, -1]),
+    ("pad", [A], pad((1, -1, 0), (0, -2, 0)), [[0], [1]]),
+    ("pad", [V], pad((5, -6, 0), value=7), [7, 7, 7]),
+    ("iota", [], {"dtype": "int32", "shape": (2, 2), "dimension": 0}, [[0, 0], [1, 1]]),
+    ("dynamic_slice", [V, 40], {"start_indices": (None,), "slice_sizes": (2,)}, [30, 40]),
+    ("dynamic_slice", [V, -3], {"start_indices": (None,), "slice_sizes": (2,)}, [20, 30]),
+    ("dynamic_slice", [A, -9], {"start_indices": (1, None), "slice_sizes": (1, 2)}, [[4, 5]]),
+    ("dynamic_update_slice", [V, [-5], 40], {"start_indices": (None,)}, [10, 20, 30, -5]),
+    ("dynamic_update_slice", [V, [1, 2]], {"start_indices": (-1,)}, [10, 20, 1, 2]),
+    ("take", [A, [2, -1, 9]], {"axis": 1}, [[3, 1, 3], [6, 4, 6]]),
+    ("gather", [A, [[1], [5]]], gather(ROWS, (1, 3), "clip"), [[4, 5, 6], [4, 5, 6]]),
+    ("gather", [V, [[1], [3], [-1]]], gather(RUNS, (2,), "fill"), [[20, 30], [0, 0], [0, 0]]),
+    ("gather", [A, [[2], [0]]], gather(PER_ROW, (1, 1), "clip"), [3, 4]),
+    ("scatter", [V, [[3], [0]], [[1, 2], [3, 4]]], scatter(RUNS), [3, 4, 30, 40]),
+    ("scatter", [A, [[2], [0]], [8, 9]], scatter(PER_ROW), [[1, 2, 8], [9, 5, 6]]),
+    ("scatter_add", [V, [[1], [1], [9]], [1, 2, 4]], scatter(ELEMENTS), [10, 23, 30, 40]),
+    ("scatter_add", [V, [[-1], [9]], [1, 2]], scatter(ELEMENTS, "clip"), [11, 20, 30, 42]),
+    ("scatter_mul", [V, [[0], [0]], [2, 3]], scatter(ELEMENTS), [60, 20, 30, 40]),
+    ("scatter_max", [V, [[0], [3]], [25, 25]], scatter(ELEMENTS), [25, 20, 30, 40]),
+    ("scatter_min", [V, [[0], [3]], [25, 25]], scatter(ELEMENTS), [10, 20, 30, 25]),
+    ("reduce_sum", [A], {"axes": (0,)}, [5, 7, 9]),
+    ("reduce_prod", [A], {"axes": (0, 1)}, 720),
+    ("reduce_max", [A], {"axes": (1,)}, [3, 6]),
+    ("reduce_min", [A], {"axes": (1,)}, [1, 4]),
+    ("reduce_and", [[6, 3]], {"axes": (0,)}, 2),
+    ("reduce_or", [[[True, False], [False, False]]], {"axes": (1,)}, [True, False]),
+    ("argmax", [[1, 7, 7, 0]], {"axis": 0}, 1),
+    ("argmin", [[1, 0, 7, 0]], {"axis": 0}, 1),
+    ("cumsum", [V], {"axis": 0, "reverse": True}, [100, 90, 70, 40]),
+    ("cumprod", [A], {"axis": 1, "reverse": False}, [[1, 2, 6], [4, 20, 120]]),
+    ("cummax", [[2, 1, 3, 0]], {"axis": 0, "reverse": False}, [2, 2, 3, 3]),
+    ("cummin", [[2, 1, 3, 4]], {"axis": 0, "reverse": True}, [1, 1, 3, 4]),
+    ("sort", [[[3, 1], [2, 4]]], {"dimension": 0, "output": "values"}, [[2, 1], [3, 4]]),
+    ("sort", [[5, 1, 5, 1]], {"dimension": 0, "output": "indices"}, [1, 3, 0, 2]),
+    ("top_k", [[5, 1, 9, 5]], {"k": 3, "output": "values"}, [9, 5, 5]),
+    ("top_k", [[5, 1, 9, 5]], {"k": 3, "output": "indices"}, [2, 0, 3]),
+    ("dot_general", [A, A], {"dimension_numbers": (((1,), (1,)), ((), ()))}, [[14, 32], [32, 77]]),
+    ("dot_general", [A, A], {"dimension_numbers": (((0,), (0,)), ((1,), (1,)))}, [17, 29, 45]),
+    ("einsum", [A, [1, -1]], {"inputs": ((0, 1), (0,)), "output": (1,)}, [-3, -3, -3]),
+    ("einsum", [[[1, 2], [3, 4]]], {"inputs": ((0, 0),), "output": ()}, 5),
+    ("reduce_window", [V], window("add", 3, padding=(2, -1)), [10, 30, 60]),
+    ("reduce_window", [V], window("add", 2, stride=3, base=2), [10, 30]),
+    ("reduce_window", [V], window("min", 2, dilation=2), [10, 20]),
+    ("reduce_window", [[-1, -2]], window("max", 2, padding=(2, 0)), [INT32_MIN, -1, -1]),
+    ("conv_general_dilated", [[[V]], [[[1, 2]]]], conv(padding=((1, 0),)), [[[20, 50, 80, 110]]]),
+    ("conv_general_dilated", [[[V]], [[[1, 2]]]], conv(rhs_dilation=(3,)), [[[90]]]),
+    (
+        "conv_general_dilated",
+        [[A], [[[1, 1]], [[1, -1]]]],
+        conv(feature_group_count=2),
+        [[[3, 5], [-1, -1]]],
+    ),
+    (
+        "conv_general_dilated",
+        [[[[1, 2]], [[3, 4]]], [[[10]], [[-1]]]],
+        conv(batch_group_count=2),
+        [[[10, 20], [-3, -4]]],
+    ),
+]
+
+
+def array(values):
+    given = np.array(values)
+    return given.astype({"i": np.int32, "f": np.float32}.get(given.dtype.kind, given.dtype))
+
+
+@pytest.mark.parametrize(("op", "operands", "params", "right"), LITERALS)
+def test_an_op_gives_the_literal_result(op, operands, params, right):
+    result = rs.apply_op(op, *map(array, operands), **params)
+    np.testing.assert_array_equal(result, array(right), strict=True)
+
+
+def test_every_op_has_a_literal_result():
+    assert {op for op, *_ in LITERALS} == set(OPS)
+
+
+@pytest.mark.parametrize(
+    ("op", "cotangent", "operands", "params", "right"),
+    [
+        ("pad", [1, 2, 3, 4], [V], pad((-2, -1, 1), value=9), [0, 1, 3, 0]),
+        ("take", [1, 2, 4], [V, [3, 0, 9]], {"axis": 0}, [2, 0, 0, 5]),
+        ("dynamic_update_slice", V, [V, [7], 9], {"start_indices": (None,)}, [10, 20, 30, 0]),
+        ("dynamic_update_slice", V, [V, [7], 9], {"start_indices": (None,), "wrt": 1}, [40]),
+        ("cumsum", [1, 2, 3, 4], [V], {"axis": 0, "reverse": False}, [10, 9, 7, 4]),
+        ("sub", A, [A, [7, 7, 7]], {"wrt": 1}, [-5, -7, -9]),
+        (
+            "einsum",
+            [1, -1],
+            [A, V[:3]],
+            {"inputs": ((0, 1), (1,)), "output": (0,), "wrt": 1},
+            [-3] * 3,
+        ),
+    ],
+)
+def test_a_gradient_is_the_transpose(op, cotangent, operands, params, right):
+    data = OPS[op].data_positions(len(operands))
+    arrays = [np.array(x, np.float32 if at in data else np.int32) for at, x in enumerate(operands)]
+    assert OPS[op].gradient(np.array(cotangent, np.float32), *arrays, **params).tolist() == right
+
+
+def bf16(values):
+    return np.array(values, ml_dtypes.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "params", "exact"),
+    [
+        ("reduce_sum", [bf16([200, 55, 1])], {"axes": (0,)}, True),
+        ("reduce_sum", [bf16([256, 1, -256])], {"axes": (0,)}, False),  # only in some orders
+        ("reduce_sum", [array([0.5, 1.0])], {"axes": (0,)}, False),
+        ("reduce_prod", [np.int8([0, 100, 100])], {"axes": (0,)}, False),
+        ("sub", [np.uint8([1]), np.uint8([2])], {}, False),
+        ("neg", [np.int8([-128])], {}, False),
+        ("mul", [array([np.inf]), array([0.0])], {}, False),
+        ("convert_element_type", [array([300.0])], {"new_dtype": "int8"}, False),
+        ("convert_element_type", [array([100.0])], {"new_dtype": "int8"}, True),
+        ("convert_element_type", [np.int64([2**60 + 1])], {"new_dtype": "float64"}, False),
+        ("iota", [], {"dtype": "bfloat16", "shape": (300,), "dimension": 0}, False),
+        ("scatter", map(array, [V, [[1], [1]], [1, 2]]), scatter(ELEMENTS), False),
+        ("scatter", map(array, [V, [[9], [9]], [1, 2]]), scatter(ELEMENTS), True),
+        ("scatter", map(array, [V, [[9], [3]], [1, 2]]), scatter(ELEMENTS, "clip"), False),
+        ("sort", [array([np.nan, 1.0])], {"dimension": 0, "output": "values"}, False),
+        ("top_k", [array([-0.0, 0.0])], {"k": 1, "output": "indices"}, False),
+        ("reduce_window", [np.int8([100, 100])], window("add", 2), False),
+        ("reduce_window", [np.int8([100, 100])], window("max", 2), True),
+    ],
+)
+def test_only_a_use_with_one_right_result_is_exact(op, operands, params, exact):
+    """OP-3."""
+    assert OPS[op].is_exact(*operands, **params) is exact
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "params", "features"),
+    [
+        ("pad", [V], pad((-4, 0, 0)), {"negative-padding", "empty-result"}),
+        ("pad", [V], pad((1, 0, 0)), set()),
+        (
+            "dynamic_update_slice",
+            [V, [1], 4],
+            {"start_indices": (None,)},
+            {"out-of-range", "run-time-index"},
+        ),
+        ("dynamic_update_slice", [V, [1]], {"start_indices": (-1,)}, {"negative-index"}),
+        ("take", [V, [3, 4]], {"axis": 0}, {"out-of-range", "repeated-indices"}),
+        ("reduce_window", [V], window("max", 4), {"window-max", "wide-halo"}),
+    ],
+)
+def test_a_use_names_its_edges(op, operands, params, features):
+    assert OPS[op].features(*map(array, operands), **params) == features
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "params", "words"),
+    [
+        ("padd", [V], {}, "try 'pad'"),
+        ("pad", [V], {}, r"pad takes \(x, padding_value, padding_config\)"),
+        ("pad", [V], pad((-5, 0, 0)), "negative"),
+        ("add", [V, A], {}, "do not broadcast"),
+        ("add", [[1], [1.0]], {}, "one dtype"),
+        ("reduce_sum", [V], {"axes": (-1,)}, "from 0 to 0"),
+        ("reshape", [V], {"new_sizes": (3,)}, "4 elements"),
+        ("take", [V, [0.5]], {"axis": 0}, "must be integers"),
+        ("dynamic_slice", [V], {"start_indices": (None,), "slice_sizes": (1,)}, "scalar operand"),
+        ("gather", [A, [[0]]], gather(ROWS, (1, 4), "clip"), "must fit"),
+        ("scatter", [V, [[0]], [1, 2]], scatter(ELEMENTS), "updates must have shape"),
+        ("convert_element_type", [V], {"new_dtype": "float99"}, "no dtype"),
+        ("conv_general_dilated", [[A], [[[1]]]], conv(), "do not fit"),
+        ("slice", [V], {"start_indices": (0,), "limit_indices": (5,), "strides": (1,)}, "within"),
+        ("roll", [V], {"shift": 1, "axis": 0.0}, "roll"),
+    ],
+)
+def test_a_malformed_use_is_refused(op, operands, params, words):
+    with pytest.raises(rs.ShardingError, match=words) as refusal:
+        rs.apply_op(op, *map(array, operands), **params)
+    assert refusal.value.rule == "OP-2"

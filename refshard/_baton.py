@@ -71,7 +71,7 @@ class Relay:
             self._paused[worker].put(None)
         else:
             gate: SimpleQueue[None] = SimpleQueue()
-            thread = threading.Thread(target=self._serve, args=(worker, gate), daemon=True)
+            thread = threading.Thread(None, self._serve, "refshard", (worker, gate), daemon=True)
             self._threads.append((thread, gate))
             try:
                 thread.start()
@@ -87,7 +87,6 @@ class Relay:
             # A thread that is free again serves the next worker, if that one has not begun.
             while not self._cancelled:
                 self._paused[worker] = gate
-                threading.current_thread().name = self._name(worker)
                 self._running = threading.get_ident()
                 try:
                     value = self._context.copy().run(self._work, worker)

@@ -104,7 +104,7 @@ def apply(grid: Grid, collective: CollectiveCall, *operands: Sequence[Array]) ->
     kernel = KERNELS[collective.name]
     results: dict[int, Array] = {}
     for group in groups_of(grid, collective):
-        stacks = (np.stack([blocks[point] for point in group]) for blocks in operands)
+        stacks = (np.array([blocks[point] for point in group]) for blocks in operands)
         stacked = kernel(*stacks, **collective.options)
         results.update((point, stacked[member, ...]) for member, point in enumerate(group))
     return [results[point] for point in range(len(results))]

@@ -19,7 +19,7 @@ from refshard._dtypes import Array
 from refshard._errors import ShardingError, listing, wrong_type
 from refshard._mesh import Mesh
 from refshard._trace import CollectiveRecord, open_traces
-from refshard._tree import Path, leaves_by_path, path_text, tree_map
+from refshard._tree import Path, leaves_by_path, path_text
 
 MAX_RUN_DEVICES = 4096
 
@@ -66,16 +66,16 @@ def _merged(parts: Sequence[Blocks]) -> Blocks:
     return {path: [block for part in parts for block in part[path]] for path in parts[0]}
 
 
-def as_block(leaf: Any) -> Array:
-    """A private copy of what a device sends or returns."""
+def _as_block(leaf: Any) -> Array:
     block = np.array(leaf)
     if block.dtype.kind in "OSU":
         raise wrong_type("what a device sends or returns", "arrays or numbers", leaf)
     return block
 
 
-def _own_blocks(tree: Any) -> Blocks:
-    return {path: [leaf] for path, leaf in leaves_by_path(tree).items()}
+def own_blocks(tree: Any) -> Blocks:
+    """A private copy of what a device sends or returns."""
+    return {path: [_as_block(leaf)] for path, leaf in leaves_by_path(tree).items()}
 
 
 def caller_line() -> str:
@@ -149,7 +149,8 @@ class Run:
         def work(point: int) -> Any:
             current_seat.set(Seat(self, point))
             args, kwargs = arguments(point)
-            return tree_map(as_block, self._function(*args, **kwargs))
+            output = self._function(*args, **kwargs)
+            return output, own_blocks(output)
 
         self.relay = Relay(len(self._device_ids), work, self._name)
         last: Request | None = None
@@ -159,7 +160,7 @@ class Run:
                 self._normalised.clear()
                 self._check_agreement(states, last)
                 if isinstance(states[0], Returned):
-                    return states[0].value, _merged([_own_blocks(s.value) for s in states])
+                    return states[0].value[0], _merged([state.value[1] for state in states])
                 last = states[0]
                 operands = _merged([state.operands for state in states])
                 request = replace(states[0], operands=operands, inner=self.axes + states[0].inner)
@@ -232,11 +233,11 @@ class Run:
         if isinstance(state, Request):
             return f"{state.collective} of {_types_text(state.operands)} at {state.source}"
         since = f", after {last.collective.name} at {last.source}" if last else ""
-        returned = _types_text(_own_blocks(state.value))
+        returned = _types_text(state.value[1])
         return f"returned {returned} from {_definition(self._function)}{since}"
 
 
 def _signature(state: Request | Returned) -> tuple[Any, ...]:
     if isinstance(state, Returned):
-        return (_types(_own_blocks(state.value)),)
+        return (_types(state.value[1]),)
     return state.collective, state.inner, _types(state.operands)

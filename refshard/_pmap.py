@@ -19,7 +19,7 @@ from refshard._host_local import HostLocal
 from refshard._limits import Shape, as_integers
 from refshard._lockstep import check_run_size, current_seat
 from refshard._mesh import AxisName, Mesh
-from refshard._shard_map import PerDevice, Region
+from refshard._shard_map import PerDevice, Region, region_of
 from refshard._sharded_device_array import with_pmap_view
 from refshard._spec import PartitionSpec
 from refshard._tree import (
@@ -123,16 +123,16 @@ class PmapFunction:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         static, donated = self._positions(args)
         inputs = self._inputs(args, kwargs, static)
-        region, seat = Region(self._mesh(inputs)), current_seat.get()
+        region, seat = region_of(self._mesh(inputs)), current_seat.get()
 
         @functools.wraps(self._fun)
         def body(*blocks: Any, **keywords: Any) -> Any:
             given = (args[k] if k in static else block for k, block in enumerate(blocks))
             return self._fun(*given, **keywords)
 
-        def join(path: Path, first: Array, axis: int | None) -> Any:
+        def join(path: Path, _: Any, axis: int | None) -> Any:
             name = f"output{path_text(path)}"
-            dim = _dimension(axis, first.ndim + 1, f"{name}, with the mapped axis,")
+            dim = _dimension(axis, blocks[path][0].ndim + 1, f"{name}, with the mapped axis,")
             if region.mesh.is_multi_process:
                 return _host_local_output(blocks[path], dim, region.mesh)
             restored = [b if dim is None else np.expand_dims(b, dim) for b in blocks[path]]

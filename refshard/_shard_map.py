@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any
 
@@ -16,12 +17,17 @@ from refshard._context import require_mesh, use_abstract_mesh
 from refshard._dtypes import Array
 from refshard._errors import IndivisibleError, ShardingError, listing, wrong_type
 from refshard._frozen import read_only
+from refshard._layout import Layout
+from refshard._limits import Shape
 from refshard._lockstep import Blocks, Run, Seat, check_run_size, current_seat
 from refshard._mesh import AbstractMesh, AxisName, AxisType, Mesh, make_mesh
 from refshard._placement import as_sharding, device_put
 from refshard._sharding import NamedSharding, concrete_mesh
 from refshard._spec import PartitionSpec, entry_axes
 from refshard._tree import Path, leaves_by_path, path_text, tree_map, with_settings
+
+_Placement = tuple[NamedSharding, Layout]
+_KEPT_PLACEMENTS = 32
 
 
 class Region:
@@ -43,39 +49,48 @@ class Region:
         self._names = [name for name, _ in self.grid]
         check_run_size(math.prod(size for _, size in self.grid))
         self._rows: list[int] = lines_of(mesh.shape_tuple, self._names)[0].tolist()
+        self._points: list[int] = axis_indices(mesh.shape_tuple, self._names).tolist()
+        self._placements: dict[tuple[PartitionSpec, Shape, bool], _Placement] = {}
 
-    def _sharding(self, spec: Any, ndim: int, what: str) -> NamedSharding:
+    def _placement(self, spec: Any, shape: Shape, is_block: bool, what: str) -> _Placement:
+        """Where a value lies that has this shape, or whose blocks have it."""
         if not isinstance(spec, PartitionSpec):
             raise wrong_type(f"the spec of {what}", "a PartitionSpec", spec)
+        if placement := self._placements.get(key := (spec, shape, is_block)):
+            return placement
         sharding = as_sharding(NamedSharding(self.mesh, spec))
-        free = set(self.mesh.axis_names) - sharding.replicated_axes - set(self._names)
-        if free:
+        if free := set(self.mesh.axis_names) - sharding.replicated_axes - set(self._names):
             raise ShardingError(
                 "SMAP-7",
                 f"{spec}, the spec of {what}, names {listing(sorted(free, key=str))}; "
                 f"it may name only the manual axes, {listing(self._names)}",
             )
-        if len(spec) > ndim:
+        if len(spec) > len(shape):
             raise ShardingError(
                 "SMAP-3",
-                f"{what} has rank {ndim}, too low for {spec}; "
+                f"{what} has rank {len(shape)}, too low for {spec}; "
                 "use a shorter spec, or add a dimension with x[None]",
             )
-        return sharding
-
-    def split(self, value: Any, spec: PartitionSpec, what: str = "the input") -> list[Array]:
-        """Each point's block of a value, read-only."""
-        sharding = self._sharding(spec, np.ndim(value), what)
-        shape = np.shape(value)
-        for dim, ways in enumerate(sharding._tiles(len(shape))):
+        tiles = sharding._tiles(len(shape))
+        if is_block:
+            shape = tuple(map(operator.mul, shape, tiles))
+        for dim, ways in enumerate(tiles):
             if shape[dim] % ways:
                 raise IndivisibleError(
                     "SMAP-3",
                     f"{spec} cuts dimension {dim} of {what}, of shape {shape}, {ways} ways; "
                     f"pad it to a multiple of {ways}, or change the spec",
                 )
+        placement = sharding, sharding.layout(shape)
+        if len(self._placements) < _KEPT_PLACEMENTS:
+            self._placements[key] = placement
+        return placement
+
+    def split(self, value: Any, spec: PartitionSpec, what: str = "the input") -> list[Array]:
+        """Each point's block of a value, read-only."""
+        sharding, layout = self._placement(spec, np.shape(value), False, what)
         # An array that already lies so is not moved, and replicas that differ go on differing.
-        if not (isinstance(value, ShardedArray) and _lies_as(value, sharding)):
+        if not (isinstance(value, ShardedArray) and _lies_as(value, sharding, layout)):
             value = device_put(value, sharding)
         buffers = buffers_of(value)
         return [buffers[row] for row in self._rows]
@@ -84,16 +99,13 @@ class Region:
         self, blocks: Sequence[Array], spec: PartitionSpec, check: bool, what: str = "the output"
     ) -> ShardedArray:
         """The array of these blocks, one for each point, which it takes over."""
-        block = blocks[0].shape
-        sharding = self._sharding(spec, len(block), what)
-        layout = sharding.layout(np.multiply(block, sharding._tiles(len(block))).tolist())
+        sharding, layout = self._placement(spec, blocks[0].shape, True, what)
         locked = [read_only(each) for each in blocks]
-        buffers = [locked[point] for point in axis_indices(self.mesh.shape_tuple, self._names)]
-        if check:
-            unnamed = sharding.replicated_axes | spec.reduced
+        buffers = [locked[point] for point in self._points]
+        unnamed = sharding.replicated_axes | spec.reduced
+        if check and (same_along := [name for name in self._names if name in unnamed]):
             advice = (
-                f"{spec} says that {what} is the same along "
-                f"{listing(name for name in self._names if name in unnamed)}: "
+                f"{spec} says that {what} is the same along {listing(same_along)}: "
                 "reduce it with psum, name the axis in out_specs, or pass check_vma=False"
             )
             check_replicas(layout, buffers, "SMAP-4", advice)
@@ -112,9 +124,19 @@ class Region:
 
         ids = self.mesh.device_ids.ravel()[self._rows].tolist()
         run = Run(current, self.grid, ids, function)
-        manual = {name: AxisType.Manual for name, _ in run.grid if name in current.shape}
-        with use_abstract_mesh(current.abstract_mesh.update_axis_types(manual)):
+        with use_abstract_mesh(_seen_inside(current.abstract_mesh, run.grid)):
             return run(arguments)
+
+
+@functools.lru_cache(maxsize=8)
+def _seen_inside(mesh: AbstractMesh, grid: Grid) -> AbstractMesh:
+    return mesh.update_axis_types({name: AxisType.Manual for name, _ in grid if name in mesh.shape})
+
+
+@functools.lru_cache(maxsize=8)
+def region_of(mesh: Mesh, axis_names: frozenset[AxisName] = frozenset()) -> Region:
+    """Recent regions are kept, since setting one up takes as long as a small call."""
+    return Region(mesh, axis_names)
 
 
 class PerDevice:
@@ -129,10 +151,9 @@ def _own(leaf: Any, point: int) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
-def _lies_as(array: ShardedArray, sharding: NamedSharding) -> bool:
+def _lies_as(array: ShardedArray, sharding: NamedSharding, layout: Layout) -> bool:
     if array.sharding == sharding:
         return True
-    layout = sharding.layout(array.shape)
     return array.layout == layout and np.array_equal(array.layout.device_ids, layout.device_ids)
 
 
@@ -185,7 +206,7 @@ def _nested_region(seat: Seat, mesh: Mesh | AbstractMesh | None, names: Set[Axis
             f"a nested shard_map can make only [{listing(free)}] manual, the axes that are still "
             f"free; leave {listing(sorted(names, key=str)) or 'some'} out of the outer axis_names",
         )
-    return Region(make_mesh([outer.shape[name] for name in free], free), names)
+    return region_of(make_mesh([outer.shape[name] for name in free], free), frozenset(names))
 
 
 def shard_map(
@@ -216,7 +237,7 @@ def shard_map(
         if seat:
             region = _nested_region(seat, mesh, axis_names)
         else:
-            region = Region(_concrete(mesh, args), axis_names)
+            region = region_of(_concrete(mesh, args), frozenset(axis_names))
 
         def split(path: Path, leaf: Any, spec: Any) -> Any:
             if spec is None:

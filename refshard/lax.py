@@ -19,9 +19,9 @@ from refshard._collectives import REDUCTIONS, CollectiveCall, axis_numbers
 from refshard._dtypes import Array
 from refshard._errors import ShardingError, listing, wrong_type
 from refshard._limits import as_integers
-from refshard._lockstep import Blocks, Request, Seat, as_block, caller_line, current_seat
+from refshard._lockstep import Blocks, Request, Seat, caller_line, current_seat, own_blocks
 from refshard._mesh import AxisName
-from refshard._tree import Path, leaves_by_path, map_with_path
+from refshard._tree import Path, map_with_path
 
 __all__ = [
     "all_gather",
@@ -80,8 +80,7 @@ def _exchange(name: str, x: Any, axis_name: _Axes, groups: _Groups, **options: A
     listed = None if groups is None else seat.run.once(_table, groups)
     collective = CollectiveCall(name, _axes(axis_name), listed, options)
     axis_numbers(seat.run.grid, collective.axes)
-    operands = {path: [as_block(leaf)] for path, leaf in leaves_by_path(x).items()}
-    return seat.exchange(Request(collective, operands, caller_line()))
+    return seat.exchange(Request(collective, own_blocks(x), caller_line()))
 
 
 def _each_leaf(name: str, x: Any, axis_name: _Axes, groups: _Groups = None, **options: Any) -> Any:

@@ -1,6 +1,8 @@
 """The executable specification of how arrays are sharded over a device mesh."""
 
-from refshard import lax, sharding
+import importlib
+from typing import TYPE_CHECKING
+
 from refshard._array import Shard, ShardedArray
 from refshard._context import (
     ResourceEnv,
@@ -18,25 +20,14 @@ from refshard._host_local import (
     host_local_array_to_global_array,
 )
 from refshard._layout import Layout
-from refshard._lockstep import DisagreementError
 from refshard._mesh import AbstractMesh, AxisType, Mesh, make_mesh
-from refshard._operations import apply_op, explicit_sharding
 from refshard._placement import (
     device_put,
     make_array_from_callback,
     make_array_from_single_device_arrays,
     reshard,
 )
-from refshard._plan import ReshardPlan, Transfer, plan_reshard
-from refshard._plan_collective import Collective
-from refshard._pmap import PmapFunction, PmapLowering, pmap
 from refshard._sdy import SdyArray, SdyDim
-from refshard._shard_map import shard_map
-from refshard._sharded_device_array import (
-    ShardedDeviceArray,
-    device_put_replicated,
-    device_put_sharded,
-)
 from refshard._sharding import NamedSharding
 from refshard._sharding_spec import (
     Chunked,
@@ -56,34 +47,86 @@ from refshard._spec import (
     array_mapping_to_axis_resources,
     get_array_mapping,
 )
-from refshard._trace import CollectiveRecord, CollectiveTrace, trace_collectives
+
+if TYPE_CHECKING:
+    from refshard import lax, sharding
+    from refshard._convert import Conversion, convert
+    from refshard._explain import Explanation, Listing, explain
+    from refshard._explain_reshard import ReshardExplanation, explain_reshard
+    from refshard._lockstep import DisagreementError
+    from refshard._notation.find import parse, parse_mesh
+    from refshard._notation.hlo import parse_replica_groups
+    from refshard._notation.parsed import ParsedSharding, ShardingList
+    from refshard._notation.scanner import MAX_TEXT
+    from refshard._notation.values import ArrayType, parse_dtype, parse_hlo_shape, parse_shape
+    from refshard._operations import apply_op, explicit_sharding
+    from refshard._picture import layout_svg
+    from refshard._plan import ReshardPlan, Transfer, plan_reshard
+    from refshard._plan_collective import Collective
+    from refshard._pmap import PmapFunction, PmapLowering, pmap
+    from refshard._shard_map import shard_map
+    from refshard._sharded_device_array import (
+        ShardedDeviceArray,
+        device_put_replicated,
+        device_put_sharded,
+    )
+    from refshard._trace import CollectiveRecord, CollectiveTrace, trace_collectives
+
+# These load on first use, so that a command starts quickly. Each also stands above, for its type.
+_SUBMODULES = ("lax", "sharding")
+_LAZY = {
+    "_convert": ("Conversion", "convert"),
+    "_explain": ("Explanation", "Listing", "explain"),
+    "_explain_reshard": ("ReshardExplanation", "explain_reshard"),
+    "_lockstep": ("DisagreementError",),
+    "_notation.find": ("parse", "parse_mesh"),
+    "_notation.hlo": ("parse_replica_groups",),
+    "_notation.parsed": ("ParsedSharding", "ShardingList"),
+    "_notation.scanner": ("MAX_TEXT",),
+    "_notation.values": ("ArrayType", "parse_dtype", "parse_hlo_shape", "parse_shape"),
+    "_operations": ("apply_op", "explicit_sharding"),
+    "_picture": ("layout_svg",),
+    "_plan": ("ReshardPlan", "Transfer", "plan_reshard"),
+    "_plan_collective": ("Collective",),
+    "_pmap": ("PmapFunction", "PmapLowering", "pmap"),
+    "_shard_map": ("shard_map",),
+    "_sharded_device_array": ("ShardedDeviceArray", "device_put_replicated", "device_put_sharded"),
+    "_trace": ("CollectiveRecord", "CollectiveTrace", "trace_collectives"),
+}
 
 __version__ = "0.1.0"
 
 __all__ = [
     "AUTO",
+    "MAX_TEXT",
     "UNCONSTRAINED",
     "UNSPECIFIED",
     "AbstractMesh",
+    "ArrayType",
     "AxisType",
     "Chunked",
     "Collective",
     "CollectiveRecord",
     "CollectiveTrace",
+    "Conversion",
     "Device",
     "DisagreementError",
     "DuplicateSpecError",
+    "Explanation",
     "HostLocal",
     "IndivisibleError",
     "Layout",
+    "Listing",
     "Mesh",
     "NamedSharding",
     "NoSharding",
     "P",
+    "ParsedSharding",
     "PartitionSpec",
     "PmapFunction",
     "PmapLowering",
     "Replicated",
+    "ReshardExplanation",
     "ReshardPlan",
     "ResourceEnv",
     "SdyArray",
@@ -93,15 +136,19 @@ __all__ = [
     "ShardedAxis",
     "ShardedDeviceArray",
     "ShardingError",
+    "ShardingList",
     "ShardingSpec",
     "Transfer",
     "Unstacked",
     "apply_op",
     "array_mapping_to_axis_resources",
     "as_process",
+    "convert",
     "device_put",
     "device_put_replicated",
     "device_put_sharded",
+    "explain",
+    "explain_reshard",
     "explicit_sharding",
     "get_abstract_mesh",
     "get_array_mapping",
@@ -109,9 +156,16 @@ __all__ = [
     "global_array_to_host_local_array",
     "host_local_array_to_global_array",
     "lax",
+    "layout_svg",
     "make_array_from_callback",
     "make_array_from_single_device_arrays",
     "make_mesh",
+    "parse",
+    "parse_dtype",
+    "parse_hlo_shape",
+    "parse_mesh",
+    "parse_replica_groups",
+    "parse_shape",
     "plan_reshard",
     "pmap",
     "process_index",
@@ -124,3 +178,21 @@ __all__ = [
     "trace_collectives",
     "use_abstract_mesh",
 ]
+
+
+def _load(name: str) -> object:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    for module, names in _LAZY.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:  # a type checker would take it to mean that every name exists
+    __getattr__ = _load

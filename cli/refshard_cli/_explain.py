@@ -1,0 +1,54 @@
+"""`refshard explain`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, cast
+
+import typer
+
+import refshard as rs
+from refshard_cli import _pasted
+from refshard_cli._errors import CommandError
+
+
+def explain(
+    text: Annotated[str, typer.Argument(metavar="TEXT|FILE|-", show_default=False)],
+    mesh: _pasted.Mesh = None,
+    shape: _pasted.Shape = None,
+    dtype: _pasted.Dtype = None,
+    device: Annotated[
+        int | None, typer.Option(metavar="N", help="Show one device's slice.")
+    ] = None,
+    value: _pasted.Value = None,
+    uneven: _pasted.Uneven = None,
+    svg: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save the picture.")] = None,
+    as_json: _pasted.Json = False,
+) -> None:
+    """Say what a sharding means, and draw it.
+
+    Paste it as HLO, Shardy, JAX, pmap, TensorFlow or torch printed it, alone or in its line.
+    Given a whole HLO or StableHLO dump, list the sharded values.
+
+    \b
+    Examples:
+      refshard explain '{devices=[2,1,4]<=[4,2]T(1,0)}' --shape 8x8x8
+      refshard explain "P(('x','y'), None)" --mesh x=2,y=4 --shape 16x8 --device 3
+      refshard explain '(Shard(0), Partial(sum))' --mesh 2x4 --svg blocks.svg
+      refshard explain module.mlir --value %arg0
+    """
+    source = _pasted.text_of(text)
+    answer = rs.explain(
+        source, mesh, shape, dtype, device=device, value=value, uneven=cast(Any, uneven)
+    )
+    if svg is not None:
+        if not isinstance(answer, rs.Explanation):
+            raise CommandError("--svg draws one sharding; pick it with --value")
+        if svg.exists() and os.path.exists(text) and svg.samefile(text):
+            raise CommandError(f"--svg would overwrite the input, {svg}")
+        svg.write_text(answer.svg(), encoding="utf-8")
+    if as_json:
+        _pasted.show_json(answer.to_json())
+    else:
+        _pasted.show(answer.text(_pasted.width(), _pasted.colour(), _pasted.unicode()))

@@ -1,0 +1,80 @@
+"""What `explain`, `convert` and `plan` share: where the text comes from, and the terminal."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from refshard import MAX_TEXT
+from refshard_cli._errors import CommandError
+
+Mesh = Annotated[
+    str | None,
+    typer.Option(
+        "--mesh", metavar="MESH", help="For a text that shows none: x=2,y=4, or as it was printed."
+    ),
+]
+Shape = Annotated[
+    str | None,
+    typer.Option("--shape", metavar="SHAPE", help="Of the whole array: 8x16, 8,16 or (8, 16)."),
+]
+Dtype = Annotated[
+    str | None, typer.Option("--dtype", metavar="DTYPE", help="Such as bf16, bfloat16 or int8.")
+]
+Uneven = Annotated[
+    str | None,
+    typer.Option(
+        "--uneven", metavar="POLICY", help="reject, pad or nested, in place of the notation's own."
+    ),
+]
+Value = Annotated[
+    str | None,
+    typer.Option("--value", metavar="N|NAME", help="Pick one sharding of a text that has several."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_PATH = re.compile(r"[^(){}<>\[\]|=\n]*[/.][^(){}<>\[\]|=\n]*")
+
+
+def text_of(argument: str) -> str | bytes:
+    """Standard input for ``-``, the content of a file that exists, or else the argument itself."""
+    # One byte more than the limit is enough for the model to refuse.
+    if argument == "-":
+        return sys.stdin.buffer.read(MAX_TEXT + 1)
+    if os.path.exists(argument):
+        with open(argument, "rb") as file:
+            return file.read(MAX_TEXT + 1)
+    if _PATH.fullmatch(argument) and " " not in argument:
+        raise CommandError(f"there is no file {argument[:200]}, and that is no sharding either")
+    return argument
+
+
+def width() -> int:
+    """The terminal's columns. A pipe takes long lines, unless COLUMNS says otherwise."""
+    return max(shutil.get_terminal_size((160, 24)).columns, 24)
+
+
+def colour() -> bool:
+    if os.environ.get("NO_COLOR"):
+        return False
+    forced = os.environ.get("FORCE_COLOR", "0") not in ("", "0")
+    return forced or (sys.stdout.isatty() and os.environ.get("TERM") != "dumb")
+
+
+def unicode() -> bool:
+    return sys.stdout.encoding.lower().startswith("utf")
+
+
+def show(text: str) -> None:
+    """Prints, with an escape for any character that the output's encoding lacks."""
+    print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+
+
+def show_json(document: dict[str, Any]) -> None:
+    print(json.dumps(document))

@@ -1,0 +1,553 @@
+"""What a sharding means, in words, numbers and a picture."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from refshard._device import Ints
+from refshard._errors import IndivisibleError, ShardingError
+from refshard._layout import Layout, Uneven
+from refshard._limits import Shape
+from refshard._mesh import Mesh
+from refshard._notation.axes import Part, factors, merged, mesh_text, ref_of, ref_text, ways
+from refshard._notation.find import Findings, Unreadable, shardings_of
+from refshard._notation.meshes import counts_up, flattened
+from refshard._notation.parsed import (
+    NEEDS_MESH,
+    Dim,
+    ParsedSharding,
+    changed,
+    dims_at,
+    ids_of,
+    placed_ids,
+    required_mesh,
+)
+from refshard._notation.scanner import shortened
+from refshard._notation.values import itemsize
+from refshard._picture import Picture, device_text
+from refshard._report import (
+    SCHEMA,
+    Source,
+    box_text,
+    chosen,
+    counted,
+    findings_of,
+    labelled,
+    row_of,
+    settled_dtype,
+    size_text,
+    table,
+    type_text,
+)
+from refshard._sharding import NamedSharding
+
+_NOTATIONS = {"hlo": "HLO", "sdy": "Shardy", "jax": "JAX", "tensorflow": "TensorFlow"}
+_MOST_LISTED = 4096  # devices whose boxes `to_json` lists
+
+
+class Summary:
+    """What can be said of a sharding without laying it out, and so quickly at any size."""
+
+    def __init__(self, sharding: ParsedSharding, dtype: str | None) -> None:
+        self.sharding, self.dtype = sharding, dtype
+        self.roles, self.mesh, self.shape = sharding._roles, sharding.mesh, sharding.shape
+        self.dims = self.roles.dims if self.shape is None else dims_at(sharding, self.shape)
+        self.tiles = tuple(ways(dim.parts) for dim in self.dims)
+        self.shard_shape = None
+        if self.shape is not None:
+            self.shard_shape = tuple(
+                -(-n // w) for n, w in zip(self.shape, self.tiles, strict=True)
+            )
+
+    def bytes_of(self, shape: Shape | None) -> int | None:
+        return None if shape is None or not self.dtype else math.prod(shape) * itemsize(self.dtype)
+
+    @property
+    def spare(self) -> list[Part]:
+        """The parts along which devices are replicas."""
+        placing = self.roles.placing
+        return [p for p in factors(self.mesh, placing) if p not in placing] if self.mesh else []
+
+    def axes(self, parts: Sequence[Part]) -> list[str]:
+        mesh = self.mesh if self.sharding._named else None
+        return [ref_text(ref_of(mesh, part)) for part in merged(parts)] if mesh else []
+
+    def over(self, parts: Sequence[Part], joint: str = " and ") -> str:
+        names = self.axes([part for part in parts if part.size > 1] or parts)
+        return f" over {joint.join(names)}" if names else ""
+
+    def brief(self) -> str:
+        """One line, such as ``dim 0 split 4 ways over x; 2 copies``."""
+        if self.mesh is None:
+            return self.sharding._everywhere
+        if self.mesh.size == 1:
+            return f"on device {placed_ids(self.sharding)[0]} alone"
+        roles = self.roles
+        facts = [
+            f"dim {number} in {count}{self.over(dim.parts, ',')}"
+            for number, (dim, count) in enumerate(zip(self.dims, self.tiles, strict=True))
+            if count > 1
+        ]
+        if ways(roles.unreduced) > 1:
+            facts.append(
+                f"{roles.reduction} of {ways(roles.unreduced)}{self.over(roles.unreduced, ',')}"
+            )
+        if ways(roles.manual) > 1:
+            facts.append(f"{ways(roles.manual)} manual{self.over(roles.manual, ',')}")
+        if (copies := ways(self.spare)) > 1:
+            facts.append(f"{copies} copies" if facts else f"replicated on {copies}")
+        return "; ".join(facts) + "; open" * any(dim.is_open for dim in self.dims)
+
+    def to_json(self) -> dict[str, Any]:
+        sharding, roles, mesh = self.sharding, self.roles, self.mesh
+
+        def group(parts: Sequence[Part], role: str) -> dict[str, Any]:
+            unknown = mesh is None and sharding._everywhere == role
+            return {"size": None if unknown else ways(parts), "axes": self.axes(parts)}
+
+        pending = ways(roles.unreduced) > 1 or sharding._everywhere == "unreduced"
+        return {
+            "name": sharding.name,
+            "line": sharding.line,
+            "notation": sharding.notation,
+            "text": sharding.text,
+            "mesh": {str(n): s for n, s in mesh.shape_tuple} if mesh and sharding._named else None,
+            "num_devices": mesh.size if mesh else None,
+            "shape": None if self.shape is None else list(self.shape),
+            "dtype": self.dtype,
+            "dimensions": [
+                {"tiles": count, "axes": self.axes(dim.parts), "open": dim.is_open}
+                | {"priority": dim.priority, "unstacked": dim.unstacked}
+                for dim, count in zip(self.dims, self.tiles, strict=True)
+            ],
+            "replicated": group(self.spare, "replicated"),
+            "unreduced": group(roles.unreduced, "unreduced"),
+            "reduction": roles.reduction if pending else None,
+            "manual": group(roles.manual, "manual"),
+            "uneven": sharding.uneven,
+            "memory_kind": sharding.memory_kind,
+            "shard_shape": None if self.shard_shape is None else list(self.shard_shape),
+            "bytes_per_device": self.bytes_of(self.shard_shape),
+            "assumptions": list(sharding.assumptions),
+        }
+
+
+class Explanation:
+    """The meaning of one sharding. ``str`` gives the words and the picture; a notebook draws it.
+
+    ``layout`` is None if nothing says how many devices there are. Without a shape, it has one
+    element in each tile.
+    """
+
+    sharding: ParsedSharding
+    layout: Layout | None
+    device: int | None
+
+    def __init__(self, sharding: ParsedSharding, dtype: Any, device: int | None) -> None:
+        if sharding.shape is None:
+            rank = len(sharding._roles.dims)
+            more = sharding._roles.rank is None and rank > 0
+            doubts = [
+                f"No shape is given, so there are no sizes{', and the rank may be higher' * more}."
+            ]
+            name = sharding.dtype if dtype is None else settled_dtype(dtype)[0]
+        else:
+            name, doubts = settled_dtype(dtype, sharding.dtype)
+        if sharding.mesh is None and device is None:
+            doubts.append(f"The text does not say how many devices there are; {NEEDS_MESH}.")
+        self.sharding, self.device = changed(sharding, *doubts, dtype=name), device
+        self._summary = Summary(self.sharding, name)
+        self.layout = None
+        if sharding.mesh is not None or device is not None:
+            self.layout = laid_out(sharding)
+        if self.layout and device is not None and row_of(self.layout, device) is None:
+            raise ShardingError(
+                "PARSE-3",
+                f"device {device} holds nothing; the devices are "
+                f"{device_text(self.layout.device_ids, 60)}",
+            )
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        return self.sharding.assumptions
+
+    @property
+    def shard_shape(self) -> Shape | None:
+        """The shape of the largest shard, if the array's is known."""
+        return self._summary.shard_shape
+
+    @property
+    def bytes_per_device(self) -> int | None:
+        return self._summary.bytes_of(self.shard_shape)
+
+    @cached_property
+    def _picture(self) -> Picture | None:
+        known = self.sharding.shape is not None
+        return Picture(self.layout, self.device, known) if self.layout else None
+
+    def _padding(self) -> list[int]:
+        """For each dimension, the room in its tiles that the array does not fill."""
+        summary = self._summary
+        sizes = zip(summary.shape or (), summary.shard_shape or (), summary.tiles, strict=False)
+        return [shard * count - extent for extent, shard, count in sizes]
+
+    def _dimension(self, number: int, dim: Dim) -> str:
+        summary, count = self._summary, ways(dim.parts)
+        over = summary.over(dim.parts, ", then ")
+        text = (
+            f"split {count:,} ways{over}"
+            if count > 1
+            else f"not split{' (it is' + over + ', of size 1)' if over else ''}"
+        )
+        if summary.shape is not None and summary.shard_shape is not None:
+            extent, shard = summary.shape[number], summary.shard_shape[number]
+            if extent % count and self.layout:
+                text += f": {extent:,} into {_uneven_sizes(self.layout, number)}"
+            else:
+                text += (
+                    f": {extent:,} into tiles of {shard:,}" if count > 1 else f": all {extent:,}"
+                )
+        text += "; unstacked, so a device's buffer lacks this dimension" * dim.unstacked
+        text += "; open, so the compiler may split it further" * dim.is_open
+        return text + (f"; priority {dim.priority}" if dim.priority is not None else "")
+
+    def _roles(self) -> list[tuple[str, str]]:
+        summary, roles = self._summary, self._summary.roles
+        if summary.mesh is None:
+            meanings = {
+                "replicated": ("Replicas", "every device holds the whole array"),
+                "unreduced": ("Pending", "every device holds one term of a sum, at full shape"),
+                "manual": ("Manual", "every device holds an array of its own"),
+            }
+            return [meanings[self.sharding._everywhere]]
+        copies, terms, manual = map(ways, (summary.spare, roles.unreduced, roles.manual))
+        held = "the whole array" if math.prod(summary.tiles) == 1 else "each block"
+        if terms * manual > 1:
+            held = "the same data"
+        replicas = f"{copies:,} devices hold {held}{summary.over(summary.spare).replace(' over', ', along')}"
+        for parts, mark in (
+            (roles.replicated, "must stay replicated"),
+            (roles.reduced, "is marked reduced"),
+        ):
+            replicas += "".join(f"; {name} {mark}" for name in summary.axes(parts))
+        rows = [("Replicas", replicas if copies > 1 else "none: no two devices hold the same data")]
+        if terms > 1:
+            pending = f"a {roles.reduction} of {terms:,} terms{summary.over(roles.unreduced)}"
+            rows.append(("Pending", f"{pending}: a device holds one term, not the value"))
+        if manual > 1:
+            separate = f"{manual:,} separate arrays{summary.over(roles.manual)}"
+            rows.append(("Manual", f"{separate}, not copies: the shape is that of each"))
+        return rows
+
+    def _sizes(self) -> list[tuple[str, str]]:
+        summary, each = self._summary, self.bytes_per_device
+        whole = summary.bytes_of(summary.shape)
+        if each is None or whole is None:
+            return []
+        padding, padded = self._padding(), self.sharding.uneven == "pad"
+        short = any(padding) and not padded
+        shard = f"{type_text(summary.dtype, summary.shard_shape)}, {size_text(each)} on each device"
+        rows = [
+            ("Array", f"{type_text(summary.dtype, summary.shape)}, {size_text(whole)}"),
+            ("Shard", "at most " * short + shard),
+        ]
+        if any(padding) and padded:
+            added = ", ".join(f"{n:,} in dim {dim}" for dim, n in enumerate(padding) if n)
+            waste = each * math.prod(summary.tiles) - whole
+            share = f", {waste / (waste + whole):.2%} of the buffers" if waste else ""
+            rows.append(("Padding", f"{added}: {size_text(waste)} in each copy{share}"))
+        else:
+            rows.append(("Padding", "none, but some shards are short" if short else "none"))
+        return rows
+
+    def _device_json(self, layout: Layout, row: int) -> dict[str, Any]:
+        start, stop = layout.starts[row], layout.stops[row]
+        known = self.sharding.shape is not None
+        return {
+            "id": int(layout.device_ids[row]),
+            "start": start.tolist(),
+            "stop": stop.tolist(),
+            "term": int(layout.term_ids[row]),
+            "bytes": self._summary.bytes_of(tuple((stop - start).tolist()) if known else None),
+        }
+
+    def _replicas_of(self, layout: Layout, row: int) -> Ints:
+        """The other devices with the same data. Manual axes part those with the same box."""
+        summary = self._summary
+        grid = [
+            p for p in factors(required_mesh(self.sharding), summary.roles.placing) if p.size > 1
+        ]
+        ids = placed_ids(self.sharding).reshape([part.size for part in grid])
+        at = np.argwhere(ids == layout.device_ids[row])[0]
+        same = ids[
+            (
+                *(slice(None) if p in summary.spare else n for p, n in zip(grid, at, strict=True)),
+                ...,
+            )
+        ]
+        return np.sort(same[same != layout.device_ids[row]])
+
+    def _device_row(self) -> list[tuple[str, str]]:
+        layout = self.layout
+        if not layout or self.device is None or (row := row_of(layout, self.device)) is None:
+            return []
+        facts = self._device_json(layout, row)
+        text = f"holds {box_text(facts['start'], facts['stop'])}"
+        if facts["bytes"] is None:
+            text = f"holds tile {facts['start']}"
+        else:
+            text += f", {size_text(facts['bytes'])}"
+        text += f", of term {facts['term']}" * bool(layout.reduction)
+        if len(others := self._replicas_of(layout, row)):
+            text += f"; so {'does' if len(others) == 1 else 'do'} {device_text(others, 40)}"
+        return [(f"Device {self.device}", f"{text} (marked * below)")]
+
+    def _devices(self) -> str:
+        sharding, mesh = self.sharding, required_mesh(self.sharding)
+        ids = placed_ids(sharding)
+        if mesh.size == 1:
+            return f"device {ids[0]} alone"
+        if not sharding._named:
+            return f"{mesh.size:,}" + ("" if ids.max() < len(ids) else f": {device_text(ids, 40)}")
+        order = (
+            f", in the order {', '.join(map(str, ids[:16].tolist()))}{', ...' * (len(ids) > 16)}"
+        )
+        return f"{mesh.size:,}, as mesh {mesh_text(mesh)}{'' if counts_up(ids) else order}"
+
+    def text(self, width: int = 100, colour: bool = False, unicode: bool = True) -> str:
+        """The words and the picture, for a terminal of ``width`` columns."""
+        sharding = self.sharding
+        notation = _NOTATIONS.get(sharding.notation, sharding.notation)
+        rows = [("Sharding", f"{shortened(sharding.text, 200)} ({notation})")]
+        rows += [("Value", sharding.name or "")] * bool(sharding.name)
+        rows += [("Devices", self._devices())] if sharding.mesh else []
+        rows += [(f"Dim {n}", self._dimension(n, dim)) for n, dim in enumerate(self._summary.dims)]
+        rows += self._roles() + self._sizes()
+        rows += [("Memory", sharding.memory_kind or "")] * (
+            sharding.memory_kind not in (None, "device")
+        )
+        rows += self._device_row() + [("Assumed", doubt) for doubt in self.assumptions]
+        picture = self._picture.text(width, colour, unicode) if self._picture else ""
+        return f"{labelled(rows, width, colour)}\n\n{picture}".rstrip()
+
+    def svg(self) -> str:
+        required_mesh(self.sharding)
+        shape = self.sharding.shape
+        title = f"{type_text(self.sharding.dtype, shape)}: " * (shape is not None)
+        return self._picture.svg(title + self._summary.brief()) if self._picture else ""
+
+    def to_json(self) -> dict[str, Any]:
+        """What `refshard explain --json` prints. Without a shape, boxes count tiles."""
+        summary, layout = self._summary, self.layout
+        devices = device = None
+        if layout and layout.num_devices <= _MOST_LISTED:
+            devices = [self._device_json(layout, row) for row in range(layout.num_devices)]
+        if layout and self.device is not None and (row := row_of(layout, self.device)) is not None:
+            device = self._device_json(layout, row)
+            device["replicas"] = self._replicas_of(layout, row).tolist()
+        padding = self._padding()
+        return {
+            "schema": SCHEMA,
+            "kind": "sharding",
+            **summary.to_json(),
+            "bytes": summary.bytes_of(summary.shape),
+            "padding": None
+            if summary.shape is None
+            else [n * (self.sharding.uneven == "pad") for n in padding],
+            "devices": devices,
+            "device": device,
+        }
+
+    def _repr_svg_(self) -> str | None:
+        return self.svg() if self.layout else None
+
+    def __repr__(self) -> str:
+        return self.text()
+
+
+def laid_out(sharding: ParsedSharding) -> Layout:
+    """The layout of its own shape, or else of one element in each tile."""
+    tiles = [ways(dim.parts) for dim in sharding._roles.dims]
+    try:
+        return sharding.layout(tiles if sharding.shape is None else None)
+    except IndivisibleError as error:
+        notation = _NOTATIONS.get(sharding.notation, sharding.notation)
+        advice = f"{error.message} (--uneven): {notation} itself has no rule for this cut"
+        raise IndivisibleError(error.rule, advice) from None
+
+
+def _uneven_sizes(layout: Layout, dim: int) -> str:
+    """The tiles' sizes in order, with runs counted: ``3, 3, 3, 1`` or ``767 (7 times), 760``."""
+    starts, stops = layout.starts[:, dim], layout.stops[:, dim]
+    sizes = np.diff(np.unique(np.append(starts, stops)))
+    runs = np.split(sizes, np.flatnonzero(np.diff(sizes))[:8] + 1)
+    words = [
+        f"{run[0]:,} ({len(run):,} times)" if len(run) > 3 else ", ".join(map(str, run.tolist()))
+        for run in runs[:8]
+    ]
+    empty = layout.tiles[dim] - len(sizes)
+    return (
+        ", ".join(words)
+        + ", ..." * (len(runs) > 8)
+        + f" and {counted(empty, 'empty tile')}" * (empty > 0)
+    )
+
+
+class Listing:
+    """What a longer text holds: its shardings, its meshes, or the groups of a collective.
+
+    ``shardings`` are those that could be read. ``problems`` says why the others could not.
+    """
+
+    shardings: tuple[ParsedSharding, ...]
+    problems: tuple[str, ...]
+
+    def __init__(self, findings: Findings, dtype: Any) -> None:
+        self._findings = findings
+        self._dtype = None if dtype is None else settled_dtype(dtype)[0]
+        entries = findings.entries
+        self.shardings = tuple(each for each in entries if isinstance(each, ParsedSharding))
+        self.problems = tuple(str(each.error) for each in entries if isinstance(each, Unreadable))
+
+    def _summary(self, sharding: ParsedSharding) -> Summary:
+        return Summary(sharding, sharding.dtype or self._dtype)
+
+    def _mesh_rows(self) -> list[tuple[str, str]]:
+        rows = []
+        for key, found in self._findings.meshes.items():
+            mesh, text = found.mesh, "empty"
+            if not mesh.empty:
+                ids = ids_of(flattened(found))
+                listed = ", ".join(map(str, ids[:16].tolist())) + ", ..." * (len(ids) > 16)
+                text = f"{mesh_text(mesh)}: " * bool(mesh.axis_sizes) + counted(mesh.size, "device")
+                text += f" ({listed})" * (not counts_up(ids) or mesh.size == 1)
+            rows.append(("Mesh", f"{key} is " * key.startswith("@") + text))
+        return rows
+
+    def _table_row(self, number: int, entry: ParsedSharding | Unreadable) -> list[str]:
+        place = [str(number), str(entry.line or ""), entry.name or ""]
+        if isinstance(entry, Unreadable):
+            return [
+                *place,
+                "",
+                "",
+                "",
+                f"not read: {entry.error.message.splitlines()[0].rstrip(':')}",
+            ]
+        summary = self._summary(entry)
+        size, known = summary.bytes_of(summary.shard_shape), summary.shape is not None
+        shard = type_text(None, summary.shard_shape) * known
+        each = "" if size is None else size_text(size)
+        return [
+            *place,
+            type_text(summary.dtype, summary.shape) * known,
+            shard,
+            each,
+            summary.brief(),
+        ]
+
+    def text(self, width: int = 100, colour: bool = False, unicode: bool = True) -> str:
+        """A table for a terminal of ``width`` columns."""
+        findings, rows = self._findings, self._mesh_rows()
+        if (groups := findings.groups) is not None:
+            rows.append(
+                ("Groups", counted(len(groups), "group") if groups else "one, of all devices")
+            )
+            rows += [
+                ("Groups", f"{{{', '.join(map(str, g[:32]))}{', ...' * (len(g) > 32)}}}")
+                for g in groups[:16]
+            ]
+            rows += [("Groups", "...")] * (len(groups) > 16)
+        if not findings.entries:
+            return labelled([*rows, ("Values", "none has a sharding")], width, colour)
+        head = ["#", "Line", "Value", "Array", "Shard", "Each", "Sharding"]
+        body = [self._table_row(*pair) for pair in enumerate(findings.entries)]
+        unused = [not any(column) for column in zip(*body, strict=True)]
+        unused[1] |= len({row[1] for row in body}) == 1
+        kept = [
+            [cell for cell, drop in zip(row, unused, strict=True) if not drop]
+            for row in (head, *body)
+        ]
+        doubts = list(dict.fromkeys(doubt for each in self.shardings for doubt in each.assumptions))
+        rows += [("Assumed", doubt) for doubt in doubts[:4]]
+        rows += [("Assumed", f"... and {len(doubts) - 4:,} more, as each value says")] * (
+            len(doubts) > 4
+        )
+        rows += [("Not read", counted(len(self.problems), "sharding"))] * bool(self.problems)
+        plan = ", and `refshard plan` tells what the move costs" * findings.is_warning
+        rows.append(("Next", f"--value with a number or a name explains one{plan}"))
+        return f"{table(kept, width, colour)}\n\n{labelled(rows, width, colour)}"
+
+    def to_json(self) -> dict[str, Any]:
+        """What `refshard explain --json` prints."""
+        values = [
+            {"name": each.name, "line": each.line, "text": each.text}
+            | {"error": {"rule": each.error.rule, "message": each.error.message}}
+            if isinstance(each, Unreadable)
+            else self._summary(each).to_json()
+            for each in self._findings.entries
+        ]
+        meshes = []
+        for key, found in self._findings.meshes.items():
+            mesh = flattened(found)
+            meshes.append(
+                {
+                    "name": key if key.startswith("@") else None,
+                    "axes": {str(name): size for name, size in mesh.shape_tuple},
+                    "device_ids": mesh.device_ids.ravel().tolist()
+                    if isinstance(mesh, Mesh)
+                    else None,
+                }
+            )
+        return {
+            "schema": SCHEMA,
+            "kind": "listing",
+            "values": values,
+            "meshes": meshes,
+            "replica_groups": self._findings.groups,
+        }
+
+    def __repr__(self) -> str:
+        return self.text()
+
+
+def explain(
+    sharding: Source,
+    mesh: Any = None,
+    shape: str | Sequence[int] | None = None,
+    dtype: Any = None,
+    *,
+    device: int | None = None,
+    value: int | str | None = None,
+    uneven: Uneven | None = None,
+) -> Explanation | Listing:
+    """Says what a sharding means, given as text in any notation or as an object of the model.
+
+    A text with several shardings, or with none but a mesh, gives a `Listing`, unless ``value``
+    picks one by its number or name. ``uneven`` overrides the notation's own policy.
+    """
+    findings = findings_of(sharding, mesh, shape)
+    entries = findings.entries
+    if value is not None or (len(entries) == 1 and not findings.is_dump):
+        one = chosen(findings, 0 if value is None else value)
+        return Explanation(changed(one, uneven=uneven or one.uneven), dtype, device)
+    if entries and all(isinstance(entry, Unreadable) for entry in entries):
+        shardings_of(findings)
+    if device is not None:
+        raise ShardingError(
+            "PARSE-11", f"a device needs one sharding, not {len(entries)}; pick one with --value"
+        )
+    return Listing(findings, dtype)
+
+
+def picture_in_notebook(sharding: ParsedSharding | NamedSharding) -> str | None:
+    """The picture of a sharding, or None to have the notebook print its ``repr``."""
+    try:
+        return Explanation(chosen(findings_of(sharding, None, None), 0), None, None).svg()
+    except ShardingError:
+        return None

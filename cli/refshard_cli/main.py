@@ -23,6 +23,9 @@ _COMMANDS: tuple[str, ...] = (
     "compare",
     "report",
     "bench",
+    "explain",
+    "convert",
+    "plan",
     "backends",
 )
 

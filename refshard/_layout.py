@@ -140,6 +140,11 @@ class Layout(Frozen):
         rows = self.device_ids, self.starts, self.stops, self.term_ids
         return Layout, (self.shape, self.tiles, *rows, self.reduction)
 
+    def _repr_svg_(self) -> str | None:
+        from refshard._picture import layout_svg
+
+        return layout_svg(self, repr(self))
+
     def __repr__(self) -> str:
         pending = f", {self.reduction} of {self.num_terms} terms" if self.reduction else ""
         return (

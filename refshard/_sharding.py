@@ -311,6 +311,11 @@ class NamedSharding(Frozen):
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(NamedSharding, **self._arguments), ()
 
+    def _repr_svg_(self) -> str | None:
+        from refshard._explain import picture_in_notebook
+
+        return picture_in_notebook(self)
+
     def __repr__(self) -> str:
         given = (f"{name}={value}" for name, value in self._arguments.items() if value is not None)
         return f"NamedSharding({', '.join(given)})"

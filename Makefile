@@ -3,6 +3,9 @@ PYTHON ?= python3
 # Passed on to `refshard conform` or pytest, as in: make conform ARGS='--profile smoke'
 ARGS ?=
 
+# The tests start many interpreters, each of which would otherwise compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -p no:benchmark -n 2 --dist loadfile
 ENVIRONMENTS := jax-0.6.2 jax-0.12.1 tensorflow torch
@@ -57,5 +60,5 @@ VENV_PYTHON = $(PYTHON)
 	$(error JAX 0.12.1 needs Python 3.12 or later: make PYTHON_312=PATH))
 .venvs/%/installed: constraints/%.txt
 	$(VENV_PYTHON) -m venv .venvs/$*
-	.venvs/$*/bin/pip install --quiet --no-compile --requirement $<
+	.venvs/$*/bin/pip install --quiet --requirement $<
 	touch $@

@@ -1,0 +1,174 @@
+"""A worker that misbehaves costs one case, and the command says what happened."""
+
+import contextlib
+import json
+import os
+import shlex
+import signal
+import subprocess
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from command import COMMAND, TESTS, refshard
+from unruly import case
+
+from refshard_conformance import Launch, _session, conform, load_report
+from refshard_conformance._family import Target
+from refshard_conformance._suite import expect_id
+
+UNRULY = ("--backend", "unruly:Unruly", "--jobs", "1")
+
+
+def selecting(*acts):
+    return [word for act in acts for word in ("--select", case(act))]
+
+
+@pytest.fixture(scope="module")
+def session():
+    with contextlib.chdir(TESTS), _session.Session(Launch("unruly:Unruly")) as started:
+        yield started
+
+
+def run(session, act, timeout=None):
+    return session.run(expect_id(case(act), Target()), timeout)
+
+
+@pytest.mark.parametrize(
+    ("act", "verdict", "says"),
+    [
+        ("abort", "crash", "(SIGABRT): Check failed: size == 4"),
+        ("exit", "crash", "exit status 3"),
+        ("hang", "timeout", "within 0.5 s"),
+        ("flood", "pass", ""),
+        ("flood_forever", "timeout", "within 0.5 s"),
+        ("raise", "error", "failed internally: KeyError"),
+        ("refuse", "error", "refused a valid request"),
+        ("garble", "error", "broke the protocol"),
+        ("short_buffer", "error", "broke the protocol"),
+        ("huge", "inconclusive", "256 MiB"),
+        ("undeclared", "error", "not a declared limit"),
+        ("declared", "unsupported", "it is declared"),
+    ],
+)
+def test_misbehaviour_costs_one_case(session, act, verdict, says):
+    outcome = run(session, act, timeout=0.5 if verdict == "timeout" else None)
+    assert outcome.verdict == verdict
+    assert says in outcome.diagnosis
+    assert run(session, "behave").verdict == "pass"
+
+
+def test_a_worker_that_grows_is_replaced(session, monkeypatch):
+    monkeypatch.setattr(_session, "_MEMORY_GROWTH", 2**25)
+    session.retire()
+    run(session, "behave")
+    assert len(session.history) == 1
+    assert run(session, "swell").verdict == "pass"
+    assert session.history == []
+
+
+def test_a_failure_that_needs_history_names_the_earlier_case(monkeypatch):
+    monkeypatch.chdir(TESTS)
+    acts = ("behave", "poison", "declared", "after_poison")
+    report = conform(Launch("unruly:Unruly"), select=[case(act) for act in acts], jobs=1)
+    (failure,) = report.new_failures
+    assert (failure.repeated, failure.history) == (False, (case("poison"),))
+    replayed = refshard(*shlex.split(report.replay_command(failure))[1:])
+    assert replayed.returncode == 1
+    assert "holds device 0's block" in replayed.stdout
+
+
+def test_a_failure_is_reported_in_every_form(tmp_path):
+    files = ("--json", tmp_path / "new" / "r.json", "--junit", tmp_path / "r.xml")
+    done = refshard("conform", *UNRULY, *selecting("behave", "wrong", "markup", "declared"), *files)
+    assert done.returncode == 1
+    for text in ("ARRAY-1", "device 1 holds device 0's block", "refshard replay 'case/x=2/"):
+        assert text in done.stdout
+    assert "\x1b" not in done.stdout
+    assert "[bold]<b>" in done.stdout
+
+    document = json.loads((tmp_path / "new" / "r.json").read_text())
+    assert document["schema"] == 1
+    assert {verdict: n for verdict, n in document["summary"].items() if n} == {
+        "pass": 1,
+        "wrong": 1,
+        "error": 1,
+        "unsupported": 1,
+    }
+    wrong = document["cases"][1]
+    assert (wrong["id"], wrong["known"], wrong["repeated"]) == (case("wrong"), False, True)
+    assert json.loads(load_report(tmp_path / "new" / "r.json").to_json()) == document
+
+    suite = ElementTree.parse(tmp_path / "r.xml").find("testsuite")
+    assert [suite.get(name) for name in ("tests", "failures", "skipped")] == ["4", "2", "1"]
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
+    return state.stdout.strip()[:1] not in ("", "Z")
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_process_outlives_the_command(tmp_path, ending):
+    pids, report = tmp_path / "pids", tmp_path / "r.json"
+    command = subprocess.Popen(
+        [*COMMAND, "conform", *UNRULY, *selecting("behave", "hang"), "--json", str(report)],
+        cwd=TESTS,
+        env={**os.environ, "UNRULY_PIDS": str(pids)},
+        stdout=subprocess.DEVNULL,
+    )
+    wait_until(pids.exists)
+    command.send_signal(ending)
+    status = command.wait(60)
+    wait_until(lambda: not any(map(is_running, pids.read_text().split())))
+    if ending != signal.SIGKILL:
+        assert status == 130
+        saved = load_report(report)
+        assert saved.interrupted
+        assert [result.id for result in saved.results] == [case("behave")]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        (["conform", "--backend", "nothing"], "there is no backend 'nothing'"),
+        (["conform", "--backend", "absent:Class"], "absent is not installed"),
+        (["conform", "--backend", "os:path"], "not a subclass"),
+        (["conform", "--python", "/no/such/python"], "cannot run /no/such/python"),
+        (["conform", "--python", "false"], "exit status 1"),
+        (["conform", "--profile", "slow"], "'slow' is not one of"),
+        (["conform", "--devices", "0"], "--devices"),
+        (["conform", "--timeout", "nan"], "--timeout"),
+        (["conform", "--json", Path(__file__) / "r.json"], "cannot write"),
+        (["conform", "--known-failures", "absent.toml"], "cannot read absent.toml"),
+        (["conform", "--backend", "unruly:OneDevice"], "give --devices 1"),
+        (["conform", "--backend", "unruly:OneDevice", "--devices", "2"], "not 2"),
+        (["conform", *UNRULY, "--select", "absent/*"], "no case of profile quick matches"),
+        (["conform", *UNRULY, *selecting("declared")], "no case passed or failed"),
+        (["replay", "placement/x=2/f33[2]"], "at character 15"),
+        (["replay", *UNRULY[:2], "case/x=2/f32[2]/absent(v0)"], "there is no op 'absent'"),
+        (["replay", *UNRULY[:2], "case/x=2/f32[2]/reshard(v7)"], "malformed"),
+        (["compare", __file__, __file__], "is not a report"),
+    ],
+)
+def test_bad_usage_gives_one_line_and_status_2(arguments, says):
+    done = refshard(*arguments)
+    assert done.returncode == 2
+    assert says in done.stderr
+    assert len(done.stderr.splitlines()) == 1
+
+
+@pytest.mark.parametrize("devices", [1, 3])
+def test_cases_adapt_to_the_devices(devices):
+    done = refshard("conform", "--backend", "reference", "--profile", "smoke", "--devices", devices)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert f"on {devices} cpu device" in done.stdout
+    assert "No new failures" in done.stdout

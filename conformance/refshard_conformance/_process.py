@@ -16,7 +16,9 @@ from refshard_conformance._judge import signature_of
 from refshard_conformance._verdict import Outcome, Verdict
 
 _LOG_KEPT = 2**16
-_FATAL = re.compile(r"(Check failed|Assertion|terminate called|LLVM ERROR|Fatal Python error).*")
+_FATAL = re.compile(
+    r"(Check failed|Assertion|terminate called|LLVM ERROR|Invalid binary instruction|Fatal Python error).*"
+)
 
 
 class WorkerLost(Exception):

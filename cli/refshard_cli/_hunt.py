@@ -98,7 +98,7 @@ def hunt(
     minutes: Annotated[float, typer.Option(metavar="M", help="How long to hunt.")] = 10.0,
     seed: Annotated[int, typer.Option(metavar="N", help="Fixes the sequence of cases.")] = 0,
     out: Annotated[
-        Path, typer.Option(metavar="DIR", help="Where findings.json and the scripts go.")
+        Path, typer.Option(metavar="DIR", help="For findings.json, report.html and the scripts.")
     ] = Path("findings"),
     cases: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Stop sooner, after this many cases.")

@@ -8,14 +8,24 @@ from typing import Annotated
 import typer
 
 import refshard_conformance as suite
-from refshard_cli._errors import CommandError
+from refshard_cli._errors import CommandError, printable
 from refshard_cli._report_view import new_console, show_report
 from refshard_cli._run_options import Html, check_writable
 
 
+def _show_bench(runs: list[suite.BenchReport], html: Path | None, full: bool) -> None:
+    if len(runs) > 2:
+        raise CommandError("give one benchmark run, or an older and a newer one to compare")
+    saved = runs[0] if len(runs) == 2 else None
+    if html:
+        html.write_text(suite.bench_html(runs[-1], saved), encoding="utf-8")
+    print(printable(suite.bench_markdown(runs[-1], saved, full=full)), end="")
+
+
 def report(
     files: Annotated[
-        list[Path], typer.Argument(metavar="FILE...", help="Reports from `conform --json`.")
+        list[Path],
+        typer.Argument(metavar="FILE...", help="From `conform --json` or `bench --json`."),
     ],
     html: Html = None,
     markdown: Annotated[
@@ -24,6 +34,9 @@ def report(
     defects: Annotated[
         bool, typer.Option("--defects", help="Also tabulate the known failures that were hit.")
     ] = False,
+    full: Annotated[
+        bool, typer.Option("--full", help="Of a benchmark, print every measurement.")
+    ] = False,
 ) -> None:
     """Show a saved report, or combine several into a matrix of backends and versions.
 
@@ -31,14 +44,20 @@ def report(
     Examples:
       refshard report jax.json --html jax.html
       refshard report jax.json tensorflow.json torch.json --html matrix.html --markdown
+      refshard report old-bench.json new-bench.json
 
     No backend is started. Exits with 0 whatever the reports say.
     """
+    check_writable(html, inputs=files)
     try:
         reports = list(map(suite.load_report, files))
     except suite.SetupError as error:
-        raise CommandError(str(error)) from None
-    check_writable(html, inputs=files)
+        try:
+            runs = list(map(suite.load_bench, files))
+        except suite.SetupError:
+            raise CommandError(str(error)) from None
+        _show_bench(runs, html, full)
+        return
     several = len(reports) > 1
     if html:
         page = suite.matrix_html(reports) if several else suite.report_html(reports[0])
@@ -46,6 +65,6 @@ def report(
     if markdown or defects or (several and not html):
         print(suite.scoreboard(reports, defects=defects), end="")
     elif html:
-        new_console().print(f"Wrote {html}")
+        print(printable(f"Wrote {html}"))
     else:
         show_report(new_console(), reports[0])

@@ -30,6 +30,7 @@ from refshard_conformance._session import Session
 from refshard_conformance._verdict import PASSED, Outcome, Verdict
 
 SIZES = ("16KiB", "256KiB", "4MiB")
+_ONCE = Schedule(warmup=1, runs=1, seconds=0)
 _MOST_BYTES = 2**30  # on all devices together, since the model holds them on one machine
 
 # A device's dtype, shape and digest.
@@ -99,13 +100,14 @@ def _compare(expected: _Digests, actual: _Digests, expectation: Expectation) -> 
 
 
 class _Bench:
-    def __init__(self, session: Session, schedule: Schedule) -> None:
+    def __init__(self, session: Session, schedule: Schedule, counts: Sequence[int]) -> None:
+        self.counts = counts
         self.session = session
         self.schedule = schedule
         self._singles: dict[tuple[str, int], Measurement] = {}
 
-    def _reference(self, job: Job) -> tuple[Timing, _Digests]:
-        times, result = time_trial(job.reference(), self.schedule)
+    def _reference(self, job: Job, shown: bool) -> tuple[Timing, _Digests]:
+        times, result = time_trial(job.reference(), self.schedule if shown else _ONCE)
         blocks = zip(result.layout.device_ids.tolist(), buffers_of(result), strict=True)
         return Timing.of(times), {at: (x.dtype.name, x.shape, digest(x)) for at, x in blocks}
 
@@ -120,8 +122,8 @@ class _Bench:
         # What a case needs, and how it is compared, do not depend on its size.
         expectation = expect(workload.job(devices, devices).case)
         if missing := expectation.missing_from(backend):
-            diagnosis = f"the backend does not declare {', '.join(missing)}"
-            return untimed(Outcome(Verdict.UNSUPPORTED, missing[0], diagnosis))
+            diagnosis = f"the backend does not declare {missing[-1]}"
+            return untimed(Outcome(Verdict.UNSUPPORTED, missing[-1], diagnosis))
         try:
             reply = self.session.ask(
                 "time", question=job.question, phase=job.phase, schedule=self.schedule
@@ -135,7 +137,7 @@ class _Bench:
             return untimed(lost.outcome)
         except (ValueError, LookupError, TypeError) as error:
             return untimed(nonsense(f"{type(error).__name__}: {error}").outcome)
-        reference, expected = self._reference(job)
+        reference, expected = self._reference(job, shown=devices in self.counts)
         if (outcome := _compare(expected, actual, expectation)) is not PASSED:
             return untimed(outcome)
         return replace(
@@ -180,7 +182,7 @@ def bench(
         counts = _device_counts(device_counts, len(backend.devices))
         # In this order, workloads that follow each other can share their inputs.
         planned = list(itertools.product(_sides(in_bytes, counts), counts, workloads))
-        timer = _Bench(session, Schedule(runs=runs, seconds=seconds))
+        timer = _Bench(session, Schedule(runs=runs, seconds=seconds), counts)
         try:
             for side, devices, workload in planned:
                 measurements.append(timer.measure(workload, devices, side))

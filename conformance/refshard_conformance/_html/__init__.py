@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import hashlib
 import re
 from pathlib import Path
@@ -17,7 +18,8 @@ _TEMPLATES = Path(__file__).with_name("templates")
 _UNSHOWABLE = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def render(template: str, **values: Any) -> str:
+@functools.cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_TEMPLATES),
         autoescape=True,
@@ -32,5 +34,9 @@ def render(template: str, **values: Any) -> str:
     environment.globals.update(
         style=style, script=script, script_hash=script_hash, version=__version__
     )
-    page = environment.get_template(template).render(values)
+    return environment
+
+
+def render(template: str, **values: Any) -> str:
+    page = _environment().get_template(template).render(values)
     return _UNSHOWABLE.sub(lambda match: ascii(match[0])[1:-1], page) + "\n"

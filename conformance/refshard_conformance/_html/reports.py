@@ -64,10 +64,10 @@ def _by_rule(report: Report) -> dict[str, Counter[str]]:
     return {name: counts[name] for name in (*rules(), *counts) if name in counts}
 
 
-def run_page(report: Report, scripts: Mapping[str, str], **extras: Any) -> str:
-    """The page of a report. ``extras`` are for a template that extends the usual one."""
+def run_page(template: str, report: Report, scripts: Mapping[str, str], **extras: Any) -> str:
+    """The page of a report. ``extras`` are for a template that extends ``report.html``."""
     return render(
-        extras.pop("template", "report.html"),
+        template,
         report=report,
         name=backend_name(report.backend),
         statuses=STATUSES,
@@ -87,7 +87,7 @@ def run_page(report: Report, scripts: Mapping[str, str], **extras: Any) -> str:
 
 def report_html(report: Report, launch: Launch | None = None) -> str:
     """One self-contained page. With ``launch``, that backend writes a script for each failure."""
-    return run_page(report, _scripts(report, launch) if launch else {})
+    return run_page("report.html", report, _scripts(report, launch) if launch else {})
 
 
 def matrix_html(reports: Sequence[Report]) -> str:

@@ -16,7 +16,8 @@ from refshard import __version__
 from refshard_backends import Description
 from refshard_conformance._checker import Result
 from refshard_conformance._errors import SetupError
-from refshard_conformance._report import INTERRUPTED, _result_json
+from refshard_conformance._html.reports import run_page
+from refshard_conformance._report import INTERRUPTED, Report, _result_json
 
 SCHEMA = 1
 
@@ -116,6 +117,14 @@ class HuntReport:
         totals = {name: getattr(self, name) for name in names} | {"seconds": round(self.seconds, 1)}
         return json.dumps(self._header() | totals, indent=1) + "\n"
 
+    def to_html(self) -> str:
+        """One self-contained page, like that of `conform`, with a case for each finding."""
+        findings = {each.result.id: each for each in self.findings}
+        results = tuple(each.result for each in self.findings)
+        report = Report(self.backend, self.flags, "hunt", self.seed, results)
+        scripts = {name: each.script for name, each in findings.items() if each.script}
+        return run_page("hunt.html", report, scripts, hunt=self, findings=findings)
+
 
 class Directory:
     """At every moment it holds a whole ``findings.json``, and each script that that names."""
@@ -141,16 +150,15 @@ class Directory:
 
     def _set_aside(self, names: Sequence[str]) -> None:
         """Keeps an earlier hunt's files, as ``findings.1.json`` and so on."""
-        number = 1
-        while any((self.path / f"{name}.{number}.json").exists() for name in names):
+        number, files = 1, [self.path / name for name in names]
+        while any(file.with_stem(f"{file.stem}.{number}").exists() for file in files):
             number += 1
-        for name in names:
-            if (earlier := self.path / f"{name}.json").exists():
-                earlier.rename(self.path / f"{name}.{number}.json")
+        for file in filter(Path.exists, files):
+            file.rename(file.with_stem(f"{file.stem}.{number}"))
 
     def save(self, report: HuntReport) -> None:
         if not self._begun:
-            self._set_aside(("findings", "hunt"))
+            self._set_aside(("findings.json", "hunt.json", "report.html"))
             self._begun = True
         scripts = {f.reproducer: f.script for f in report.findings if f.reproducer and f.script}
         for name, script in scripts.items():
@@ -159,6 +167,7 @@ class Directory:
                 self._scripts.add(name)
         self._write("findings.json", report.findings_json())
         self._write("hunt.json", report.summary_json())
+        self._write("report.html", report.to_html())
         for name in self._scripts - scripts.keys():  # a smaller case has taken its place
             (self.path / name).unlink(missing_ok=True)
             self._scripts.remove(name)

@@ -4,11 +4,11 @@ import re
 
 import numpy as np
 import pytest
-from command import TESTS
 from hypothesis import given
 from hypothesis import strategies as st
-from planted import quick_cases
 
+from command import TESTS
+from planted import quick_cases
 from refshard_backends._wire import question_from_json, to_json
 from refshard_conformance import SetupError
 from refshard_conformance._errors import InvalidCase

@@ -3,9 +3,8 @@ import re
 from pathlib import Path
 
 import pytest
-from command import TESTS, refshard
-from unruly import case
 
+from command import TESTS, refshard
 from refshard_conformance import (
     Launch,
     SetupError,
@@ -16,6 +15,7 @@ from refshard_conformance import (
 )
 from refshard_conformance._families.regression import regressions
 from refshard_conformance._known import read_known_failures, witness_of
+from unruly import case
 
 FILE = f"""schema = 1
 [[failure]]

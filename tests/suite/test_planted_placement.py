@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from planted import first_catch
 
 import refshard as rs
+from planted import first_catch
 from refshard_backends import Answer, Buffer, Sharding
 
 

@@ -11,12 +11,12 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from command import COMMAND, TESTS, refshard
-from unruly import case
 
+from command import COMMAND, TESTS, refshard
 from refshard_conformance import Launch, _session, conform, load_report
 from refshard_conformance._family import Target
 from refshard_conformance._suite import expect_id
+from unruly import case
 
 UNRULY = ("--backend", "unruly:Unruly", "--jobs", "1")
 

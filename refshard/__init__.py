@@ -51,8 +51,9 @@ from refshard._spec import (
 if TYPE_CHECKING:
     from refshard import lax, sharding
     from refshard._convert import Conversion, convert
-    from refshard._explain import Explanation, Listing, explain
+    from refshard._explain import Explanation, explain
     from refshard._explain_reshard import ReshardExplanation, explain_reshard
+    from refshard._listing import Listing
     from refshard._lockstep import DisagreementError
     from refshard._notation.find import parse, parse_mesh
     from refshard._notation.hlo import parse_replica_groups
@@ -76,8 +77,9 @@ if TYPE_CHECKING:
 _SUBMODULES = ("lax", "sharding")
 _LAZY = {
     "_convert": ("Conversion", "convert"),
-    "_explain": ("Explanation", "Listing", "explain"),
+    "_explain": ("Explanation", "explain"),
     "_explain_reshard": ("ReshardExplanation", "explain_reshard"),
+    "_listing": ("Listing",),
     "_lockstep": ("DisagreementError",),
     "_notation.find": ("parse", "parse_mesh"),
     "_notation.hlo": ("parse_replica_groups",),

@@ -13,22 +13,19 @@ from refshard._device import Ints
 from refshard._errors import IndivisibleError, ShardingError
 from refshard._layout import Layout, Uneven
 from refshard._limits import Shape
-from refshard._mesh import Mesh
-from refshard._notation.axes import Part, factors, merged, mesh_text, ref_of, ref_text, ways
-from refshard._notation.find import Findings, Unreadable, shardings_of
-from refshard._notation.meshes import counts_up, flattened
+from refshard._listing import Listing
+from refshard._notation.axes import factors, mesh_text, ways
+from refshard._notation.find import Unreadable, shardings_of
+from refshard._notation.meshes import counts_up
 from refshard._notation.parsed import (
     NEEDS_MESH,
     Dim,
     ParsedSharding,
     changed,
-    dims_at,
-    ids_of,
     placed_ids,
     required_mesh,
 )
 from refshard._notation.scanner import shortened
-from refshard._notation.values import itemsize
 from refshard._picture import Picture, device_text
 from refshard._report import (
     SCHEMA,
@@ -41,100 +38,13 @@ from refshard._report import (
     row_of,
     settled_dtype,
     size_text,
-    table,
     type_text,
 )
 from refshard._sharding import NamedSharding
+from refshard._summary import Summary
 
 _NOTATIONS = {"hlo": "HLO", "sdy": "Shardy", "jax": "JAX", "tensorflow": "TensorFlow"}
 _MOST_LISTED = 4096  # devices whose boxes `to_json` lists
-
-
-class Summary:
-    """What can be said of a sharding without laying it out, and so quickly at any size."""
-
-    def __init__(self, sharding: ParsedSharding, dtype: str | None) -> None:
-        self.sharding, self.dtype = sharding, dtype
-        self.roles, self.mesh, self.shape = sharding._roles, sharding.mesh, sharding.shape
-        self.dims = self.roles.dims if self.shape is None else dims_at(sharding, self.shape)
-        self.tiles = tuple(ways(dim.parts) for dim in self.dims)
-        self.shard_shape = None
-        if self.shape is not None:
-            self.shard_shape = tuple(
-                -(-n // w) for n, w in zip(self.shape, self.tiles, strict=True)
-            )
-
-    def bytes_of(self, shape: Shape | None) -> int | None:
-        return None if shape is None or not self.dtype else math.prod(shape) * itemsize(self.dtype)
-
-    @property
-    def spare(self) -> list[Part]:
-        """The parts along which devices are replicas."""
-        placing = self.roles.placing
-        return [p for p in factors(self.mesh, placing) if p not in placing] if self.mesh else []
-
-    def axes(self, parts: Sequence[Part]) -> list[str]:
-        mesh = self.mesh if self.sharding._named else None
-        return [ref_text(ref_of(mesh, part)) for part in merged(parts)] if mesh else []
-
-    def over(self, parts: Sequence[Part], joint: str = " and ") -> str:
-        names = self.axes([part for part in parts if part.size > 1] or parts)
-        return f" over {joint.join(names)}" if names else ""
-
-    def brief(self) -> str:
-        """One line, such as ``dim 0 split 4 ways over x; 2 copies``."""
-        if self.mesh is None:
-            return self.sharding._everywhere
-        if self.mesh.size == 1:
-            return f"on device {placed_ids(self.sharding)[0]} alone"
-        roles = self.roles
-        facts = [
-            f"dim {number} in {count}{self.over(dim.parts, ',')}"
-            for number, (dim, count) in enumerate(zip(self.dims, self.tiles, strict=True))
-            if count > 1
-        ]
-        if ways(roles.unreduced) > 1:
-            facts.append(
-                f"{roles.reduction} of {ways(roles.unreduced)}{self.over(roles.unreduced, ',')}"
-            )
-        if ways(roles.manual) > 1:
-            facts.append(f"{ways(roles.manual)} manual{self.over(roles.manual, ',')}")
-        if (copies := ways(self.spare)) > 1:
-            facts.append(f"{copies} copies" if facts else f"replicated on {copies}")
-        return "; ".join(facts) + "; open" * any(dim.is_open for dim in self.dims)
-
-    def to_json(self) -> dict[str, Any]:
-        sharding, roles, mesh = self.sharding, self.roles, self.mesh
-
-        def group(parts: Sequence[Part], role: str) -> dict[str, Any]:
-            unknown = mesh is None and sharding._everywhere == role
-            return {"size": None if unknown else ways(parts), "axes": self.axes(parts)}
-
-        pending = ways(roles.unreduced) > 1 or sharding._everywhere == "unreduced"
-        return {
-            "name": sharding.name,
-            "line": sharding.line,
-            "notation": sharding.notation,
-            "text": sharding.text,
-            "mesh": {str(n): s for n, s in mesh.shape_tuple} if mesh and sharding._named else None,
-            "num_devices": mesh.size if mesh else None,
-            "shape": None if self.shape is None else list(self.shape),
-            "dtype": self.dtype,
-            "dimensions": [
-                {"tiles": count, "axes": self.axes(dim.parts), "open": dim.is_open}
-                | {"priority": dim.priority, "unstacked": dim.unstacked}
-                for dim, count in zip(self.dims, self.tiles, strict=True)
-            ],
-            "replicated": group(self.spare, "replicated"),
-            "unreduced": group(roles.unreduced, "unreduced"),
-            "reduction": roles.reduction if pending else None,
-            "manual": group(roles.manual, "manual"),
-            "uneven": sharding.uneven,
-            "memory_kind": sharding.memory_kind,
-            "shard_shape": None if self.shard_shape is None else list(self.shard_shape),
-            "bytes_per_device": self.bytes_of(self.shard_shape),
-            "assumptions": list(sharding.assumptions),
-        }
 
 
 class Explanation:
@@ -188,7 +98,9 @@ class Explanation:
     @cached_property
     def _picture(self) -> Picture | None:
         known = self.sharding.shape is not None
-        return Picture(self.layout, self.device, known) if self.layout else None
+        manual = ways(self._summary.roles.manual) > 1
+        remark = "Along manual axes they hold different data." * manual
+        return Picture(self.layout, self.device, known, remark) if self.layout else None
 
     def _padding(self) -> list[int]:
         """For each dimension, the room in its tiles that the array does not fill."""
@@ -199,11 +111,8 @@ class Explanation:
     def _dimension(self, number: int, dim: Dim) -> str:
         summary, count = self._summary, ways(dim.parts)
         over = summary.over(dim.parts, ", then ")
-        text = (
-            f"split {count:,} ways{over}"
-            if count > 1
-            else f"not split{' (it is' + over + ', of size 1)' if over else ''}"
-        )
+        text = f"split {count:,} ways{over}" if count > 1 else "not split"
+        text += f" (it is{over}, of size 1)" * (count == 1 and bool(over))
         if summary.shape is not None and summary.shard_shape is not None:
             extent, shard = summary.shape[number], summary.shard_shape[number]
             if extent % count and self.layout:
@@ -227,15 +136,12 @@ class Explanation:
             return [meanings[self.sharding._everywhere]]
         copies, terms, manual = map(ways, (summary.spare, roles.unreduced, roles.manual))
         held = "the whole array" if math.prod(summary.tiles) == 1 else "each block"
-        if terms * manual > 1:
-            held = "the same data"
-        replicas = f"{copies:,} devices hold {held}{summary.over(summary.spare).replace(' over', ', along')}"
-        for parts, mark in (
-            (roles.replicated, "must stay replicated"),
-            (roles.reduced, "is marked reduced"),
-        ):
-            replicas += "".join(f"; {name} {mark}" for name in summary.axes(parts))
-        rows = [("Replicas", replicas if copies > 1 else "none: no two devices hold the same data")]
+        held = "the same data" if terms * manual > 1 else held
+        along = summary.over(summary.spare).replace(" over", ", along", 1)
+        facts = [f"{copies:,} devices hold {held}{along}" if copies > 1 else "none"]
+        facts += [f"{name} must stay replicated" for name in summary.axes(roles.replicated)]
+        facts += [f"{name} is marked reduced" for name in summary.axes(roles.reduced)]
+        rows = [("Replicas", "; ".join(facts))]
         if terms > 1:
             pending = f"a {roles.reduction} of {terms:,} terms{summary.over(roles.unreduced)}"
             rows.append(("Pending", f"{pending}: a device holds one term, not the value"))
@@ -396,124 +302,6 @@ def _uneven_sizes(layout: Layout, dim: int) -> str:
         + ", ..." * (len(runs) > 8)
         + f" and {counted(empty, 'empty tile')}" * (empty > 0)
     )
-
-
-class Listing:
-    """What a longer text holds: its shardings, its meshes, or the groups of a collective.
-
-    ``shardings`` are those that could be read. ``problems`` says why the others could not.
-    """
-
-    shardings: tuple[ParsedSharding, ...]
-    problems: tuple[str, ...]
-
-    def __init__(self, findings: Findings, dtype: Any) -> None:
-        self._findings = findings
-        self._dtype = None if dtype is None else settled_dtype(dtype)[0]
-        entries = findings.entries
-        self.shardings = tuple(each for each in entries if isinstance(each, ParsedSharding))
-        self.problems = tuple(str(each.error) for each in entries if isinstance(each, Unreadable))
-
-    def _summary(self, sharding: ParsedSharding) -> Summary:
-        return Summary(sharding, sharding.dtype or self._dtype)
-
-    def _mesh_rows(self) -> list[tuple[str, str]]:
-        rows = []
-        for key, found in self._findings.meshes.items():
-            mesh, text = found.mesh, "empty"
-            if not mesh.empty:
-                ids = ids_of(flattened(found))
-                listed = ", ".join(map(str, ids[:16].tolist())) + ", ..." * (len(ids) > 16)
-                text = f"{mesh_text(mesh)}: " * bool(mesh.axis_sizes) + counted(mesh.size, "device")
-                text += f" ({listed})" * (not counts_up(ids) or mesh.size == 1)
-            rows.append(("Mesh", f"{key} is " * key.startswith("@") + text))
-        return rows
-
-    def _table_row(self, number: int, entry: ParsedSharding | Unreadable) -> list[str]:
-        place = [str(number), str(entry.line or ""), entry.name or ""]
-        if isinstance(entry, Unreadable):
-            return [
-                *place,
-                "",
-                "",
-                "",
-                f"not read: {entry.error.message.splitlines()[0].rstrip(':')}",
-            ]
-        summary = self._summary(entry)
-        size, known = summary.bytes_of(summary.shard_shape), summary.shape is not None
-        shard = type_text(None, summary.shard_shape) * known
-        each = "" if size is None else size_text(size)
-        return [
-            *place,
-            type_text(summary.dtype, summary.shape) * known,
-            shard,
-            each,
-            summary.brief(),
-        ]
-
-    def text(self, width: int = 100, colour: bool = False, unicode: bool = True) -> str:
-        """A table for a terminal of ``width`` columns."""
-        findings, rows = self._findings, self._mesh_rows()
-        if (groups := findings.groups) is not None:
-            rows.append(
-                ("Groups", counted(len(groups), "group") if groups else "one, of all devices")
-            )
-            rows += [
-                ("Groups", f"{{{', '.join(map(str, g[:32]))}{', ...' * (len(g) > 32)}}}")
-                for g in groups[:16]
-            ]
-            rows += [("Groups", "...")] * (len(groups) > 16)
-        if not findings.entries:
-            return labelled([*rows, ("Values", "none has a sharding")], width, colour)
-        head = ["#", "Line", "Value", "Array", "Shard", "Each", "Sharding"]
-        body = [self._table_row(*pair) for pair in enumerate(findings.entries)]
-        unused = [not any(column) for column in zip(*body, strict=True)]
-        unused[1] |= len({row[1] for row in body}) == 1
-        kept = [
-            [cell for cell, drop in zip(row, unused, strict=True) if not drop]
-            for row in (head, *body)
-        ]
-        doubts = list(dict.fromkeys(doubt for each in self.shardings for doubt in each.assumptions))
-        rows += [("Assumed", doubt) for doubt in doubts[:4]]
-        rows += [("Assumed", f"... and {len(doubts) - 4:,} more, as each value says")] * (
-            len(doubts) > 4
-        )
-        rows += [("Not read", counted(len(self.problems), "sharding"))] * bool(self.problems)
-        plan = ", and `refshard plan` tells what the move costs" * findings.is_warning
-        rows.append(("Next", f"--value with a number or a name explains one{plan}"))
-        return f"{table(kept, width, colour)}\n\n{labelled(rows, width, colour)}"
-
-    def to_json(self) -> dict[str, Any]:
-        """What `refshard explain --json` prints."""
-        values = [
-            {"name": each.name, "line": each.line, "text": each.text}
-            | {"error": {"rule": each.error.rule, "message": each.error.message}}
-            if isinstance(each, Unreadable)
-            else self._summary(each).to_json()
-            for each in self._findings.entries
-        ]
-        meshes = []
-        for key, found in self._findings.meshes.items():
-            mesh = flattened(found)
-            meshes.append(
-                {
-                    "name": key if key.startswith("@") else None,
-                    "axes": {str(name): size for name, size in mesh.shape_tuple},
-                    "device_ids": mesh.device_ids.ravel().tolist()
-                    if isinstance(mesh, Mesh)
-                    else None,
-                }
-            )
-        return {
-            "schema": SCHEMA,
-            "kind": "listing",
-            "values": values,
-            "meshes": meshes,
-            "replica_groups": self._findings.groups,
-        }
-
-    def __repr__(self) -> str:
-        return self.text()
 
 
 def explain(

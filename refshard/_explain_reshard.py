@@ -11,7 +11,7 @@ import numpy as np
 
 from refshard._dtypes import Array
 from refshard._errors import ShardingError
-from refshard._explain import Summary, laid_out
+from refshard._explain import laid_out
 from refshard._layout import Uneven
 from refshard._notation.axes import ways
 from refshard._notation.find import Findings, shardings_of
@@ -34,6 +34,7 @@ from refshard._report import (
     table,
     type_text,
 )
+from refshard._summary import Summary
 
 # Transfers are made one by one, so a search for those of one device is given up after so many.
 _MOST_SEARCHED = 200_000
@@ -125,11 +126,13 @@ class ReshardExplanation:
         """The totals and the first ``transfers``, to or from ``device`` if one is given."""
         parts = [labelled(list(self._rows(device)), width, colour)]
         found, complete = self._transfers(transfers, device)
+        term = " of term {}" if self.plan.source.reduction else ""
         rows = [
-            [str(each.sender), str(each.receiver), size_text(each.nbytes)]
-            + [
-                box_text(each.start, each.stop)
-                + f" of term {each.term}" * bool(self.plan.source.reduction)
+            [
+                str(each.sender),
+                str(each.receiver),
+                size_text(each.nbytes),
+                box_text(each.start, each.stop) + term.format(each.term),
             ]
             for each in found
         ]

@@ -50,9 +50,9 @@ class Panel(NamedTuple):
 
 
 def device_text(ids: Ints, width: int) -> str:
-    """Devices in at most ``width`` characters if that can be: all, a range, or a few and a count."""
+    """Devices in ``width`` characters if that can be: all, a range, or a few and a count."""
     ordered = np.sort(ids)
-    first, steps = ordered[: width + 1].tolist(), np.diff(ordered)
+    first, steps = ordered[: max(width, 8)].tolist(), np.diff(ordered)
     spellings = [",".join(map(str, first))] if len(ids) <= width else []
     if len(ids) > 2 and (steps == 1).all():
         spellings.insert(len(ids) < 4, f"{first[0]}-{ordered[-1]}")
@@ -96,10 +96,13 @@ class Picture:
     """A Layout as panels. The last two dimensions that are cut run down and across each.
 
     ``device`` is marked. Without ``extents``, tiles are labelled by number, not by range.
+    ``remark`` is added to the caption.
     """
 
-    def __init__(self, layout: Layout, device: int | None = None, extents: bool = True) -> None:
-        self._layout, self._extents = layout, extents
+    def __init__(
+        self, layout: Layout, device: int | None = None, extents: bool = True, remark: str = ""
+    ) -> None:
+        self._layout, self._extents, self._remark = layout, extents, remark
         self._tile_of: list[Ints] = []
         self._ranges: list[tuple[Ints, Ints]] = []
         for starts, stops in zip(layout.starts.T, layout.stops.T, strict=True):
@@ -181,7 +184,7 @@ class Picture:
         axes = " and ".join(f"dim {dim} runs {way}" for way, dim in directions if dim is not None)
         reduction = self._layout.reduction
         held = f"the devices whose terms make its {reduction}" if reduction else "its devices"
-        return f"Each block shows {held}{'; ' * bool(axes)}{axes}."
+        return f"Each block shows {held}{'; ' * bool(axes)}{axes}. {self._remark}".rstrip()
 
     def _widths(self, panels: Sequence[Panel], room: int) -> tuple[int, int]:
         """The characters of the row labels, and of a cell that has ``room`` for its devices."""
@@ -221,7 +224,8 @@ class Picture:
         )
 
         def rule(left: str, joint: str, right: str) -> str:
-            return f"{'':{margin}} {left}{joint.join([dash * (inner + 2)] * len(panel.columns))}{right}"
+            dashes = [dash * (inner + 2)] * len(panel.columns)
+            return f"{'':{margin}} {left}{joint.join(dashes)}{right}"
 
         def painted(cell: Cell | None) -> str:
             text = f" {_label(cell, self._layout.reduction, inner) if cell else '...':^{inner}} "

@@ -101,7 +101,8 @@ _WARNING = re.compile(r"from\s*sharding\s*$")
 _PLAIN_TYPE = re.compile(rf"\s*+(?:ShapedArray\(|~)?({_DTYPE}\[[0-9,\s]*+\])\)?\s*+")
 # A line break that wrapping may have made: one that neither ends nor begins a statement of MLIR.
 _WRAP = re.compile(
-    r"(?<!\{)\\?\n[ \t]*+(?!%[\w.#-]++(?::[0-9]++)?\s*=|[}^]|[\w.]*return\b|func\.|\"?\w+\.\w+\"?[ (]@)"
+    r"(?<!\{)\\?\n[ \t]*+"
+    r"(?!%[\w.#-]++(?::[0-9]++)?\s*=|[}^]|[\w.]*return\b|func\.|\"?\w+\.\w+\"?[ (]@)"
 )
 _MOST_TO_UNWRAP = 2**20
 _ADVICE = (

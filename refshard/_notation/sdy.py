@@ -129,7 +129,7 @@ def _read_sharding(scanner: Scanner) -> Draft:
         if isinstance(reference, str) and reference in setting.redefined:
             raise ShardingError(
                 "PARSE-3",
-                f"the text defines {shortened(reference)} in several ways; give one module at a time",
+                f"the text defines {shortened(reference)} in several ways; give one module",
             )
         if own is None and setting.given is None:
             # Another mesh of the text is no stand-in for the one that is named.

@@ -206,7 +206,8 @@ def _write_jax(sharding: ParsedSharding) -> str:
             f"Mesh(np.take(jax.devices(), {ids.reshape(mesh.axis_sizes).tolist()}), {arguments})"
         )
     kind = sharding.memory_kind
-    return f"NamedSharding({built}, {spec}{f', memory_kind={kind!r}' * (kind not in (None, 'device'))})"
+    memory = "" if kind in (None, "device") else f", memory_kind={kind!r}"
+    return f"NamedSharding({built}, {spec}{memory})"
 
 
 def _write_tensorflow(sharding: ParsedSharding) -> str:
@@ -302,10 +303,10 @@ def _read_back(text: str, sharding: ParsedSharding) -> ParsedSharding:
             raise _lost("the terms would be numbered in another order")
         dim = uneven[0]
         sizes = np.diff(np.unique([*layout.starts[:, dim], shape[dim]])).tolist()
-        verb = "refuses it" if written.uneven == "reject" else "cuts it otherwise"
+        fate = "is refused" if written.uneven == "reject" else "is cut otherwise"
         raise _lost(
             f"the uneven cut of dimension {dim}, {shape[dim]} into {listing(sizes)} over "
-            f"{layout.tiles[dim]} tiles, would be lost: it {verb}"
+            f"{layout.tiles[dim]} tiles, would be lost: there it {fate}"
         )
     return written
 
@@ -320,9 +321,9 @@ def _notes(before: ParsedSharding, after: ParsedSharding, to: str, text: str) ->
             notes.append("The text names no axes, so names are made up.")
     if before.mesh and to == "hlo" and not re.search("devices|maximal|mesh", text):
         notes.append(f"The text does not say that there are {before.mesh.size:,} devices.")
-    if before.mesh and to != "jax" and not counts_up(ids_of(before.mesh)) and before.mesh.size > 1:
-        if to.startswith("hlo") or to == "sdy":
-            notes.append("The numbers are device ids; JAX would print positions in the mesh.")
+    permuted = before.mesh and before.mesh.size > 1 and not counts_up(ids_of(before.mesh))
+    if permuted and to in ("hlo", "hlo-mesh", "sdy"):
+        notes.append("The numbers are device ids; JAX would print positions in the mesh.")
     for what, count in {
         "open dimensions": lambda roles: sum(dim.is_open for dim in roles.dims),
         "priorities": lambda roles: sum(dim.priority is not None for dim in roles.dims),

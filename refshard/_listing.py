@@ -1,0 +1,142 @@
+"""The values of a dump, a tuple or a warning, as a table."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from refshard._mesh import Mesh
+from refshard._notation.axes import mesh_text
+from refshard._notation.find import Findings, Unreadable
+from refshard._notation.meshes import counts_up, flattened
+from refshard._notation.parsed import (
+    ParsedSharding,
+    ids_of,
+)
+from refshard._report import (
+    SCHEMA,
+    counted,
+    labelled,
+    settled_dtype,
+    size_text,
+    table,
+    type_text,
+)
+from refshard._summary import Summary
+
+
+class Listing:
+    """What a longer text holds: its shardings, its meshes, or the groups of a collective.
+
+    ``shardings`` are those that could be read. ``problems`` says why the others could not.
+    """
+
+    shardings: tuple[ParsedSharding, ...]
+    problems: tuple[str, ...]
+
+    def __init__(self, findings: Findings, dtype: Any) -> None:
+        self._findings = findings
+        self._dtype = None if dtype is None else settled_dtype(dtype)[0]
+        entries = findings.entries
+        self.shardings = tuple(each for each in entries if isinstance(each, ParsedSharding))
+        self.problems = tuple(str(each.error) for each in entries if isinstance(each, Unreadable))
+
+    def _summary(self, sharding: ParsedSharding) -> Summary:
+        return Summary(sharding, sharding.dtype or self._dtype)
+
+    def _mesh_rows(self) -> list[tuple[str, str]]:
+        rows = []
+        for key, found in self._findings.meshes.items():
+            mesh, text = found.mesh, "empty"
+            if not mesh.empty:
+                ids = ids_of(flattened(found))
+                listed = ", ".join(map(str, ids[:16].tolist())) + ", ..." * (len(ids) > 16)
+                text = f"{mesh_text(mesh)}: " * bool(mesh.axis_sizes) + counted(mesh.size, "device")
+                text += f" ({listed})" * (not counts_up(ids) or mesh.size == 1)
+            rows.append(("Mesh", f"{key} is " * key.startswith("@") + text))
+        return rows
+
+    def _table_row(self, number: int, entry: ParsedSharding | Unreadable) -> list[str]:
+        place = [str(number), str(entry.line or ""), entry.name or ""]
+        if isinstance(entry, Unreadable):
+            return [
+                *place,
+                "",
+                "",
+                "",
+                f"not read: {entry.error.message.splitlines()[0].rstrip(':')}",
+            ]
+        summary = self._summary(entry)
+        size, known = summary.bytes_of(summary.shard_shape), summary.shape is not None
+        shard = type_text(None, summary.shard_shape) * known
+        each = "" if size is None else size_text(size)
+        return [
+            *place,
+            type_text(summary.dtype, summary.shape) * known,
+            shard,
+            each,
+            summary.brief(),
+        ]
+
+    def text(self, width: int = 100, colour: bool = False, unicode: bool = True) -> str:
+        """A table for a terminal of ``width`` columns."""
+        findings, rows = self._findings, self._mesh_rows()
+        if (groups := findings.groups) is not None:
+            rows.append(
+                ("Groups", counted(len(groups), "group") if groups else "one, of all devices")
+            )
+            rows += [
+                ("Groups", f"{{{', '.join(map(str, g[:32]))}{', ...' * (len(g) > 32)}}}")
+                for g in groups[:16]
+            ]
+            rows += [("Groups", "...")] * (len(groups) > 16)
+        if not findings.entries:
+            return labelled([*rows, ("Values", "none has a sharding")], width, colour)
+        head = ["#", "Line", "Value", "Array", "Shard", "Each", "Sharding"]
+        body = [self._table_row(*pair) for pair in enumerate(findings.entries)]
+        unused = [not any(column) for column in zip(*body, strict=True)]
+        unused[1] |= len({row[1] for row in body}) == 1
+        kept = [
+            [cell for cell, drop in zip(row, unused, strict=True) if not drop]
+            for row in (head, *body)
+        ]
+        doubts = list(dict.fromkeys(doubt for each in self.shardings for doubt in each.assumptions))
+        rows += [("Assumed", doubt) for doubt in doubts[:4]]
+        rows += [("Assumed", f"... and {len(doubts) - 4:,} more, as each value says")] * (
+            len(doubts) > 4
+        )
+        rows += [("Not read", counted(len(self.problems), "sharding"))] * bool(self.problems)
+        plan = ", and `refshard plan` tells what the move costs" * findings.is_warning
+        rows.append(("Next", f"--value with a number or a name explains one{plan}"))
+        return f"{table(kept, width, colour)}\n\n{labelled(rows, width, colour)}"
+
+    def to_json(self) -> dict[str, Any]:
+        """What `refshard explain --json` prints."""
+        values = [
+            {"name": each.name, "line": each.line, "text": each.text}
+            | {"error": {"rule": each.error.rule, "message": each.error.message}}
+            if isinstance(each, Unreadable)
+            else self._summary(each).to_json()
+            for each in self._findings.entries
+        ]
+        meshes = []
+        for key, found in self._findings.meshes.items():
+            mesh = flattened(found)
+            meshes.append(
+                {
+                    "name": key if key.startswith("@") else None,
+                    "axes": {str(name): size for name, size in mesh.shape_tuple},
+                    "device_ids": mesh.device_ids.ravel().tolist()
+                    if isinstance(mesh, Mesh)
+                    else None,
+                }
+            )
+        return {
+            "schema": SCHEMA,
+            "kind": "listing",
+            "values": values,
+            "meshes": meshes,
+            "replica_groups": self._findings.groups,
+        }
+
+    def __repr__(self) -> str:
+        return self.text()

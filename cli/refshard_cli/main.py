@@ -23,6 +23,7 @@ _COMMANDS: tuple[str, ...] = (
     "compare",
     "report",
     "bench",
+    "traffic",
     "explain",
     "convert",
     "plan",

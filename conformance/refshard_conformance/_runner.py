@@ -89,7 +89,7 @@ def run_on_sessions(sessions: Sequence[Session], work: Callable[[Session], None]
     return INTERRUPTED if interrupted else str(errors[0]) if errors else None
 
 
-def _stale(known: Sequence[KnownFailure], results: Sequence[Result]) -> tuple[str, ...]:
+def stale_entries(known: Sequence[KnownFailure], results: Sequence[Result]) -> tuple[str, ...]:
     passed = {result.id for result in results if result.verdict is Verdict.PASS}
     return tuple(entry.name for entry in known if parse_id(entry.witness).id in passed)
 
@@ -101,6 +101,32 @@ def _with_witnesses(
     fitting = (e for e in known if parse_id(e.witness).devices_needed <= target.devices)
     witnesses = {w.case.id: w for w in (witness_of(entry, target.processes) for entry in fitting)}
     return cases + [each for name, each in witnesses.items() if name not in present]
+
+
+def plan_run(
+    session: Session,
+    profile: Profile,
+    seed: int,
+    select: Sequence[str],
+    known: Sequence[KnownFailure] | None,
+) -> tuple[list[Expectation], list[KnownFailure]]:
+    """The cases for this session's backend, and the known failures that hold for it."""
+    if profile not in get_args(Profile):
+        raise SetupError(f"there is no profile {profile!r}; choose smoke, quick or full")
+    backend = session.description
+    check_devices(session.launch, backend)
+    target = Target.of(backend, profile)
+    known = load_known_failures() if known is None else known
+    known = [entry for entry in known if entry.holds_for(backend)]
+    cases = plan(target, seed, [select] if isinstance(select, str) else select)
+    if not cases:
+        raise SetupError(
+            f"no case of profile {profile} matches {' or '.join(map(repr, select))}; "
+            f"the families are {', '.join(families())}"
+        )
+    if not select and profile != "smoke":
+        cases = _with_witnesses(cases, known, target)
+    return cases, known
 
 
 def conform(
@@ -118,24 +144,10 @@ def conform(
     Raises `SetupError` if nothing can be run. Ctrl-C gives the report of what has run.
     """
     launch = launch or Launch()
-    if profile not in get_args(Profile):
-        raise SetupError(f"there is no profile {profile!r}; choose smoke, quick or full")
     started = time.monotonic()
     with Session(launch) as first:
+        cases, known = plan_run(first, profile, seed, select, known)
         backend = first.description
-        check_devices(launch, backend)
-        target = Target.of(backend, profile)
-        known = load_known_failures() if known is None else known
-        known = [entry for entry in known if entry.holds_for(backend)]
-        cases = plan(target, seed, [select] if isinstance(select, str) else select)
-        if not cases:
-            raise SetupError(
-                f"no case of profile {profile} matches {' or '.join(map(repr, select))}; "
-                f"the families are {', '.join(families())}"
-            )
-        if not select and profile != "smoke":
-            cases = _with_witnesses(cases, known, target)
-
         waiting = deque(enumerate(cases))
         results: dict[int, Result] = {}
 
@@ -163,7 +175,7 @@ def conform(
         seed=seed,
         results=ordered,
         known_failures=tuple(known),
-        stale=_stale(known, ordered),
+        stale=stale_entries(known, ordered),
         planned=len(cases),
         seconds=time.monotonic() - started,
         stopped=stopped,

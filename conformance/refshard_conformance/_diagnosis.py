@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -39,8 +40,11 @@ def diagnose(
     if _same(want, got):
         return "bits", f"the numbers are equal, but the sign of a zero was lost ({first})"
     wide_want, wide_got = widened(want)[wrong], widened(got)[wrong]
-    if kind_of(want.dtype) in "fc" and not wide_got.any() and (np.abs(wide_want) < 1e-4).all():
-        return "bits", f"subnormal values were flushed to zero ({first})"
+    if kind_of(want.dtype) in "fc" and not wide_got.any():
+        sizes = np.abs(wide_want)
+        if (sizes < float(ml_dtypes.finfo(want.dtype).tiny)).all():
+            signs = "" if sizes.all() else ", and the sign of a zero was lost"
+            return "bits", f"subnormal values were flushed to zero{signs} ({first})"
 
     replicas = [other for other in expected if other != device and _same(expected[other], want)]
     right = [other for other in replicas if _same(actual[other], want)]

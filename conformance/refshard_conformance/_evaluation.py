@@ -43,6 +43,17 @@ def is_pending(value: object) -> bool:
     return isinstance(value, rs.ShardedArray) and value.layout.reduction is not None
 
 
+def _kinds_of_move(source: rs.NamedSharding, to: Sharding) -> set[str]:
+    """Whether some axis stops splitting the array, and whether one moves to another dimension."""
+    after = {axis: dim for dim, axes in enumerate(to.spec) for axis in axes or ()}
+    return {
+        "move:axis" if axis in after else "move:gather"
+        for dim, entry in enumerate(source.spec)
+        for axis in (entry if isinstance(entry, tuple) else (entry,))
+        if source.mesh.shape.get(axis, 1) > 1 and after.get(str(axis)) != dim
+    }
+
+
 class Evaluation:
     """One run of the model. Model devices have the positions of the backend's as their ids.
 
@@ -159,6 +170,8 @@ class Evaluation:
         if isinstance(value, rs.ShardedArray):
             same_mesh = value.sharding.mesh == self.meshes[sharding.mesh]
             self.cite("RESHARD-1" if same_mesh else "RESHARD-2")
+            if same_mesh:
+                self.tag(*_kinds_of_move(value.sharding, sharding))
             if not self.computes and self.rule.startswith(("ARRAY", "RESHARD", "UNRED")):
                 self.test(
                     "UNRED-2" if is_pending(value) else "RESHARD-1" if same_mesh else "RESHARD-2"
@@ -187,6 +200,7 @@ class Evaluation:
         inputs: list[Value] = []
         for each in question.inputs:
             value = each.value.numpy()
+            self.tag(*["input:scalar"] * (not value.shape))
             if each.sharding is not None:
                 self.cite("ARRAY-1")
             inputs.append(value if each.sharding is None else self.place(value, each.sharding))

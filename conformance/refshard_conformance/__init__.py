@@ -1,5 +1,6 @@
 """The conformance suite: cases, the runner that asks a backend, and the verdicts."""
 
+from refshard_conformance._assertion import assert_sharded_equal
 from refshard_conformance._baseline import Changes, compare_reports, known_failures_text
 from refshard_conformance._bench.display import bench_markdown
 from refshard_conformance._bench.hlo import HloCollective, hlo_collectives
@@ -37,6 +38,7 @@ __all__ = [
     "Traffic",
     "TrafficReport",
     "Verdict",
+    "assert_sharded_equal",
     "bench",
     "bench_html",
     "bench_markdown",

@@ -10,7 +10,7 @@ import typer
 import refshard_conformance as suite
 from refshard_cli._errors import CommandError
 from refshard_cli._report_view import new_console, progress_bar, show_report
-from refshard_cli._run_options import Html, Jobs, Seed, check_writable, starts_backend
+from refshard_cli._run_options import Html, Jobs, Seed, Select, check_writable, starts_backend
 
 
 @starts_backend
@@ -21,13 +21,7 @@ def conform(
         Literal["smoke", "quick", "full"],
         typer.Option(help="On two cores: seconds, about a minute, or ten times that."),
     ] = "quick",
-    select: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="PATTERN",
-            help="A family, a case id, text in an id, or a pattern with *. May be repeated.",
-        ),
-    ] = None,
+    select: Select = None,
     seed: Seed = 0,
     jobs: Jobs = None,
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a JSON report.")] = None,

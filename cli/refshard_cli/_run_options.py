@@ -20,6 +20,13 @@ from refshard_conformance import KnownFailure, Launch, SetupError, load_known_fa
 
 Seed = Annotated[int, typer.Option(metavar="N", help="Fixes the sampled cases.")]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Write one self-contained page.")]
+Select = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="PATTERN",
+        help="A family, a case id, text in an id, or a pattern with *. May be repeated.",
+    ),
+]
 Jobs = Annotated[
     int | None,
     typer.Option(metavar="N", min=1, help="Workers to run at once. By default, one a core."),

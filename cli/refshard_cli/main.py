@@ -27,6 +27,7 @@ _COMMANDS: tuple[str, ...] = (
     "explain",
     "convert",
     "plan",
+    "vectors",
     "backends",
 )
 

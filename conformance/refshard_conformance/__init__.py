@@ -19,6 +19,7 @@ from refshard_conformance._runner import conform, replay
 from refshard_conformance._scoreboard import scoreboard
 from refshard_conformance._script import standalone_script
 from refshard_conformance._session import Launch, probe_backends
+from refshard_conformance._vectors import write_vectors
 from refshard_conformance._verdict import Outcome, Verdict
 
 __all__ = [
@@ -57,4 +58,5 @@ __all__ = [
     "scoreboard",
     "standalone_script",
     "traffic",
+    "write_vectors",
 ]

@@ -22,6 +22,7 @@ from refshard_conformance._expectation import Expectation
 from refshard_conformance._verdict import PASSED, Block, DeviceView, Outcome, Verdict
 
 _SHOWN = 64  # elements of each buffer that a report keeps
+_GROUPS_AS_TERMS = (("manual", "replicated"), ("manual", "unreduced"))
 
 
 def signature_of(message: str) -> str:
@@ -176,11 +177,31 @@ def judge_unplaced(value: Array, shards: Sequence[Shard], comparison: Comparison
     return compare_buffers(expected, {s.device: s.data.numpy() for s in shards}, comparison)
 
 
-def _judge_facts(expected: Mapping[str, Any], actual: Mapping[str, Any]) -> Outcome:
+def _same_tiles(expectation: Expectation, right: str, given: object) -> bool:
+    """Whether two spellings of an HLO sharding give each position the same tile (TEXT-1)."""
+    case = expectation.case
+    params = case.steps[-1].params
+    count = len(case.meshes[params["sharding"].mesh].devices)
+    mesh, shape = rs.make_mesh([count], ["all"]), (count,) * params["rank"]
+    try:
+        # A layout has no place for manual groups, so they are read as terms.
+        want, got = (
+            [rs.parse(text.replace(*swap), mesh).layout(shape) for swap in _GROUPS_AS_TERMS]
+            for text in (right, str(given))
+        )
+    except rs.ShardingError:
+        return False
+    return want == got
+
+
+def _judge_facts(
+    expectation: Expectation, expected: Mapping[str, Any], actual: Mapping[str, Any]
+) -> Outcome:
     for name, right in expected.items():
-        if actual.get(name) != right:
+        given = actual.get(name)
+        if given != right and not (name == "hlo" and _same_tiles(expectation, right, given)):
             diagnosis = f"the backend's {name} differs from the model's"
-            return _wrong(name, diagnosis, expected=str(right), actual=str(actual.get(name)))
+            return _wrong(name, diagnosis, expected=str(right), actual=str(given))
     return PASSED
 
 
@@ -192,7 +213,7 @@ def judge_answer(expectation: Expectation, answer: Answer) -> Outcome:
     if value is None:
         return PASSED
     if isinstance(value, dict):
-        return _judge_facts(value, answer.facts)
+        return _judge_facts(expectation, value, answer.facts)
     if not isinstance(value, rs.ShardedArray):
         return judge_unplaced(np.asarray(value), answer.shards, expectation.comparison)
     shardings = expectation.case.question.all_shardings()

@@ -8,6 +8,9 @@ import pytest
 import refshard as rs
 from planted import first_catch
 from refshard_backends import Answer, Buffer, Sharding
+from refshard_conformance._expectation import expect
+from refshard_conformance._ids import parse_id
+from refshard_conformance._judge import judge_answer
 
 
 def each_sharding(change):
@@ -190,3 +193,21 @@ def test_the_fault_is_caught_and_explained(name):
 
 def test_without_a_fault_nothing_is_caught():
     assert first_catch({family for family, _, _ in FAULTS.values()}) is None
+
+
+@pytest.mark.parametrize(
+    ("mesh", "text", "verdict"),
+    [
+        ("x=2,y=2", "{devices=[2,2]0,2,1,3 last_tile_dim_replicate}", "pass"),
+        ("x=2,y=2", "{devices=[2,2]2,0,3,1 last_tile_dim_replicate}", "pass"),
+        ("x=2,y=2", "{devices=[2,2]0,1,2,3 last_tile_dim_replicate}", "wrong"),
+        ("x=2,y=2", "{devices=[2,2]0,2,1,3 last_tile_dims={manual}}", "wrong"),
+        ("x=2,y=2:ma", "{devices=[2,2]0,2,1,3 last_tile_dims={manual}}", "pass"),
+        ("x=2,y=2:ma", "{devices=[2,2]0,2,1,3 last_tile_dims={unreduced}}", "wrong"),
+        ("x=1,y=1", "{devices=[1]<=[1]}", "pass"),
+        ("x=2,y=2", "nonsense", "wrong"),
+    ],
+)
+def test_hlo_may_be_spelled_otherwise_but_must_mean_the_same(mesh, text, verdict):
+    expectation = expect(parse_id(f"case/{mesh}//to_hlo(rank=1,sharding=P(y))"))
+    assert judge_answer(expectation, Answer(facts={"hlo": text})).verdict == verdict

@@ -1,0 +1,41 @@
+"""`refshard vectors`."""
+
+from __future__ import annotations
+
+from json import dumps
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from refshard_cli._errors import CommandError, printable
+from refshard_cli._run_options import Seed, Select
+from refshard_conformance import SetupError, write_vectors
+
+
+def vectors(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write them.")],
+    profile: Annotated[
+        Literal["smoke", "quick", "full"], typer.Option(help="The cases of this profile.")
+    ] = "quick",
+    select: Select = None,
+    seed: Seed = 0,
+    devices: Annotated[
+        int, typer.Option(metavar="N", min=1, max=4096, help="The most that a case may use.")
+    ] = 8,
+    json: Annotated[bool, typer.Option("--json", help="Print the index as JSON.")] = False,
+) -> None:
+    """Write the cases with their expected results as JSON, for tests with no Python.
+
+    \b
+    Examples:
+      refshard vectors --out vectors
+      refshard vectors --out vectors --select placement --select 'reshard*' --devices 4
+    """
+    try:
+        index = write_vectors(out, profile=profile, select=select or (), seed=seed, devices=devices)
+    except SetupError as error:
+        raise CommandError(str(error)) from None
+    files = index["files"]
+    summary = f"Wrote {sum(files.values())} cases in {len(files)} files; see {out / 'index.json'}"
+    print(dumps(index, indent=1) if json else printable(summary))

@@ -1,0 +1,115 @@
+"""Test vectors: the cases with their expected results, for implementations with no Python."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import refshard as rs
+from refshard._array import buffers_of
+from refshard_backends import Buffer
+from refshard_backends._wire import to_json
+from refshard_conformance._errors import SetupError
+from refshard_conformance._evaluation import whole
+from refshard_conformance._expectation import Expectation
+from refshard_conformance._family import Profile, Target
+from refshard_conformance._judge import reduction_groups
+from refshard_conformance._suite import plan
+
+SCHEMA = 1
+
+
+def _placement(array: rs.ShardedArray, terms_given: bool) -> dict[str, Any]:
+    layout = array.layout
+    free_terms = layout.reduction is not None and not terms_given
+    shards = [
+        {
+            "device": int(layout.device_ids[row]),
+            "index": np.stack([layout.starts[row], layout.stops[row]], axis=1).tolist(),
+            "replica_id": int(layout.replica_ids[row]),
+            **({} if free_terms else {"data": Buffer.of(buffer)}),
+        }
+        for row, buffer in enumerate(buffers_of(array))
+    ]
+    if not free_terms:
+        return {"shards": shards}
+    return {"shards": shards, "reduction": layout.reduction, "groups": reduction_groups(layout)}
+
+
+def _expected(expectation: Expectation) -> dict[str, Any]:
+    value = expectation.value
+    if value is None:
+        return {"outcome": "refusal" if expectation.must_refuse else "any"}
+    outcome = {"outcome": "result-or-refusal" if expectation.may_refuse else "result"}
+    if isinstance(value, dict):
+        return {**outcome, "facts": value}
+    comparison = expectation.comparison
+    return {
+        **outcome,
+        "comparison": "numbers" if comparison.as_numbers else "bits",
+        "ulps": comparison.ulps,
+        "value": Buffer.of(whole(value)),
+        **(
+            _placement(value, expectation.terms_given) if isinstance(value, rs.ShardedArray) else {}
+        ),
+    }
+
+
+def _vector(expectation: Expectation) -> dict[str, Any]:
+    return {
+        "id": expectation.case.id,
+        "rule": expectation.rule,
+        "rules": expectation.rules,
+        "needs": expectation.needs,
+        "question": expectation.case.question,
+        "expected": _expected(expectation),
+    }
+
+
+def _check_reusable(directory: Path) -> None:
+    """Only earlier vectors may be overwritten."""
+    if not directory.exists() or (directory.is_dir() and not any(directory.iterdir())):
+        return
+    if not all((directory / name).is_file() for name in ("index.json", "schema.json")):
+        raise SetupError(f"{directory} holds something other than vectors; name a new directory")
+
+
+def write_vectors(
+    directory: str | Path,
+    *,
+    profile: Profile = "quick",
+    select: Sequence[str] = (),
+    seed: int = 0,
+    devices: int = 8,
+) -> dict[str, Any]:
+    """Writes a file for each family, ``schema.json`` and ``index.json``; returns the index."""
+    directory = Path(directory)
+    _check_reusable(directory)
+    by_family = defaultdict(list)
+    for expectation in plan(Target(devices, profile), seed, select):
+        by_family[expectation.case.family].append(_vector(expectation))
+    if not by_family:
+        raise SetupError(f"no case of profile {profile} matches {' or '.join(map(repr, select))}")
+
+    (directory / "cases").mkdir(parents=True, exist_ok=True)
+    for family, vectors in by_family.items():
+        lines = ",\n".join(json.dumps(to_json(vector)) for vector in vectors)
+        text = f'{{"schema": {SCHEMA}, "family": {json.dumps(family)}, "cases": [\n{lines}\n]}}\n'
+        (directory / "cases" / f"{family}.json").write_text(text, encoding="utf-8")
+    index = {
+        "schema": SCHEMA,
+        "refshard": rs.__version__,
+        "profile": profile,
+        "seed": seed,
+        "devices": devices,
+        "files": {f"cases/{family}.json": len(vectors) for family, vectors in by_family.items()},
+    }
+    (directory / "index.json").write_text(json.dumps(index, indent=1) + "\n", encoding="utf-8")
+    schema = Path(__file__).with_name("vectors.schema.json")
+    (directory / "schema.json").write_bytes(schema.read_bytes())
+    return index

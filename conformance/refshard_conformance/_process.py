@@ -17,7 +17,8 @@ from refshard_conformance._verdict import Outcome, Verdict
 
 _LOG_KEPT = 2**16
 _FATAL = re.compile(
-    r"(Check failed|Assertion|terminate called|LLVM ERROR|Invalid binary instruction|Fatal Python error).*"
+    r"(Check failed|Assertion|terminate called|LLVM ERROR|"
+    r"Invalid binary instruction|Fatal Python error).*"
 )
 
 

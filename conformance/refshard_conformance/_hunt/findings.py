@@ -18,6 +18,7 @@ from refshard_conformance._checker import Result
 from refshard_conformance._errors import SetupError
 from refshard_conformance._html.reports import run_page
 from refshard_conformance._report import INTERRUPTED, Report, _result_json
+from refshard_conformance._scoreboard import tally
 
 SCHEMA = 1
 
@@ -123,7 +124,12 @@ class HuntReport:
         results = tuple(each.result for each in self.findings)
         report = Report(self.backend, self.flags, "hunt", self.seed, results)
         scripts = {name: each.script for name, each in findings.items() if each.script}
-        return run_page("hunt.html", report, scripts, hunt=self, findings=findings)
+
+        def ops_of(result: Result) -> Sequence[str]:
+            return sorted(set(findings[result.id].ops)) or ["placement"]
+
+        extras = {"findings": findings, "ops_of": ops_of, "by_op": tally(results, ops_of)}
+        return run_page("hunt.html", report, scripts, hunt=self, **extras)
 
 
 class Directory:

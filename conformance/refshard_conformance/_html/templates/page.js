@@ -27,7 +27,7 @@ function setUpFilters(form) {
   const ticked = () => boxes.filter((box) => box.checked).map((box) => box.value);
   const tick = (wanted) => boxes.forEach((box) => (box.checked = wanted(box.value)));
   const has = (data, { name, value }) =>
-    !value || (name === "rule" ? data.rule.split(" ").includes(value) : data[name] === value);
+    !value || data[name] === value || data[name].split(" ").includes(value);
 
   function filter() {
     const statuses = ticked();

@@ -9,11 +9,12 @@ import numpy as np
 
 import refshard as rs
 from refshard._array import value_of
-from refshard._dtypes import Array
+from refshard._dtypes import Array, kind_of
 from refshard._layout import Layout, Uneven
+from refshard._reduction import filler
 from refshard_backends import Mesh, Question, Sharding, Step
 from refshard_conformance import _features as features
-from refshard_conformance._comparison import BITS, NUMBERS, Comparison
+from refshard_conformance._comparison import BITS, NUMBERS, Comparison, within_ulps
 from refshard_conformance._errors import InvalidCase
 
 # An ndarray is on the host, or wherever the backend chooses. A dict holds a query's facts.
@@ -99,6 +100,9 @@ class Evaluation:
         self.tag(*corners)
         if features.PERMUTED in corners:
             self.cite("MESH-7")
+            grid = np.reshape(mesh.devices, mesh.sizes)
+            if any((np.diff(grid, axis=axis) < 0).any() for axis in range(grid.ndim)):
+                self.tag("mesh:unsorted-axis")
         devices: Sequence[Any] = mesh.devices
         if self.processes:
             devices = [rs.Device(at, self.processes[at]) for at in mesh.devices]
@@ -136,7 +140,10 @@ class Evaluation:
             "UNRED-5": sharding.reduced,
         }
         self.cite(*(rule for rule, holds in applies.items() if holds))
-        if any(n % mesh.ways(axes) for n, axes in zip(shape, sharding.spec, strict=False)):
+        pairs = zip(shape, sharding.spec, strict=False)
+        if indivisible := [axes for extent, axes in pairs if extent % mesh.ways(axes)]:
+            if any(features.out_of_order(mesh, axes) for axes in indivisible):
+                self.tag("uneven:out-of-order")
             self.needs.add(f"uneven:{sharding.uneven}")
             self.cite(_UNEVEN_RULES[sharding.uneven])
         return sharding.uneven  # type: ignore[return-value]
@@ -149,19 +156,38 @@ class Evaluation:
         if any(ways > 1 and 1 in sizes[:, dim] for dim, ways in enumerate(layout.tiles)):
             self.tag(features.ONE_ELEMENT)
 
+    def reducing(self, layout: Layout, reduction: Any, dtype: np.dtype[Any]) -> Layout:
+        """The layout with another reduction pending. A spec alone can only say "sum"."""
+        kinds = {"product": "iufc", "mean": "fc", "max": "iuf", "min": "iuf"}
+        if reduction != "sum" and kind_of(dtype) not in kinds.get(reduction, ""):
+            raise InvalidCase(f"there is no pending {reduction} of {dtype}")
+        if reduction == "mean" and layout.num_terms.bit_count() > 1:
+            self.compare(within_ulps(2))
+        rows = layout.device_ids, layout.starts, layout.stops, layout.term_ids
+        return Layout(layout.shape, layout.tiles, *rows, layout.reduction and reduction)
+
     def place(self, value: rs.ShardedArray | Array, sharding: Sharding) -> rs.ShardedArray:
         """A value under a sharding, from the host or from another sharding."""
         named = self.sharding(sharding)
         uneven = self.note_layout(value.shape, sharding)
         placed: rs.ShardedArray = rs.device_put(value, named, uneven=uneven)
+        if sharding.unreduced and sharding.reduction != "sum":
+            layout = self.reducing(placed.layout, sharding.reduction, placed.dtype)
+            first = whole(placed)
+            terms = [first, *[filler(first, layout.reduction or "sum")] * (layout.num_terms - 1)]
+            placed = rs.ShardedArray(named, layout, terms=terms)
         self.note_blocks(placed.layout)
         if is_pending(value) or is_pending(placed):
             self.compare(NUMBERS)
             self.terms_given = False
         pending_before = value.sharding.spec.unreduced if isinstance(value, rs.ShardedArray) else ()
+        if is_pending(value) and value.layout.reduction != sharding.reduction:  # type: ignore[union-attr]
+            pending_before = ()
         if set(sharding.unreduced).difference(pending_before):
             self.allow_refusal("UNRED-3")
             self.test("UNRED-3")
+            if placed.layout.num_terms.bit_count() > 1 and kind_of(placed.dtype) in "fc":
+                self.compare(within_ulps(placed.layout.num_terms))  # equal shares are rounded
             self.tag("unreduced:split", *["unreduced:split-scalar"] * (not value.shape))
         return placed
 

@@ -59,6 +59,7 @@ class ReferenceBackend(Backend):
             "dtype": DTYPES.values(),
             "memory": MEMORY_KINDS,
             "axis": ("explicit", "manual"),
+            "reduction": ("mean", "max", "min", "product"),
             "meshes": ("several",),
             "shard_map": ("partial",),
             "collective": ("groups",),

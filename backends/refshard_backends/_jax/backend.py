@@ -25,10 +25,12 @@ from refshard_backends._backend import (
     Unavailable,
 )
 from refshard_backends._jax.per_device import declared
+from refshard_backends._jax.processes import join_processes, taking_part
 from refshard_backends._jax.program import LIMITS, QUERIES, STEPS, VERSION, Program
 from refshard_backends._jax.timing import compiled, trial
 from refshard_backends._question import Buffer, Question
-from refshard_backends._stage import Recorder, Stage
+from refshard_backends._ranks import gathering_script, host_and_port
+from refshard_backends._stage import Expression, Recorder, Stage
 
 for _module in pkgutil.iter_modules(_jax.__path__):
     importlib.import_module(f"{_jax.__name__}.{_module.name}")
@@ -67,24 +69,38 @@ def _is_unreduced(array: Any) -> bool:
 
 
 class JaxBackend(Backend):
+    forkable = True
+
+    @classmethod
+    def group_size(cls, options: Options) -> int:
+        processes, devices = options.processes or 1, options.devices or 8
+        if options.platform == "cpu" and devices % processes:
+            raise Unavailable(f"{processes} processes cannot share {devices} devices equally")
+        return processes
+
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         if VERSION < (0, 6, 2):
             raise Unavailable(f"JAX {jax.__version__} is too old; 0.6.2 or later is needed")
         warnings.simplefilter("ignore")
         self._set_up(Stage())
+        if options.coordinator and self.group_size(options) > 1:
+            join_processes(Stage(), options, options.process, *host_and_port(options.coordinator))
         try:
             self._devices = jax.devices(options.platform)[: options.devices]
         except RuntimeError as error:
             raise Unavailable(f"JAX has no platform {options.platform!r}: {error}") from None
         self._positions = {device: position for position, device in enumerate(self._devices)}
+        owners = tuple(device.process_index for device in self._devices)
+        self._owners = owners if self.group_size(options) > 1 else ()
         self._partitioners = self._find_partitioners()
 
     def _set_up(self, stage: Stage) -> None:
         update = stage.module("jax").config.update
         if self.options.platform == "cpu":
             stage.do(update("jax_platforms", "cpu"))
-            stage.do(update("jax_num_cpu_devices", self.options.devices or 8))
+            count = (self.options.devices or 8) // (self.options.processes or 1)
+            stage.do(update("jax_num_cpu_devices", count))
         else:  # accelerators otherwise multiply float32 in fewer bits
             stage.do(update("jax_default_matmul_precision", "highest"))
         stage.do(update("jax_enable_x64", True))
@@ -101,10 +117,11 @@ class JaxBackend(Backend):
         return ("shardy", "gspmd") if obeyed else ("shardy",)
 
     def describe(self) -> Description:
+        own = jax.local_devices(backend=self.options.platform)[0]
         features = {
             *(f"op:{op}" for op in STEPS),
             *(f"dtype:{name}" for name in _DTYPES),
-            *(f"memory:{memory.kind}" for memory in self._devices[0].addressable_memories()),
+            *(f"memory:{memory.kind}" for memory in own.addressable_memories()),
             *("axis:explicit", "axis:manual", "meshes:several", "uneven:reject"),
             *("spec:tuple", "spec:open", "spec:logical-ids", "spec:memory"),
         }
@@ -126,8 +143,11 @@ class JaxBackend(Backend):
 
     def run(self, question: Question) -> Answer:
         self._configure(Stage(), question)
+        if self._owners and self.options.process not in taking_part(question, self._owners):
+            return Answer()
         try:
-            result = jax.block_until_ready(Program(Stage(), question, self._devices).result())
+            program = Program(Stage(), question, self._devices, self._owners)
+            result = jax.block_until_ready(program.result())
         except Exception as error:
             if _is_refusal(error):
                 raise Rejected(f"{type(error).__name__}: {error}") from None
@@ -160,18 +180,31 @@ class JaxBackend(Backend):
 
     def script(self, question: Question) -> Script:
         recorder = Recorder()
+        if self._owners:
+            recorder.open_block("def run_process(process, port):")
         self._set_up(recorder)
+        if self._owners:
+            process, port = (Expression(recorder, name) for name in ("process", "port"))
+            join_processes(recorder, self.options, process, "127.0.0.1", port)
         if "partitioner" in question.config:
             self._configure(recorder, question)
         platform = () if self.options.platform == "cpu" else (self.options.platform,)
         devices = recorder.let("devices", recorder.module("jax").devices(*platform))
-        recorder.line("")
-        recorder.open_block("def run():")
-        result = recorder.source_of(Program(recorder, question, devices).result())
-        if question.steps and question.steps[-1].op in QUERIES:
+        if not self._owners:
+            recorder.line("")
+            recorder.open_block("def run():")
+        elif (present := taking_part(question, self._owners)) != set(self._owners):
+            recorder.line(f"if process not in {present}:")
+            recorder.line("    return {}")
+        result = recorder.source_of(Program(recorder, question, devices, self._owners).result())
+        query = bool(question.steps) and question.steps[-1].op in QUERIES
+        if query:
             recorder.line(f"return {result}")
         else:
             pending = any(sharding.unreduced for sharding in question.all_shardings())
             shard = f"devices.index(s.device), {None if pending else 's.index'}, np.asarray(s.data)"
             recorder.line(f"return [({shard}) for s in {result}.addressable_shards]")
-        return Script(recorder.source(), "Exception", _IS_REFUSAL)
+        source = recorder.source()
+        if self._owners:
+            source = gathering_script(source, self.group_size(self.options), facts=query)
+        return Script(source, "Exception", _IS_REFUSAL)

@@ -6,6 +6,7 @@ import contextlib
 from typing import Any
 
 from refshard_backends._backend import Unsupported
+from refshard_backends._jax.processes import own_buffers
 from refshard_backends._jax.program import LIMITS, VERSION, Program, step
 from refshard_backends._question import Sharding
 
@@ -30,7 +31,10 @@ def from_callback(p: Program, x: Any, to: Sharding) -> Any:
 @step("from_buffers")
 def from_buffers(p: Program, stacked: Any, shape: tuple[int, ...], to: Sharding) -> Any:
     devices = p.question.meshes[to.mesh].devices
-    buffers = [p.jax.device_put(stacked[row], p.devices[at]) for row, at in enumerate(devices)]
+    if p.owners:
+        buffers = own_buffers(p, stacked, devices)
+    else:
+        buffers = [p.jax.device_put(stacked[row], p.devices[at]) for row, at in enumerate(devices)]
     return p.jax.make_array_from_single_device_arrays(shape, p.sharding(to), buffers)
 
 

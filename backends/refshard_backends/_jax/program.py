@@ -37,10 +37,13 @@ def step(op: str, *, query: bool = False) -> Callable[[_Entry], _Entry]:
 class Program:
     """One question's meshes, and JAX's modules as the stage provides them."""
 
-    def __init__(self, stage: Stage, question: Question, devices: Any) -> None:
+    def __init__(
+        self, stage: Stage, question: Question, devices: Any, owners: Sequence[int] = ()
+    ) -> None:
         self.stage = stage
         self.question = question
         self.devices = devices
+        self.owners = owners  # the process of each device; empty for a single process
         self.jax = stage.module("jax")
         self.jnp = stage.module("jax.numpy", "jnp")
         self.lax = stage.member("jax", "lax")
@@ -95,13 +98,22 @@ class Program:
     def function(self, name: str, arity: int, body: Body) -> Any:
         return self.stage.function(name, arity, lambda *args: self.evaluate(body.steps, args))
 
+    def _placed(self, value: Any, sharding: Sharding) -> Any:
+        if not self.owners or sharding.unreduced:
+            return self.jax.device_put(value, self.sharding(sharding))
+        # `device_put` would first compare the processes' values, which fails on NaN.
+        whole = self.stage.let("whole", value)
+        return self.jax.make_array_from_callback(
+            whole.shape, self.sharding(sharding), lambda index: whole[index]
+        )
+
     def result(self) -> Any:
         question, stage = self.question, self.stage
         inputs = []
         for number, each in enumerate(question.inputs):
             value = stage.array(each.value)
             if each.sharding is not None:
-                value = self.jax.device_put(value, self.sharding(each.sharding))
+                value = self._placed(value, each.sharding)
             inputs.append(stage.let(f"v{number}", value))
 
         if not question.jit:

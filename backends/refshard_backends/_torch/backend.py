@@ -26,7 +26,7 @@ from refshard_backends._backend import (
 from refshard_backends._question import Buffer, Question
 from refshard_backends._ranks import gathering_script, host_and_port
 from refshard_backends._stage import Stage
-from refshard_backends._torch import placement, plain  # noqa: F401  (they fill STEPS)
+from refshard_backends._torch import ops, placement, plain  # noqa: F401  (they fill STEPS)
 from refshard_backends._torch.groups import SharedGroups
 from refshard_backends._torch.program import STEPS, Program
 from refshard_backends._torch.script import TorchRecorder
@@ -47,13 +47,18 @@ _LIMITS = {
     "permutation": "permute_tensor takes whole permutations only",
     "dtype": "torch has no kernel or collective for this op in this dtype",
     "simulation": "LocalTensorMode takes ascending ranks, and collectives along one dimension",
+    "explicit-types": "DTensor chooses an op's placements by cost, not by the Explicit rules",
+    "padding": "torch has no interior padding, and crops no more than there is",
+    "windows": "indexing takes whole slices at clamped indices, unbatched",
+    "bitwise-reduction": "torch reduces with `and` and `or` over booleans only",
+    "ties": "topk does not say which of equal elements it takes",
     "strategy": "DTensor says that it has no strategy for this op under these placements",
 }
 
 # torch refuses and fails with the same classes, so only the words tell them apart.
 _REFUSAL = (
     "redistributing to Partial is for internal use|conversion is not supported"
-    "|greater than tensor ndim|must be a multiple of group_size"
+    "|Dimension out of range|must be a multiple of group_size"
 )
 _DECLINED = {
     "dtype": "Invalid scalar type|not implemented for '",

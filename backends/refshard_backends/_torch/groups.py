@@ -6,11 +6,24 @@ polls. A run builds thousands of meshes, but eight ranks have only 255 subsets.
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 from unittest import mock
 
 import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d
+
+
+@functools.cache
+def _device() -> Any:
+    return dist.ProcessGroupGloo.create_default_device()
+
+
+class _OnOneDevice(dist.ProcessGroupGloo):  # type: ignore[misc]
+    def __init__(self, store: Any, rank: int, size: int, timeout: Any) -> None:
+        options = self._Options()
+        options._devices, options._timeout, options._threads = [_device()], timeout, 1
+        super().__init__(store, rank, size, options)
 
 
 class SharedGroups:
@@ -20,18 +33,11 @@ class SharedGroups:
         self._kept: dict[tuple[int, ...], Any] = {}
         self._passing: list[Any] = []
         self._create = dist.new_group
-        self._device: Any = None
         device_mesh.new_group = self._for_mesh
         dist.new_group = self._for_case
 
-    def _gloo(self, store: Any, rank: int, size: int, timeout: Any) -> Any:
-        self._device = self._device or dist.ProcessGroupGloo.create_default_device()
-        options = dist.ProcessGroupGloo._Options()
-        options._devices, options._timeout, options._threads = [self._device], timeout, 1
-        return dist.ProcessGroupGloo(store, rank, size, options)
-
     def _new(self, ranks: list[int], **options: Any) -> Any:
-        with mock.patch.object(distributed_c10d, "ProcessGroupGloo", self._gloo):
+        with mock.patch.object(distributed_c10d, "ProcessGroupGloo", _OnOneDevice):
             return self._create(ranks, **options)
 
     def _for_mesh(self, ranks: list[int], **options: Any) -> Any:

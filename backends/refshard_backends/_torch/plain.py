@@ -162,3 +162,114 @@ def all_to_all(x: Any, group: Any, size: int, split: int, concat: int, tiled: bo
 def permute(x: Any, group: Any, targets: list[int]) -> Any:
     """`permute_tensor` counts elements where it should count rows, so it gets one dimension."""
     return funcol.permute_tensor(x.flatten().contiguous(), targets, group).reshape(x.shape)
+
+
+# Ops
+
+
+def as_asked(x: Any, placements: Any) -> Any:
+    pairs = zip(x.placements, placements, strict=True)
+    within("strategy", all(now == asked or not asked.is_partial() for now, asked in pairs))
+    return x.redistribute(placements=placements)
+
+
+def broadcast_in_dim(x: Any, shape: Any, broadcast_dimensions: Any) -> Any:
+    x = x.permute(np.argsort(broadcast_dimensions).tolist())
+    for dim in range(len(shape)):
+        x = x if dim in broadcast_dimensions else x.unsqueeze(dim)
+    return x.expand(shape)
+
+
+def pad(x: Any, padding_value: Any, padding_config: Any) -> Any:
+    for extent, (low, high, interior) in zip(x.shape, padding_config, strict=True):
+        within("padding", not interior and extent + min(low, 0) + min(high, 0) >= 0)
+    widths = [width for low, high, _ in reversed(padding_config) for width in (low, high)]
+    return torch.constant_pad_nd(x, widths, padding_value)
+
+
+def window_of(x: Any, scalars: Any, start_indices: Any, sizes: Any) -> Any:
+    """Each dimension with its clamped start and its size. torch takes starts from the host."""
+    run_time = (int(scalar.full_tensor()) for scalar in scalars)
+    for dim, (extent, size) in enumerate(zip(x.shape, sizes, strict=True)):
+        start = next(run_time) if start_indices[dim] is None else start_indices[dim]
+        yield dim, min(max(start + extent * (start < 0), 0), extent - size), size
+
+
+def dynamic_slice(x: Any, *scalars: Any, start_indices: Any, slice_sizes: Any) -> Any:
+    for dim, start, size in list(window_of(x, scalars, start_indices, slice_sizes)):
+        x = x.narrow(dim, start, size)
+    return x
+
+
+def dynamic_update_slice(x: Any, update: Any, *scalars: Any, start_indices: Any) -> Any:
+    window, parts = list(window_of(x, scalars, start_indices, update.shape)), [x]
+    for dim, start, size in window[:-1]:
+        parts.append(parts[-1].narrow(dim, start, size))
+    for dim, start, size in reversed(window):
+        update = parts[dim].slice_scatter(update, dim, start, start + size)
+    return update
+
+
+def take(x: Any, indices: Any, axis: int) -> Any:
+    indices = indices.long().clamp(0, x.shape[axis] - 1)
+    return (
+        x.index_select(axis, indices)
+        if indices.ndim == 1
+        else x[(slice(None),) * axis + (indices,)]
+    )
+
+
+def as_indexing(x: Any, indices: Any, numbers: Any, window: Any, mode: str) -> Any:
+    """For whole slices at a list of indices: the operand's order, the index, the result's order."""
+    window_dims, collapsed, indexed, batching, _ = numbers
+    spanned = [dim for dim in range(x.ndim) if dim not in indexed]
+    within("windows", list(window) == [x.shape[dim] for dim in spanned] and mode == "clip")
+    within("windows", indexed and not batching and set(collapsed) == set(indexed))
+    index = [indices[..., at].long().clamp(0, x.shape[dim] - 1) for at, dim in enumerate(indexed)]
+    batch = [dim for dim in range(indices.ndim - 1 + len(spanned)) if dim not in window_dims]
+    return [*indexed, *spanned], tuple(index), [*batch, *window_dims]
+
+
+def gather(x: Any, indices: Any, dimension_numbers: Any, slice_sizes: Any, mode: str) -> Any:
+    window = [size for dim, size in enumerate(slice_sizes) if dim not in dimension_numbers[1]]
+    order, index, windows = as_indexing(x, indices, dimension_numbers, window, mode)
+    return x.permute(order)[index].permute(np.argsort(windows).tolist())
+
+
+def index_put(
+    x: Any, indices: Any, updates: Any, add: bool, dimension_numbers: Any, mode: str
+) -> Any:
+    window = [updates.shape[dim] for dim in dimension_numbers[0]]
+    order, index, windows = as_indexing(x, indices, dimension_numbers, window, mode)
+    result = x.permute(order).index_put(index, updates.permute(windows), add)
+    return result.permute(np.argsort(order).tolist())
+
+
+def reduce(x: Any, method: str, axes: Any) -> Any:
+    within("bitwise-reduction", method in ("amax", "amin") or x.dtype == torch.bool)
+    return getattr(x, method)(axes) if axes else x
+
+
+def reduce_prod(x: Any, axes: Any) -> Any:
+    for axis in sorted(axes, reverse=True):
+        x = x.prod(axis, dtype=x.dtype)
+    return x
+
+
+def cumulative(x: Any, method: str, axis: int, reverse: bool) -> Any:
+    result = getattr(x.flip(axis) if reverse else x, method)(axis)
+    result = result.values if method in ("cummax", "cummin") else result.to(x.dtype)
+    return result.flip(axis) if reverse else result
+
+
+def top_k(x: Any, k: int, output: str) -> Any:
+    within("ties", output == "values" or (x.full_tensor().sort().values.diff() != 0).all())
+    return x.topk(k).values if output == "values" else x.topk(k).indices.int()
+
+
+def dot_general(lhs: Any, rhs: Any, dimension_numbers: Any) -> Any:
+    (left, right), (left_batch, right_batch) = dimension_numbers
+    partner = dict(zip((*right_batch, *right), (*left_batch, *left), strict=True))
+    labels = [*range(lhs.ndim)], [partner.get(dim, lhs.ndim + dim) for dim in range(rhs.ndim)]
+    free = [label for each in labels for label in each if label not in partner.values()]
+    return torch.einsum(lhs, labels[0], rhs, labels[1], [*left_batch, *free]).to(lhs.dtype)

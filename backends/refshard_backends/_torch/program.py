@@ -20,6 +20,8 @@ STEPS: dict[str, Callable[..., Any]] = {}
 COLLECTIVES: set[str] = set()
 # The steps that take an input with no sharding from the host. Others get it replicated.
 _FROM_HOST = ("from_callback", "from_buffers")
+# The steps that say where their result lies.
+_PLACING = (*_FROM_HOST, "from_terms", "reshard", "shard_map")
 # Types that NumPy lacks travel as integers of their size.
 _BITS = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
 _REDUCE_OPS = {"mean": "avg"}
@@ -186,6 +188,7 @@ class Program:
         value = self.evaluate(question.steps, inputs)
         if question.out is not None:
             return let("result", self.move(value, question.out))
-        if question.steps and not {"to", "out_spec"} & question.steps[-1].params.keys():
+        last = question.steps[-1] if question.steps else None
+        if last and last.op not in _PLACING and not last.params.get("out_sharding"):
             return let("result", self.plain("in_boxes")(value))
         return value

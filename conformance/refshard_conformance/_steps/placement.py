@@ -42,7 +42,10 @@ def from_terms(run: Evaluation, stacked: rs.ShardedArray, to: Sharding) -> rs.Sh
     """Reads each device's one row of ``stacked`` as its term. No data moves."""
     target = run.sharding(to)
     pending = tuple(axis for axis in target.mesh.axis_names if axis in to.unreduced)
-    if stacked.sharding.spec != rs.P(pending, *target.spec) or stacked.layout.shard_shape[0] != 1:
+    if (
+        stacked.sharding.spec != rs.P(pending, *target.spec)
+        or stacked.shape[0] != stacked.layout.tiles[0]
+    ):
         raise InvalidCase("from_terms takes one row a term, sharded over the unreduced axes")
     shape = stacked.shape[1:]
     uneven = run.note_layout(shape, to)
@@ -51,7 +54,8 @@ def from_terms(run: Evaluation, stacked: rs.ShardedArray, to: Sharding) -> rs.Sh
     run.test("UNRED-1")
     run.compare(NUMBERS)
     run.terms_given = True
-    return built
+    layout = run.reducing(built.layout, to.reduction, built.dtype)
+    return rs.ShardedArray(target, layout, buffers=buffers_of(built))
 
 
 @step("to_hlo")

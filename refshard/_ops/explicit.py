@@ -128,7 +128,8 @@ def _dealt(x: Type, before: Sequence[int], extents: Sequence[int]) -> Dims | Non
     for major, minor in itertools.pairwise(before):
         if x.splits(before[before.index(minor) :]) and x.ways(x.dims[major]) != x.shape[major]:
             return None
-    axes, dims = [axis for dim in before for axis in x.dims[dim]], []
+    axes = [axis for dim in before for axis in x.dims[dim]]
+    dims: list[Axes] = []
     for extent in extents:
         taken: Axes = ()
         while axes and (x.ways(taken) < extent or len(dims) == len(extents) - 1):

@@ -164,6 +164,14 @@ def _generate_slice(rng: Random, shape: Shape, dtype: np.dtype[Any]) -> Use | No
     return Use(dict(zip(names, zip(*cuts, strict=True), strict=True)))
 
 
+def _slice_edges(x: Array, *, start_indices: Ints, limit_indices: Ints, strides: Ints) -> set[str]:
+    cuts = list(map(range, start_indices, limit_indices, strides))
+    return named(
+        strided=any(cut.step > 1 for cut in cuts),
+        strided_single=any(cut.step > 1 and len(cut) == 1 for cut in cuts),
+    )
+
+
 def dilated(extent: int, factor: int) -> int:
     """The extent once ``factor - 1`` holes lie between each pair of neighbours."""
     return max(0, (extent - 1) * factor + 1)
@@ -210,6 +218,7 @@ def _pad_edges(x: Array, *, padding_value: float, padding_config: PaddingConfig)
     return named(
         negative_padding=any(min(low, high) < 0 for low, high, _ in padding_config),
         interior_padding=any(interior for _, _, interior in padding_config),
+        interior_single=any(c[2] and n == 1 for c, n in zip(padding_config, x.shape, strict=True)),
     )
 
 
@@ -297,7 +306,7 @@ OPS = (
         _generate_slice,
         explicit.kept,
         "OP-6",
-        lambda x, *, strides, **_: named(strided=max(strides, default=1) > 1),
+        _slice_edges,
     ),
     _mover("pad", pad, _pad_shape, _generate_pad, explicit.kept, "OP-6", _pad_edges),
     Op(

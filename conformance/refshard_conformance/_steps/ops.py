@@ -58,6 +58,10 @@ def _evaluate(run: Evaluation, op: Op, operands: Sequence[Operand], params: Any)
     _computing(run, op.rule)
     run.needs.add(f"dtype:{result.dtype}")
     run.tag(*(f"{op.name}:{edge}" for edge in op.features(*arrays, **params)))
+    # An earlier op's result counts as split, since the compiler may split it.
+    for number, each in enumerate(operands):
+        if each.ndim and not (isinstance(each, rs.ShardedArray) and each.is_fully_replicated):
+            run.tag(f"{op.name}:split-operand-{number}")
     return result
 
 

@@ -135,6 +135,7 @@ class JaxBackend(Backend):
             features=frozenset(declared(features, self.options.platform)),
             limits=LIMITS,
             settings={"partitioner": self._partitioners},
+            mode="multi-process" if self._owners else "",
         )
 
     def _configure(self, stage: Stage, question: Question) -> None:

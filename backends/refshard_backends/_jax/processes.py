@@ -23,7 +23,7 @@ def join_processes(stage: Stage, options: Options, process: Any, host: str, port
     host = f"[{host}]" if ":" in host else host
     address = stage.let("address", f"{host}:" + stage.member("builtins", "str")(port))
     if is_loopback(host.strip("[]")):
-        os.environ["no_grpc_proxy"] = host.strip("[]")
+        os.environ["no_grpc_proxy"] = host.strip("[]")  # noqa: SIM112
         # Left to itself, gloo would listen on whichever address the machine's name has.
         library, name = stage.member("jaxlib", "_jax"), "make_gloo_tcp_collectives"
         bound = stage.member("functools", "partial")(getattr(library, name), hostname="127.0.0.1")
@@ -102,7 +102,7 @@ def pmap_across(
     shape = p.stage.let("shape", _builtin(p, "list")(local.shape))
     p.stage.do(p.stage.module("operator").setitem(shape, out_axis, mesh.sizes[0]))
     sharding = p.sharding(Sharding((*[()] * out_axis, (str(mesh.names[0]),))))
-    block = p.stage.let("block", shape[:out_axis] + [1] + shape[out_axis + 1 :])
+    block = p.stage.let("block", shape[:out_axis] + [1] + shape[out_axis + 1 :])  # noqa: RUF005
     blocks = _mapped(p, lambda shard: shard.data.reshape(block), local.addressable_shards)
     return p.jax.make_array_from_single_device_arrays(_builtin(p, "tuple")(shape), sharding, blocks)
 

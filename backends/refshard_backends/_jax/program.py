@@ -98,8 +98,8 @@ class Program:
     def function(self, name: str, arity: int, body: Body) -> Any:
         return self.stage.function(name, arity, lambda *args: self.evaluate(body.steps, args))
 
-    def _placed(self, value: Any, sharding: Sharding) -> Any:
-        if not self.owners or sharding.unreduced:
+    def _placed(self, value: Any, sharding: Sharding, rank: int) -> Any:
+        if not self.owners or sharding.unreduced or len(sharding.spec) > rank:
             return self.jax.device_put(value, self.sharding(sharding))
         # `device_put` would first compare the processes' values, which fails on NaN.
         whole = self.stage.let("whole", value)
@@ -113,7 +113,7 @@ class Program:
         for number, each in enumerate(question.inputs):
             value = stage.array(each.value)
             if each.sharding is not None:
-                value = self._placed(value, each.sharding)
+                value = self._placed(value, each.sharding, len(each.value.shape))
             inputs.append(stage.let(f"v{number}", value))
 
         if not question.jit:

@@ -19,6 +19,7 @@ def reshard(p: Program, x: Any, to: Sharding) -> Any:
 
 @step("from_callback")
 def from_callback(p: Program, x: Any, to: Sharding) -> Any:
+    within("simulation", not p.simulated)
     return p.plain("from_own_box")(x, p.mesh, p.placements(to))
 
 

@@ -22,6 +22,7 @@ COLLECTIVES: set[str] = set()
 _FROM_HOST = ("from_callback", "from_buffers")
 # The steps that say where their result lies.
 _PLACING = (*_FROM_HOST, "from_terms", "reshard", "shard_map")
+_CONTRACTIONS = ("einsum", "dot_general")
 # Types that NumPy lacks travel as integers of their size.
 _BITS = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
 _REDUCE_OPS = {"mean": "avg"}
@@ -69,6 +70,7 @@ class Program:
         self.simulated = simulated
         self.torch = stage.module("torch")
         self.funcol = stage.module("torch.distributed._functional_collectives", "funcol")
+        self.computes = any(each.op not in _PLACING for each in question.steps)
         self.grid = self._grid(question.meshes[0])
         self.mesh = self._mesh()
         self.groups = self._groups()
@@ -83,6 +85,8 @@ class Program:
         within("mesh-without-axes", mesh.sizes)
         within("spelling", len(mesh.shape) == len(mesh.names) == len(mesh.sizes) == len(mesh.types))
         within("spelling", len(set(mesh.devices)) == len(mesh.devices) > 0)
+        contracts = any(each.op in _CONTRACTIONS for each in self.question.all_steps())
+        within("planning", len(mesh.sizes) <= (2 if contracts else 3) or not self.computes)
         if not self.simulated:
             return mesh
         within("simulation", list(mesh.devices) == sorted(mesh.devices))
@@ -129,12 +133,14 @@ class Program:
             for place, axis in enumerate(axes or ()):
                 later = grid.names[grid.names.index(axis) :]
                 factor = math.prod(grid.shape[a] for a in (axes or ())[:place] if a in later)
-                placed[axis] = self._shard(dim, factor)
+                placed[axis] = self._shard(dim, factor if grid.shape[axis] > 1 else 1)
         return list(placed.values())
 
     def _shard(self, dim: int, factor: int) -> Any:
         if factor == 1:
             return self.dtensor("Shard")(dim)
+        moves = self.question.steps or self.question.out
+        within("planning", len(self.grid.sizes) <= (2 if self.computes else 3) or not moves)
         strided = self.stage.member("torch.distributed.tensor.placement_types", "_StridedShard")
         return strided(dim, split_factor=factor)
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from refshard._errors import ShardingError
+from refshard._limits import MAX_AXES
 from refshard._notation import sdy
 from refshard._notation.axes import Ref
 from refshard._notation.scanner import Scanner
@@ -114,13 +115,14 @@ class Module:
             except ShardingError:
                 refs = []
             outer = self._regions[-1][2] if self._regions else ()
-            self._regions.append((line.end, partner, tuple(dict.fromkeys((*outer, *refs)))))
+            manual = tuple(dict.fromkeys((*outer, *refs)))[: MAX_AXES + 1]
+            self._regions.append((line.end, partner, manual))
         return line
 
     def value_at(self, position: int, count: int, key: str) -> Value:
         """The value of the ``count`` shardings that stand at ``position``, after ``key=``."""
         line = self._line if self._line and position < self._line.end else self._enter(position)
-        manual = next((refs for start, _, refs in self._regions[::-1] if start < position), ())
+        manual = next((refs for start, _, refs in reversed(self._regions) if start < position), ())
         if before := bisect_left(line.annotated_starts, position):
             found = line.annotated[before - 1]
             argument = _ARGUMENT.search(self._text, max(found.start() - 60, 0), found.start())

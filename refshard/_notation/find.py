@@ -37,7 +37,7 @@ _COMPILER_ANCHORS = {
     "noise": r"metadata=(?=\{)|loc(?=\(\")",
     "mesh_definition": r"sdy\.mesh\s*+@",
     "mesh_attribute": r"#sdy\.mesh\s*+<",
-    "hlo": r"\{[\s{]{0,200}+(?:devices\s*+=|mesh\s*+\[|maximal\s*+device|single_device|maximal_mesh"
+    "hlo": r"(?<!\{)\{[\s{]{0,200}+(?:devices\s*+=|mesh\s*+\[|maximal\s*+device|single_device|maximal_mesh"
     r"|(?:replicated|manual|unreduced|unknown)\s*+(?:\}|metadata|shard_))",
     "sdy": r"#sdy\.sharding|\[\s*+<\s*+(?:@|mesh\s*+<)|<\s*+(?:@|mesh\s*+<)",
 }
@@ -102,7 +102,7 @@ _PLAIN_TYPE = re.compile(rf"\s*+(?:ShapedArray\(|~)?({_DTYPE}\[[0-9,\s]*+\])\)?\
 # A line break that wrapping may have made: one that neither ends nor begins a statement of MLIR.
 _WRAP = re.compile(
     r"(?<!\{)\\?\n[ \t]*+"
-    r"(?!%[\w.#-]++(?::[0-9]++)?\s*=|[}^]|[\w.]*return\b|func\.|\"?\w+\.\w+\"?[ (]@)"
+    r"(?!%[\w.#-]++(?::[0-9]++)?\s*=|[}^]|[\w.]*return\b|func\.|stablehlo\.)"
 )
 _MOST_TO_UNWRAP = 2**20
 _ADVICE = (
@@ -136,11 +136,12 @@ class Findings:
     is_dump: bool = False
     is_warning: bool = False
 
-    def score(self) -> tuple[int, int, int]:
-        """Higher for a reading that makes sense of more of the text."""
+    def score(self) -> tuple[bool, int, int, int]:
+        """Higher for a reading that makes sense of more of the text. First: is it faultless?"""
         read = [entry for entry in self.entries if isinstance(entry, ParsedSharding)]
-        count = len(read) + len(self.meshes) + (self.groups is not None)
-        return count, len(read) - len(self.entries), sum(e.shape is not None for e in read)
+        count = len(read) if self.entries else len(self.meshes) + (self.groups is not None)
+        faults, shapes = len(self.entries) - len(read), sum(e.shape is not None for e in read)
+        return count > 0 and not faults, count, -faults, shapes
 
 
 class _Reading:
@@ -355,9 +356,11 @@ def _best_reading(text: str, given: TextMesh | None, shape: Shape | None, strict
     if len(text) > _MOST_TO_UNWRAP or "\n" not in text.strip():
         return plain
     joined = _Reading(_WRAP.sub("", text), given, shape, strict).findings
-    failed = joined.score()[1] < 0
-    many = plain.is_dump or len(plain.entries) > 2
-    if joined.score() < plain.score() or (joined.score() == plain.score() and (many or failed)):
+    if plain.entries and not joined.entries:
+        return plain
+    # Between equals, joining mends a word that was cut in two, but loses the line numbers.
+    keeps_lines = plain.is_dump or len(plain.entries) > 2 or not joined.score()[0]
+    if joined.score() < plain.score() or (joined.score() == plain.score() and keeps_lines):
         return plain
     joined.entries = [
         changed(entry, line=None)

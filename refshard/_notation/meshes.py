@@ -189,8 +189,8 @@ class Setting:
         settled = isinstance(own.mesh, Mesh) and not own.doubt
         if isinstance(given, Mesh) and not settled:
             return TextMesh(Mesh(given.devices, names, own.mesh.axis_types), own.order, named)
-        ids = ids_of(given)
-        if settled and not counts_up(ids) and not np.array_equal(ids, ids_of(own.mesh)):
+        ids = ids_of(given) if settled else np.arange(0)
+        if not counts_up(ids) and not np.array_equal(ids, ids_of(own.mesh)):
             return own._replace(doubt=self.conflict("other devices, or another order of them"))
         return own._replace(mesh=own.mesh.update(axis_names=names), named=named)
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from refshard._device import Ints
 from refshard._errors import ShardingError, wrong_type
-from refshard._limits import MAX_AXES, MAX_EXTENT, check_device_count
+from refshard._limits import MAX_AXES, MAX_DEVICES, MAX_EXTENT, check_device_count
 
 MAX_TEXT = 256 * 2**20
 MAX_DEPTH = 64
@@ -48,6 +48,7 @@ _STRING = re.compile(
     r"""|\\++(?:["']|2[27])([^"'\\\n]*+)\\++(?:["']|2[27])"""
 )
 _PLAIN = re.compile(r"""[^()\[\]{},"'\\]++""")
+_STRAY = re.compile(r"""\\*+["']?""")
 _ESCAPE = re.compile(rb"\\(?:([0-9A-F]{2})|(.))")
 _CLOSERS = {"(": ")", "[": "]", "{": "}", "<": ">"}
 
@@ -113,6 +114,7 @@ class Scanner:
         self.depth = 0
         self._counted = self._line_start = 0
         self._line = 1
+        self._implied = 0
 
     def locate(self, position: int) -> tuple[int, int]:
         """The line and column, from 1. Positions that ascend cost one pass in all."""
@@ -203,6 +205,12 @@ class Scanner:
         check_device_count(found.count(",") + 1)
         return np.fromstring("".join(found.split()), np.int64, sep=",")
 
+    def imply(self, devices: int) -> None:
+        """Counts devices that must be listed in memory though the text does not list them."""
+        self._implied += devices
+        if self._implied > MAX_DEVICES + len(self.text):
+            raise self.error(f"the meshes have over {MAX_DEVICES:,} devices in all", "PARSE-12")
+
     def string(self) -> str | None:
         found = self.match(_STRING)
         return _unescaped(found[found.lastindex or 0]) if found else None
@@ -269,4 +277,4 @@ class Scanner:
             if character in "([{":
                 self.skip_brackets()
             elif not (self.match(_PLAIN) or self.match(_STRING)):
-                self.position += 1
+                self.match(_STRAY)

@@ -41,6 +41,7 @@ _ORDER = re.compile(r"\[(?=[0-9])")
 _REDUCTION = re.compile(r"""(?:\w++\.)*+["']?(\w++)["']?""")
 _UNKNOWN = re.compile(r"unknown dtype\s*unknown shape")
 _DTYPE = re.compile(r"[a-z][\w.]*+")
+_FLAT_STRIDES = re.compile(r"\([0-9,\s]*+\)")
 _ON = re.compile(r"on\b")
 
 
@@ -122,15 +123,18 @@ def _read_ranks(scanner: Scanner) -> tuple[Shape, Ints]:
 
 def _strided_ranks(scanner: Scanner, sizes: Shape) -> Ints | None:
     """The ranks that ``stride=(4, 1)`` gives; None if they simply count up."""
-    if not scanner.sees(re.compile(r"\([0-9,\s]*+\)")):
+    if not scanner.sees(_FLAT_STRIDES):
         raise scanner.error("these strides do not settle the ranks; give the mesh's list of ranks")
     strides = scanner.sizes(least=0)
     if len(strides) != len(sizes) or sum(map(int.__mul__, sizes, strides)) > MAX_EXTENT:
         raise scanner.error(f"the strides do not fit a mesh of shape {sizes}", "PARSE-10")
-    device_count(sizes)
+    count = device_count(sizes)
     digits = tuple(digit for digit in map(Digit, sizes, strides) if digit.size > 1)
     dense = Iota.transposed(sizes, range(len(sizes))).split(sizes) or []
-    return None if digits == tuple(d for each in dense for d in each) else Iota(digits).listed()
+    if digits == tuple(digit for each in dense for digit in each):
+        return None
+    scanner.imply(count)
+    return Iota(digits).listed()
 
 
 def read_mesh(scanner: Scanner) -> TextMesh:

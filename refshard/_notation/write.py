@@ -124,6 +124,8 @@ def _write_hlo(sharding: ParsedSharding) -> str:
         },
         None if counts_up(ids) else ids.tolist(),
     )
+    if text == "{unreduced}" and not counts_up(ids):  # that would number the terms by position
+        return _write_hlo_mesh(sharding)
     if "devices" not in text and ids.max() >= len(ids):
         raise _lost(f"{text} covers all devices, so the choice of {listing(ids.tolist())} is lost")
     return _hlo_suffix(text, sharding, " ")

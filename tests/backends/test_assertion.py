@@ -119,7 +119,8 @@ assert_sharded_equal(x, value)
 assert_sharded_equal(x, model([1, 0]))
 with pytest.raises(AssertionError, match="device 0 holds device 1's block"):
     assert_sharded_equal(x, model([0, 1]))
-differing = dtensor.pack([tf.constant(value), tf.constant(-value)], dtensor.Layout.replicated(mesh, 1))
+replicas = [tf.constant(value), tf.constant(-value)]
+differing = dtensor.pack(replicas, dtensor.Layout.replicated(mesh, 1))
 with pytest.raises(AssertionError, match="-1 times.*replica on device 1 is right"):
     assert_sharded_equal(differing, value)
 with pytest.raises(TypeError, match="not a DTensor"):

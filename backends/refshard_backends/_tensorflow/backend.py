@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import re
 
 import tensorflow as tf
 from tensorflow.dtensor.python import api
+from tensorflow.python.eager import context
 
 from refshard_backends._backend import (
     Answer,
@@ -35,7 +35,8 @@ _DTYPES = (
 _LIMITS = {
     "mesh-without-axes": "a DTensor mesh has at least one axis",
     "surplus-entries": "DTensor does not check the rank of a layout that splits nothing",
-    "across-meshes": "between meshes DTensor copies only replicated tensors, or shard for shard",
+    "across-meshes": "DTensor moves only replicated tensors, between meshes of one size",
+    "uneven-hint": "a layout is never a mere hint, so it must divide the shape",
     "pack": "pack runs eagerly, and takes no global shape to check its buffers against",
     "dtype": "TensorFlow has no kernel or collective for this op in this dtype",
     "layout": "DTensor says that it has not implemented this op for these layouts",
@@ -47,14 +48,20 @@ _LIMITS = {
 }
 
 # DTensor reports nearly everything as an UnknownError, so only the words tell them apart.
-_REFUSAL = re.compile("DTensorLayout' op requires")
+_REFUSAL = "DTensorLayout' op requires"
+_IS_REFUSAL = f"isinstance(error, (ValueError, TypeError)) or {_REFUSAL!r} in str(error)"
 _DECLINED = {
-    "dtype": re.compile(
-        "op (operand|result) #\\d+ must be|No OpKernel was registered|Could not find device for node"
-        "|not in (the )?list of allowed values"
+    "dtype": (
+        r"op (operand|result) #\d+ must be|No OpKernel was registered"
+        "|Could not find device for node|not in (the )?list of allowed values"
     ),
-    "layout": re.compile("(?!)"),
+    "layout": (
+        "is not (yet )?supported|only supports batch parallel|does not implement layout propagation"
+        "|with spatial partitions|should be UNSHARDED|incompatible mesh dimensions in equation"
+    ),
 }
+# After a failure at run time, no collective of that runtime works again.
+_ABORTED = "Collective ops is aborted|was cancelled"
 
 
 class TensorFlowBackend(Backend):
@@ -62,10 +69,16 @@ class TensorFlowBackend(Backend):
         super().__init__(options)
         tf.get_logger().setLevel("ERROR")
         self._device_type = options.platform.upper()
-        self._set_up(Stage())
+        self._start()
         self._count = len(tf.config.list_logical_devices(self._device_type)[: options.devices])
         if not self._count:
             raise Unavailable(f"TensorFlow has no devices of platform {options.platform!r}")
+
+    def _start(self) -> None:
+        """A fresh runtime. It is synchronous, so that an error reaches the case that caused it."""
+        context._reset_context()
+        self._set_up(Stage())
+        api.reset_dtensor_device(is_async=False)
 
     def _set_up(self, stage: Stage) -> None:
         config = stage.module("tensorflow", "tf").config
@@ -96,10 +109,9 @@ class TensorFlowBackend(Backend):
         try:
             shards = shards_of(Program(Stage(), question, self._device_type).result())
         except (tf.errors.OpError, ValueError, TypeError) as error:
-            # DTensor runs asynchronously, and would hand what is left of this failure to the next case.
-            with contextlib.suppress(tf.errors.OpError):
-                api._dtensor_device().async_wait()
-            raise _classified(error) from None
+            if re.search(_ABORTED, str(error)):
+                self._start()
+            raise _classified(error) from error
         return Answer(
             [
                 Shard(device, Buffer.of(data), tuple((part.start, part.stop) for part in index))
@@ -115,15 +127,17 @@ class TensorFlowBackend(Backend):
         recorder.open_block("def run():")
         result = RecordedProgram(recorder, question, self._device_type).result()
         recorder.line(f"return shards_of({recorder.source_of(result)})")
-        return Script(recorder.source(), "(ValueError, TypeError)")
+        return Script(recorder.source(), "Exception", _IS_REFUSAL)
 
 
 def _classified(error: Exception) -> Exception:
     """A declared limit, a refusal, or an internal error, in words free of paths and counters."""
     message = str(error)
     for limit, words in _DECLINED.items():
-        if words.search(message):
+        if re.search(words, message):
             return Unsupported(limit)
-    if _REFUSAL.search(message) or not isinstance(error, tf.errors.OpError):
+    if _REFUSAL in message or not isinstance(error, tf.errors.OpError):
         return Rejected(f"{type(error).__name__}: {message}")
-    return error
+    cause = re.sub(r"\{\{(function_)?node [^}]*\}\} ?", "", message.strip())
+    cause = re.sub(r"^.*?: error: (loc\(.*?\): )?", "", cause, count=1)
+    return RuntimeError(cause.partition("\n")[0])

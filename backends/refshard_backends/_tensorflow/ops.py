@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import string
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from refshard_backends._question import Body, Sharding
 from refshard_backends._tensorflow.program import STEPS, Program, Value, step, within
 
 Ints = Sequence[int]
@@ -96,16 +98,6 @@ def iota(p: Program, dtype: str, shape: Ints, dimension: int) -> Any:
     )
 
 
-@step("rev")
-def rev(p: Program, x: Value, dimensions: Ints) -> Any:
-    return p.tf.reverse(x.tensor, list(dimensions))
-
-
-@step("roll")
-def roll(p: Program, x: Value, shift: int, axis: int) -> Any:
-    return p.tf.roll(x.tensor, shift, axis)
-
-
 @step("concatenate")
 def concatenate(p: Program, *parts: Value, dimension: int) -> Any:
     return p.tf.concat([part.tensor for part in parts], dimension)
@@ -134,19 +126,9 @@ def argmax(p: Program, x: Value, axis: int) -> Any:
     return p.tf.argmax(x.tensor, axis, p.tf.int32)
 
 
-@step("argmin")
-def argmin(p: Program, x: Value, axis: int) -> Any:
-    return p.tf.argmin(x.tensor, axis, p.tf.int32)
-
-
 @step("cumsum")
 def cumsum(p: Program, x: Value, axis: int, reverse: bool) -> Any:
     return p.tf.math.cumsum(x.tensor, axis, reverse=reverse)
-
-
-@step("cumprod")
-def cumprod(p: Program, x: Value, axis: int, reverse: bool) -> Any:
-    return p.tf.math.cumprod(x.tensor, axis, reverse=reverse)
 
 
 @step("top_k")
@@ -295,6 +277,21 @@ def convolution(
     scheme = "SAME" if any(map(any, padding)) and list(padding) == same else "VALID"
     if scheme == "VALID" and any(map(any, padding)):
         image = p.tf.pad(image, [[0, 0], *map(list, padding), [0, 0]])
-    kernel = _transposed(p, rhs.tensor, [*taps, inputs, outputs])
+    # DTensor takes a replicated kernel only.
+    kernel = _transposed(p, p.relayout(rhs, Sharding()), [*taps, inputs, outputs])
     result = p.tf.nn.convolution(image, kernel, list(window_strides), scheme)
     return _transposed(p, result, _inverse([out[0], *out[2:], out[1]]))
+
+
+# Gradients
+
+
+@step("vjp")
+def vjp(p: Program, cotangent: Value, *operands: Value, body: Body, wrt: int) -> Any:
+    # A copy, since the same tensor may be another operand too.
+    x = replace(operands[wrt], tensor=p.stage.let("x", p.tf.identity(operands[wrt].tensor)))
+    tape = p.stage.let("tape", p.tf.GradientTape())
+    with tape:
+        p.stage.do(tape.watch(x.tensor))
+        y = p.evaluate(body.steps, [*operands[:wrt], x, *operands[wrt + 1 :]])
+    return p.tf.convert_to_tensor(tape.gradient(y.tensor, x.tensor, cotangent.tensor))

@@ -15,6 +15,13 @@ def reshard(p: Program, x: Value, to: Sharding) -> Any:
     return p.relayout(x, to)
 
 
+@step("with_sharding_constraint")
+def with_sharding_constraint(p: Program, x: Value, to: Sharding) -> Any:
+    ways = map(p.question.meshes[to.mesh].ways, to.spec)
+    within("uneven-hint", not any(n % count for n, count in zip(x.shape, ways, strict=False)))
+    return p.relayout(x, to)
+
+
 @step("from_buffers")
 def from_buffers(p: Program, stacked: Value, shape: tuple[int, ...], to: Sharding) -> Any:
     mesh = p.question.meshes[to.mesh]

@@ -11,7 +11,7 @@ import tensorflow as installed_tf
 from numpy.typing import NDArray
 
 from refshard_backends._backend import Unsupported
-from refshard_backends._question import Input, Mesh, Question, Sharding
+from refshard_backends._question import Input, Mesh, Question, Sharding, Step
 from refshard_backends._stage import Stage
 
 # An entry is called as `entry(program, *values, **params)` and returns a tensor.
@@ -73,18 +73,20 @@ class Program:
 
     def layout(self, sharding: Sharding, rank: int) -> Any:
         within("surplus-entries", sharding.axes or len(sharding.spec) <= rank)
-        return self.dtensor.Layout(entries(sharding, rank), self.meshes[sharding.mesh])
+        entries = [axes[0] if axes else "unsharded" for axes in sharding.spec]
+        entries += ["unsharded"] * (rank - len(entries))
+        return self.dtensor.Layout(entries, self.meshes[sharding.mesh])
 
     def relayout(self, x: Value, to: Sharding) -> Any:
         source = x.sharding or Sharding()
         meshes = self.question.meshes[source.mesh], self.question.meshes[to.mesh]
-        if meshes[0] != meshes[1] and (source.axes or to.axes):
-            alike = meshes[0].shape == meshes[1].shape
-            within("across-meshes", alike and entries(source, x.rank) == entries(to, x.rank))
+        if meshes[0] != meshes[1]:
+            within("across-meshes", not (source.axes or to.axes))
+            within("across-meshes", len(meshes[0].devices) == len(meshes[1].devices))
         return self.dtensor.relayout(x.tensor, self.layout(to, x.rank))
 
     def dtype(self, name: str) -> Any:
-        return getattr(self.tf, name) if hasattr(installed_tf, name) else self.stage.dtype(name)
+        return getattr(self.tf, name)
 
     def _input(self, number: int, given: Input) -> Value:
         users = {each.op for each in self.question.steps if number in each.args}
@@ -97,17 +99,16 @@ class Program:
         tensor = self.stage.let(f"v{number}", tensor)
         return Value(tensor, given.value.shape, given.value.dtype, sharding, given.value.numpy())
 
-    def _value(self, number: int, tensor: Any) -> Value:
-        return Value(tensor, tuple(tensor.shape), tensor.dtype.name)
+    def _value(self, tensor: Any, made_by: Step, operands: Sequence[Value]) -> Value:
+        return Value(tensor, tuple(tensor.shape), tensor.dtype.name, made_by.params.get("to"))
 
-    def _evaluate(self, inputs: Sequence[Value]) -> Any:
-        values = list(inputs)
-        for each in self.question.steps:
-            tensor = STEPS[each.op](self, *(values[arg] for arg in each.args), **each.params)
-            value = self._value(len(values), self.stage.let(f"v{len(values)}", tensor))
-            values.append(replace(value, sharding=each.params.get("to")))
-        out = self.question.out
-        return values[-1].tensor if out is None else self.relayout(values[-1], out)
+    def evaluate(self, steps: Sequence[Step], arguments: Sequence[Value]) -> Value:
+        values = list(arguments)
+        for each in steps:
+            operands = [values[arg] for arg in each.args]
+            tensor = STEPS[each.op](self, *operands, **each.params)
+            values.append(self._value(self.stage.let(f"v{len(values)}", tensor), each, operands))
+        return values[-1]
 
     def result(self) -> Any:
         question, stage = self.question, self.stage
@@ -115,46 +116,31 @@ class Program:
 
         def program(*tensors: Any) -> Any:
             pairs = zip(inputs, tensors, strict=True)
-            return self._evaluate([replace(value, tensor=tensor) for value, tensor in pairs])
+            last = self.evaluate(question.steps, [replace(x, tensor=each) for x, each in pairs])
+            return last.tensor if question.out is None else self.relayout(last, question.out)
 
         # Constants and ops with no operand need to be told their mesh.
         computes = any(each.op not in _PLACING for each in question.steps)
         with self.dtensor.default_mesh(self.meshes[0]) if computes else contextlib.nullcontext():
-            if not question.jit:
-                return stage.let("result", self._evaluate(inputs))
-            traced = self.tf.function(
-                stage.function("program", len(inputs), program), autograph=False
-            )
-            return stage.let("result", traced(*(value.tensor for value in inputs)))
-
-
-def entries(sharding: Sharding, rank: int) -> list[str]:
-    """A layout has an entry for every dimension, and one axis in each at most."""
-    given = [axes[0] if axes else "unsharded" for axes in sharding.spec]
-    return given + ["unsharded"] * (rank - len(given))
+            run = program
+            if question.jit:
+                function = stage.function("program", len(inputs), program)
+                run = self.tf.function(function, autograph=False)
+            return stage.let("result", run(*(value.tensor for value in inputs)))
 
 
 class RecordedProgram(Program):
     """A recorded tensor has no shape or dtype, so each step is also built in a scratch graph."""
 
-    def _evaluate(self, inputs: Sequence[Value]) -> Any:
-        question = self.question
-        self._sketches = list(inputs)
+    def _value(self, tensor: Any, made_by: Step, operands: Sequence[Value]) -> Value:
+        if made_by.op == "replica_reduce":  # it needs a real DTensor, and ends its program
+            return Value(tensor, (), operands[0].dtype)
+        if made_by.op in _PLACING:
+            shape = made_by.params.get("shape", operands[0].shape)
+            return Value(tensor, shape, operands[0].dtype, made_by.params["to"])
+        plain = Program(Stage(), self.question, self.device_type)
         with installed_tf.Graph().as_default():
-            for each in question.steps:
-                operands = [self._sketches[arg] for arg in each.args]
-                if each.op in _PLACING:
-                    shape = each.params.get("shape", operands[0].shape)
-                    self._sketches.append(replace(operands[0], shape=shape, given=None))
-                    continue
-                plain = Program(Stage(), question, self.device_type)
-                tensor = STEPS[each.op](plain, *map(_placeholder, operands), **each.params)
-                self._sketches.append(plain._value(0, tensor))
-        return super()._evaluate(inputs)
-
-    def _value(self, number: int, tensor: Any) -> Value:
-        return replace(self._sketches[number], tensor=tensor)
-
-
-def _placeholder(value: Value) -> Value:
-    return replace(value, tensor=installed_tf.compat.v1.placeholder(value.dtype, value.shape))
+            placeholder = installed_tf.compat.v1.placeholder
+            blanks = [replace(x, tensor=placeholder(x.dtype, x.shape)) for x in operands]
+            sketch = plain.evaluate([replace(made_by, args=tuple(range(len(blanks))))], blanks)
+        return replace(sketch, tensor=tensor)

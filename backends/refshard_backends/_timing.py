@@ -99,7 +99,7 @@ def time_trial(trial: Trial, schedule: Schedule) -> tuple[Message, Any]:
 
 def time_question(backend: Backend, question: Question, phase: Phase, plan: Schedule) -> Message:
     """The reply to a ``time`` request."""
-    if (backend.options.processes or 1) > 1:  # all must make the same number of runs
+    if backend.options.coordinator:  # the processes of a group must agree on the number of runs
         plan = replace(plan, seconds=0)
     trial = backend.prepare(filled(question), phase)
     timing, result = time_trial(trial, plan)

@@ -77,8 +77,6 @@ def reply_to(backend: Backend, request: Message) -> Message:
             return {"type": "hlo", "hlo": backend.hlo(question)}
         if request["type"] == "time":
             schedule = Schedule(**request["schedule"])
-            if backend.options.coordinator:  # processes must agree on the number of runs
-                schedule = dataclasses.replace(schedule, seconds=0)
             return time_question(backend, question, request["phase"], schedule)
         answer = backend.run(question)
         return {"type": "answer", "shards": answer.shards, "facts": answer.facts}

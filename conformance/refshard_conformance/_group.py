@@ -179,9 +179,6 @@ def join(replies: Mapping[int, Message], size: int, backend: Description | None)
     if kind is None:
         if len(kinds) > 1:
             raise nonsense(f"its processes replied {' and '.join(sorted(kinds))}")
-        if kinds == {"timing"}:  # the slowest process is the one that the others wait for
-            slowest = max(replies.values(), key=lambda reply: sum(reply.get("runs", ())))
-            return slowest | memory | {"shards": [s for r in replies.values() for s in r["shards"]]}
         return replies[0] | memory
 
     def manner(reply: Message) -> tuple[str, str]:

@@ -142,9 +142,13 @@ class JaxBackend(Backend):
         shardy = question.config.get("partitioner", self._partitioners[0]) == "shardy"
         stage.do(stage.module("jax").config.update("jax_use_shardy_partitioner", shardy))
 
+    def _stands_by(self, question: Question) -> bool:
+        owners = self._owners
+        return bool(owners) and self.options.process not in taking_part(question, owners)
+
     def run(self, question: Question) -> Answer:
         self._configure(Stage(), question)
-        if self._owners and self.options.process not in taking_part(question, self._owners):
+        if self._stands_by(question):
             return Answer()
         try:
             program = Program(Stage(), question, self._devices, self._owners)
@@ -158,10 +162,10 @@ class JaxBackend(Backend):
         return self._answer(result)
 
     def prepare(self, question: Question, phase: Phase) -> Trial:
-        if phase == "steps" and not question.jit:
+        if self._stands_by(question) or (phase == "steps" and not question.jit):
             return super().prepare(question, phase)
         self._configure(Stage(), question)
-        return trial(Program(Stage(), question, self._devices), phase, self._answer)
+        return trial(Program(Stage(), question, self._devices, self._owners), phase, self._answer)
 
     def hlo(self, question: Question) -> str:
         self._configure(Stage(), question)

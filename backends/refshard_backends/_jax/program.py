@@ -98,7 +98,7 @@ class Program:
     def function(self, name: str, arity: int, body: Body) -> Any:
         return self.stage.function(name, arity, lambda *args: self.evaluate(body.steps, args))
 
-    def _placed(self, value: Any, sharding: Sharding, rank: int) -> Any:
+    def placed(self, value: Any, sharding: Sharding, rank: int) -> Any:
         if not self.owners or sharding.unreduced or len(sharding.spec) > rank:
             return self.jax.device_put(value, self.sharding(sharding))
         # `device_put` would first compare the processes' values, which fails on NaN.
@@ -113,7 +113,7 @@ class Program:
         for number, each in enumerate(question.inputs):
             value = stage.array(each.value)
             if each.sharding is not None:
-                value = self._placed(value, each.sharding, len(each.value.shape))
+                value = self.placed(value, each.sharding, len(each.value.shape))
             inputs.append(stage.let(f"v{number}", value))
 
         if not question.jit:

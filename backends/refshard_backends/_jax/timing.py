@@ -11,7 +11,7 @@ import numpy as np
 
 from refshard_backends._backend import Answer, Phase, Trial
 from refshard_backends._jax.program import Program
-from refshard_backends._question import Buffer, numpy_dtype
+from refshard_backends._question import Buffer, Sharding, numpy_dtype
 
 
 def _shardings(p: Program) -> list[Any]:
@@ -31,11 +31,16 @@ def compiled(p: Program) -> Any:
 
 def trial(p: Program, phase: Phase, read: Callable[[Any], Answer]) -> Trial:
     """One phase alone. ``read`` gives the shards of a JAX array."""
-    jax, shardings = p.jax, _shardings(p)
+    shardings = _shardings(p)
     values = [each.value.numpy() for each in p.question.inputs]
 
     def place(_: object = None) -> Any:
-        return jax.block_until_ready(list(map(jax.device_put, values, shardings)))
+        if p.owners:
+            pairs = zip(values, p.question.inputs, strict=True)
+            placed = [p.placed(x, each.sharding or Sharding(), x.ndim) for x, each in pairs]
+        else:
+            placed = list(map(p.jax.device_put, values, shardings))
+        return p.jax.block_until_ready(placed)
 
     if phase == "place":
         return Trial(place, lambda placed: read(placed[-1]))
@@ -58,4 +63,8 @@ def _gather(p: Program, array: Any, read: Callable[[Any], Answer]) -> Trial:
         pairs = zip(read(array).shards, boxes, strict=True)
         return Answer([replace(shard, data=Buffer.of(host[box])) for shard, box in pairs])
 
-    return Trial(np.asarray, cut, before=unread)
+    if array.is_fully_addressable:
+        return Trial(np.asarray, cut, before=unread)
+    # As in `process_allgather`: the other processes' shards come by way of the devices.
+    replicate = p.jax.jit(lambda x: x, out_shardings=p.sharding(Sharding()))
+    return Trial(lambda _: np.asarray(replicate(array).addressable_data(0)), cut)

@@ -158,6 +158,7 @@ def _plain_sharding(given: Any, mesh: Mesh, shape: tuple[int, ...]) -> Sharding:
         layout, names = parsed.layout(shape, "reject"), list(mesh.shape)
         dims = parsed._roles.dims
         spec = tuple(tuple(names[p.axis] for p in dim.parts if p.axis < len(names)) for dim in dims)
+        spec += ((),) * (len(shape) - len(spec))
         axes = Sharding(spec).axes
         if len(set(axes)) == len(axes) and named(mesh, Sharding(spec)).layout(shape) == layout:
             return Sharding(spec)

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from refshard_backends._backend import Backend, Phase, Trial
+from refshard_backends._backend import Answer, Backend, Phase, Trial
 from refshard_backends._question import Buffer, Input, Question, numpy_dtype
 from refshard_backends._wire import Message
 
@@ -67,6 +67,13 @@ def digest(array: NDArray[Any]) -> str:
 def _digest_of(buffer: Buffer) -> Message:
     values = np.frombuffer(buffer.data, numpy_dtype(buffer.dtype))
     return {"dtype": buffer.dtype, "shape": buffer.shape, "digest": digest(values)}
+
+
+def cut_like(placed: Answer, whole: NDArray[Any]) -> Answer:
+    """A gathered array in the boxes of these shards, so that it is checked as they would be."""
+    boxes = (tuple(slice(*bounds) for bounds in each.index or ()) for each in placed.shards)
+    pairs = zip(placed.shards, boxes, strict=True)
+    return Answer([replace(shard, data=Buffer.of(whole[box])) for shard, box in pairs])
 
 
 def _once(trial: Trial) -> tuple[float, Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -11,7 +10,8 @@ import numpy as np
 
 from refshard_backends._backend import Answer, Phase, Trial
 from refshard_backends._jax.program import Program
-from refshard_backends._question import Buffer, Sharding, numpy_dtype
+from refshard_backends._question import Sharding, numpy_dtype
+from refshard_backends._timing import cut_like
 
 
 def _shardings(p: Program) -> list[Any]:
@@ -58,10 +58,8 @@ def _gather(p: Program, array: Any, read: Callable[[Any], Answer]) -> Trial:
     def unread() -> Any:
         return p.jax.device_put(array, array.sharding, may_alias=False).block_until_ready()
 
-    def cut(host: Any) -> Answer:
-        boxes = (shard.index for shard in array.addressable_shards)
-        pairs = zip(read(array).shards, boxes, strict=True)
-        return Answer([replace(shard, data=Buffer.of(host[box])) for shard, box in pairs])
+    def cut(whole: Any) -> Answer:
+        return cut_like(read(array), whole)
 
     if array.is_fully_addressable:
         return Trial(np.asarray, cut, before=unread)

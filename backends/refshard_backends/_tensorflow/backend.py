@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.dtensor.python import api
@@ -15,9 +16,11 @@ from refshard_backends._backend import (
     Description,
     Device,
     Options,
+    Phase,
     Rejected,
     Script,
     Shard,
+    Trial,
     Unavailable,
     Unsupported,
 )
@@ -26,6 +29,7 @@ from refshard_backends._stage import Recorder, Stage
 from refshard_backends._tensorflow import ops, placement  # noqa: F401  (they fill STEPS)
 from refshard_backends._tensorflow.program import STEPS, Program, RecordedProgram
 from refshard_backends._tensorflow.shards import shards_of
+from refshard_backends._tensorflow.timing import trial
 
 _DTYPES = (
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
@@ -62,6 +66,15 @@ _DECLINED = {
 }
 # After a failure at run time, no collective of that runtime works again.
 _ABORTED = "Collective ops is aborted|was cancelled"
+
+
+def _answer(tensor: Any) -> Answer:
+    return Answer(
+        [
+            Shard(device, Buffer.of(data), tuple((part.start, part.stop) for part in index))
+            for device, index, data in shards_of(tensor)
+        ]
+    )
 
 
 class TensorFlowBackend(Backend):
@@ -107,17 +120,14 @@ class TensorFlowBackend(Backend):
 
     def run(self, question: Question) -> Answer:
         try:
-            shards = shards_of(Program(Stage(), question, self._device_type).result())
+            return _answer(Program(Stage(), question, self._device_type).result())
         except (tf.errors.OpError, ValueError, TypeError) as error:
             if re.search(_ABORTED, str(error)):
                 self._start()
             raise _classified(error) from error
-        return Answer(
-            [
-                Shard(device, Buffer.of(data), tuple((part.start, part.stop) for part in index))
-                for device, index, data in shards
-            ]
-        )
+
+    def prepare(self, question: Question, phase: Phase) -> Trial:
+        return trial(Program(Stage(), question, self._device_type), phase, _answer)
 
     def script(self, question: Question) -> Script:
         recorder = Recorder()

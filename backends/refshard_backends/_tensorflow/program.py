@@ -110,23 +110,33 @@ class Program:
             values.append(self._value(self.stage.let(f"v{len(values)}", tensor), each, operands))
         return values[-1]
 
-    def result(self) -> Any:
-        question, stage = self.question, self.stage
-        inputs = [self._input(*pair) for pair in enumerate(question.inputs)]
+    def inputs(self) -> list[Value]:
+        return [self._input(*pair) for pair in enumerate(self.question.inputs)]
+
+    def function(self, inputs: Sequence[Value]) -> Any:
+        """The steps and the move to ``out``, to call on the inputs' tensors under `context`."""
+        question = self.question
 
         def program(*tensors: Any) -> Any:
             pairs = zip(inputs, tensors, strict=True)
             last = self.evaluate(question.steps, [replace(x, tensor=each) for x, each in pairs])
             return last.tensor if question.out is None else self.relayout(last, question.out)
 
+        if not question.jit:
+            return program
+        function = self.stage.function("program", len(inputs), program)
+        return self.tf.function(function, autograph=False)
+
+    def context(self) -> Any:
         # Constants and ops with no operand need to be told their mesh.
-        computes = any(each.op not in _PLACING for each in question.steps)
-        with self.dtensor.default_mesh(self.meshes[0]) if computes else contextlib.nullcontext():
-            run = program
-            if question.jit:
-                function = stage.function("program", len(inputs), program)
-                run = self.tf.function(function, autograph=False)
-            return stage.let("result", run(*(value.tensor for value in inputs)))
+        computes = any(each.op not in _PLACING for each in self.question.steps)
+        return self.dtensor.default_mesh(self.meshes[0]) if computes else contextlib.nullcontext()
+
+    def result(self) -> Any:
+        inputs = self.inputs()
+        with self.context():
+            run = self.function(inputs)
+            return self.stage.let("result", run(*(value.tensor for value in inputs)))
 
 
 class RecordedProgram(Program):

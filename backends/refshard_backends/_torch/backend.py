@@ -7,6 +7,7 @@ import logging
 import re
 import resource
 import warnings
+from typing import Any
 
 import torch
 import torch._dynamo  # the first DTensor op imports it, and ranks that are forked share this one
@@ -17,9 +18,11 @@ from refshard_backends._backend import (
     Description,
     Device,
     Options,
+    Phase,
     Rejected,
     Script,
     Shard,
+    Trial,
     Unavailable,
     Unsupported,
 )
@@ -30,6 +33,7 @@ from refshard_backends._torch import ops, placement, plain  # noqa: F401  (they 
 from refshard_backends._torch.groups import SharedGroups
 from refshard_backends._torch.program import STEPS, Program
 from refshard_backends._torch.script import TorchRecorder
+from refshard_backends._torch.timing import trial
 
 _SIMULATED = "local"
 _PLATFORMS = {"cpu": ("cpu", "gloo"), "gpu": ("cuda", "nccl")}
@@ -152,6 +156,20 @@ class TorchBackend(Backend):
             return Answer([_shard(*each) for each in found])
         except Exception as error:
             raise _classified(error) from None
+
+    def prepare(self, question: Question, phase: Phase) -> Trial:
+        if self._groups is None:  # simulated ranks
+            return super().prepare(question, phase)
+        self._groups.end_case()
+        program = Program(Stage(), question, self._device_type, self._simulated)
+        if self.options.process not in program.grid.devices:
+            return Trial(lambda _: None, lambda _: Answer())
+
+        def read(x: Any) -> Answer:
+            found = plain.local_shards(x, self._devices(question))
+            return Answer([_shard(*each) for each in found])
+
+        return trial(program, phase, read)
 
     def script(self, question: Question) -> Script:
         recorder = TorchRecorder()

@@ -187,10 +187,16 @@ class Program:
         mode = self.stage.member("torch.distributed._local_tensor", "LocalTensorMode")
         return mode(len(self.grid.devices))
 
+    def inputs(self) -> list[Any]:
+        given = enumerate(self.question.inputs)
+        return [self.stage.let(f"v{n}", self._input(n, each)) for n, each in given]
+
     def result(self) -> Any:
         """The last value. Call it under `context`."""
+        return self.outcome(self.inputs())
+
+    def outcome(self, inputs: Sequence[Any]) -> Any:
         question, let = self.question, self.stage.let
-        inputs = [let(f"v{n}", self._input(n, each)) for n, each in enumerate(question.inputs)]
         value = self.evaluate(question.steps, inputs)
         if question.out is not None:
             return let("result", self.move(value, question.out))

@@ -26,11 +26,6 @@ def _times(ratio: float | None) -> str:
     return "" if ratio is None else f"{figure(ratio)}x"
 
 
-def _first(timing: Timing | None) -> float | None:
-    """Where compiling is not told apart, the first run shows it."""
-    return timing.first if timing and not timing.isolated else None
-
-
 _COLUMNS: dict[str, Callable[[Measurement], str]] = {
     "workload": lambda m: m.workload,
     "size": lambda m: format_size(m.size),
@@ -38,7 +33,7 @@ _COLUMNS: dict[str, Callable[[Measurement], str]] = {
     "ms": lambda m: _ms(m.sharded) or m.verdict.value,
     "IQR": lambda m: f"{m.sharded.spread:.0%}" if m.sharded else "",
     "compile": lambda m: _scaled(m.sharded and m.sharded.compile, 1e3),
-    "first": lambda m: _scaled(_first(m.sharded), 1e3),
+    "first": lambda m: _scaled(m.sharded and m.sharded.first, 1e3),
     "1 device": lambda m: _ms(m.single),
     "/1 device": lambda m: _times(m.ratio_to_single),
     "NumPy": lambda m: _ms(m.reference),
@@ -62,6 +57,8 @@ def _shared_place(measurements: Sequence[Measurement]) -> str:
 def table(measurements: Sequence[Measurement], without: Sequence[str] = ()) -> Table:
     """A header and rows. An empty column is left out."""
     columns = {title: list(map(cell, measurements)) for title, cell in _COLUMNS.items()}
+    if any(columns["compile"]):  # where that is not told apart, the first run shows it
+        del columns["first"]
     kept = {title: cells for title, cells in columns.items() if any(cells) and title not in without}
     return list(kept), [list(row) for row in zip(*kept.values(), strict=True)]
 

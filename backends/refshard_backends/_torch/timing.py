@@ -1,0 +1,37 @@
+"""One phase of a question on a real rank, ready to be timed. DTensor runs it eagerly."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+from refshard_backends._backend import Answer, Phase, Trial
+from refshard_backends._question import Sharding
+from refshard_backends._timing import cut_like
+from refshard_backends._torch.program import Program
+
+
+def _finished(x: Any) -> Any:
+    local = x.to_local()
+    if isinstance(local, AsyncCollectiveTensor):
+        local.wait()
+    if local.is_cuda:
+        torch.cuda.synchronize()
+    return x
+
+
+def trial(p: Program, phase: Phase, read: Callable[[Any], Answer]) -> Trial:
+    if phase == "place":
+        given = p.question.inputs[-1]
+        host, sharding = p.tensor(given.value).cpu(), given.sharding or Sharding()
+        return Trial(lambda _: _finished(p.distribute(host, sharding, host.ndim)), read)
+    inputs = list(map(_finished, p.inputs()))
+    if phase == "gather":
+        return Trial(
+            lambda _: inputs[-1].full_tensor().cpu().numpy(),
+            lambda whole: cut_like(read(inputs[-1]), whole),
+        )
+    return Trial(lambda _: _finished(p.outcome(inputs)), read)

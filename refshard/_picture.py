@@ -85,11 +85,11 @@ def _shown(count: int, most: int, keep: int | None) -> list[int | None]:
     """Which of ``count`` things to draw: the first few, the last, and ``keep``."""
     if count <= most:
         return list(range(count))
-    chosen = sorted({*range(max(min(most - 2, 3), 1)), count - 1, keep or 0})
+    ends = {*range(max(min(most - 2, 3), 1)), count - 1} if most > 1 else set()
     shown: list[int | None] = []
-    for number in chosen:
-        shown += [None, number] if shown and shown[-1] != number - 1 else [number]
-    return shown
+    for previous, number in itertools.pairwise([-1, *sorted({*ends, keep or 0}), count]):
+        shown += [None, number] if number > previous + 1 else [number]
+    return shown[:-1]
 
 
 class Picture:
@@ -199,11 +199,12 @@ class Picture:
 
     def text(self, width: int = 80, colour: bool = False, unicode: bool = True) -> str:
         """For a terminal of ``width`` columns. Tiles are left out until the picture fits."""
-        for most in range(_MOST_COLUMNS, 1, -1):
+        for most in range(_MOST_COLUMNS, 0, -1):
             panels = self.panels(most)
             drawn = [panel for panel in panels if panel]
-            count, (margin, _) = len(drawn[0].columns), self._widths(drawn, 0)
-            room = min((width - margin - 2) // count - 3, 24)
+            columns, (margin, _) = drawn[0].columns, self._widths(drawn, 0)
+            gaps = columns.count(None)
+            room = min((width - margin - 2 - 4 * gaps) // (len(columns) - gaps) - 3, 24)
             inner = self._widths(drawn, room)[1]
             if inner <= room:
                 break
@@ -223,22 +224,25 @@ class Picture:
             ("┌┬┐", "├┼┤", "└┴┘", "─│") if unicode else ("+++", "+++", "+++", "-|")
         )
 
+        widths = [3 if label is None else inner + 2 for label in panel.columns]
+
         def rule(left: str, joint: str, right: str) -> str:
-            dashes = [dash * (inner + 2)] * len(panel.columns)
+            dashes = [dash * wide for wide in widths]
             return f"{'':{margin}} {left}{joint.join(dashes)}{right}"
 
-        def painted(cell: Cell | None) -> str:
-            text = f" {_label(cell, self._layout.reduction, inner) if cell else '...':^{inner}} "
+        def painted(cell: Cell | None, wide: int) -> str:
+            text = f"{_label(cell, self._layout.reduction, inner) if cell else '...':^{wide}}"
             if not (colour and cell):
                 return text
             style = "2" if cell.colour is None else f"38;5;16;48;5;{_PALETTE[cell.colour][1]}"
             return f"\x1b[{style}{';1' * cell.marked}m{text}\x1b[0m"
 
-        heads = " ".join(f" {label or '':^{inner}} " for label in panel.columns)
+        heads = " ".join(map(str.center, (label or "" for label in panel.columns), widths))
         lines = [f"{'':{margin}}  {heads}"] * any(panel.columns)
         for number, (label, cells) in enumerate(zip(panel.rows, panel.cells, strict=True)):
             lines.append(rule(*(middle if number else top)))
-            lines.append(f"{label or '':>{margin}} {bar}{bar.join(map(painted, cells))}{bar}")
+            row = bar.join(map(painted, cells, widths))
+            lines.append(f"{label or '':>{margin}} {bar}{row}{bar}")
         return [*lines, rule(*bottom)]
 
     def svg(self, title: str = "") -> str:

@@ -23,7 +23,7 @@ _ARGUMENT = re.compile(r"(%[\w.$-]++)\s*+:\s*+$")
 _ATTRIBUTES = re.compile(r"[^<>]{0,200}+>\s*+\{")
 _BRACES = re.compile(r"^[ \t]*+\}|\{[ \t]*+$", re.MULTILINE)
 _MANUAL = re.compile(r"manual_axes\s*+=\s*+(?=\{)")
-_OPERANDS = re.compile(r":\s*+\(")
+_OPERANDS = re.compile(r":\s*+\((?![0-9])")
 
 
 class Value(NamedTuple):

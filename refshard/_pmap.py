@@ -112,7 +112,7 @@ class PmapFunction:
     def __reduce__(self) -> str | tuple[Any, ...]:
         # As a decorator, pmap takes the function's name, under which only the result is found.
         name = getattr(self, "__qualname__", "")
-        found = sys.modules.get(self.__module__)
+        found: object = sys.modules.get(self.__module__)
         for part in name.split("."):
             found = getattr(found, part, None)
         return name if found is self else (PmapFunction, (self._fun, self._settings))
@@ -139,8 +139,8 @@ class PmapFunction:
             array = region.join(restored, self._spec(dim), False, name)
             return np.array(array) if seat else with_pmap_view(array)
 
-        split = tree_map(lambda leaf: PerDevice(self._split(leaf, region)), inputs)
-        output, blocks = region.run(body, *split, seat.run.mesh if seat else region.mesh)
+        given, keywords = tree_map(lambda leaf: PerDevice(self._split(leaf, region)), inputs)
+        output, blocks = region.run(body, given, keywords, seat.run.mesh if seat else region.mesh)
         result = with_settings(join, output, self._settings.out_axes, "out_axes")
         for leaf in leaves_by_path([args[position] for position in donated]).values():
             if isinstance(leaf, ShardedArray):

@@ -113,8 +113,9 @@ def device_put_sharded(shards: Sequence[Any], devices: Sequence[Any]) -> Any:
     def stack(path: tuple[Any, ...], _: Any) -> ShardedDeviceArray:
         blocks = [each[path][None] for each in leaves]
         shape = (len(blocks), *blocks[0].shape[1:])
-        dimensions = (Chunked(shape[:1]), *(NoSharding() for _ in shape[1:]))
-        spec = ShardingSpec(dimensions, [ShardedAxis(0)])
+        spec = ShardingSpec(
+            [Chunked(shape[:1]), *[NoSharding()] * len(shape[1:])], [ShardedAxis(0)]
+        )
         return ShardedDeviceArray(shape, spec, blocks, devices=devices)
 
     return map_with_path(stack, shards[0])

@@ -207,9 +207,11 @@ class ShardingSpec:
                 "PMAP-8", "a ShardingSpec describes one whole array, not a tuple or a manual value"
             )
         tiles = [math.prod(part.size for part in dim.parts) for dim in parsed._roles.dims]
+        rank = len(parsed.shape or tiles) if ndim is None else ndim
+        if rank < len(tiles):
+            raise ShardingError("PMAP-7", f"{parsed} describes rank {len(tiles)}, not {rank}")
         if parsed.mesh is None and num_devices is not None:
             parsed = parse(text, {"replicas": num_devices})
-        rank = len(parsed.shape or tiles) if ndim is None else ndim
         layout = parsed.layout((tiles + [1] * rank)[:rank])
         rows = np.argsort(layout.device_ids)
         return ShardingSpec.from_layout(take_rows(layout, rows, layout.device_ids[rows]))

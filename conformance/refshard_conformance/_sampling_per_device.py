@@ -14,7 +14,13 @@ from refshard._collectives import KERNELS, REDUCTIONS
 from refshard._dtypes import kind_of
 from refshard_backends import Body, Mesh, Sharding, Step
 from refshard_conformance._sampling import sharding_for
-from refshard_conformance._steps.per_device import Axes, Groups, is_checkable, varying_after
+from refshard_conformance._steps.collectives import (
+    FOUR_BIT,
+    Axes,
+    Groups,
+    is_checkable,
+    varying_after,
+)
 
 # Those that take one operand and that every framework can run on a CPU.
 COLLECTIVES = (
@@ -28,7 +34,8 @@ _LARGEST_BLOCK = 512
 
 
 def accepts(op: str, dtype: str) -> bool:
-    return kind_of(np.dtype(dtype)) != _UNDEFINED.get(op)
+    undefined = kind_of(np.dtype(dtype)) == _UNDEFINED.get(op)
+    return not undefined and not (op == "pmean" and dtype in FOUR_BIT)
 
 
 def random_axes(rng: Random, sizes: Mapping[str, int]) -> Axes:

@@ -59,15 +59,17 @@ def pmap(
     body: Body,
     in_axes: tuple[int | None, ...],
     out_axis: int | None = 0,
+    default_devices: bool = False,
     **options: Any,
 ) -> Any:
     mesh = p.question.meshes[0]
+    if not default_devices:
+        options["devices"] = [p.devices[at] for at in mesh.devices]
     return p.jax.pmap(
         p.function("per_device", len(args), body),
         mesh.names[0],
         in_axes=in_axes,
         out_axes=out_axis,
-        devices=[p.devices[at] for at in mesh.devices],
         **options,
     )(*args)
 

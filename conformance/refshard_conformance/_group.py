@@ -162,6 +162,10 @@ def _joined_timing(replies: Mapping[int, Message], backend: Description) -> Mess
     return replies[0] | times | {"shards": _joined_answer(replies, backend)["shards"]}
 
 
+def _signature(reply: Message) -> str:
+    return signature_of(str(reply.get("message", "")))
+
+
 def join(replies: Mapping[int, Message], size: int, backend: Description | None) -> Message:
     """The group's reply. If its processes parted ways, ``split`` says how.
 
@@ -181,9 +185,6 @@ def join(replies: Mapping[int, Message], size: int, backend: Description | None)
             raise nonsense(f"its processes replied {' and '.join(sorted(kinds))}")
         return replies[0] | memory
 
-    def manner(reply: Message) -> tuple[str, str]:
-        return reply["type"], signature_of(str(reply.get("message", "")))
-
     first = next(reply for reply in replies.values() if reply["type"] == kind)
     ways: dict[str, list[int]] = {}
     for process in range(size):
@@ -192,8 +193,10 @@ def join(replies: Mapping[int, Message], size: int, backend: Description | None)
             way = "no reply"
         elif reply["type"] == "answer" and not (reply.get("shards") or reply.get("facts")):
             continue
+        elif reply["type"] == "error" and _signature(reply) != _signature(first):
+            way = "another error"
         else:
-            way = reply["type"] if kind != "error" else ": ".join(filter(None, manner(reply)))
+            way = reply["type"]
         ways.setdefault(way, []).append(process)
     split = "; ".join(f"{_named(processes)}: {way}" for way, processes in ways.items())
     return first | memory | {"split": split if len(ways) > 1 else ""}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from refshard_backends._jax.processes import pmap_across
 from refshard_backends._jax.program import VERSION, Program, step
 from refshard_backends._question import Body, Sharding
 
@@ -65,13 +66,14 @@ def pmap(
     mesh = p.question.meshes[0]
     if not default_devices:
         options["devices"] = [p.devices[at] for at in mesh.devices]
-    return p.jax.pmap(
+    mapped = p.jax.pmap(
         p.function("per_device", len(args), body),
         mesh.names[0],
         in_axes=in_axes,
         out_axes=out_axis,
         **options,
-    )(*args)
+    )
+    return pmap_across(p, mapped, args, in_axes, out_axis) if p.owners else mapped(*args)
 
 
 def _collective(op: str) -> Callable[..., Any]:

@@ -51,8 +51,8 @@ _LIMITS = {
     "permutation": "permute_tensor takes whole permutations only",
     "dtype": "torch has no kernel or collective for this op in this dtype",
     "simulation": "LocalTensorMode takes ascending ranks, and collectives along one dimension",
-    "planning": "DTensor searches for seconds to minutes before it runs an op on a 4-D mesh, a "
-    "contraction or an op with _StridedShard on a 3-D one, or a move with _StridedShard on a 4-D one",
+    "planning": "DTensor searches for seconds to minutes before it runs an op on a 4-D mesh, "
+    "a contraction or a strided op on a 3-D one, or a strided move on a 4-D one",
     "explicit-types": "DTensor chooses an op's placements by cost, not by the Explicit rules",
     "padding": "torch has no interior padding, and crops no more than there is",
     "windows": "indexing takes whole slices at clamped indices, unbatched",

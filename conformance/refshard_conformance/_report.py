@@ -214,12 +214,12 @@ def load_report(path: str | Path) -> Report:
             backend=description_from_json(data["backend"]),
             flags=tuple(data["flags"]),
             profile=data["profile"],
-            seed=data["seed"],
+            seed=int(data["seed"]),
             results=tuple(map(_result_from_json, data["cases"])),
             known_failures=tuple(map(known_failure_from, data["known_failures"])),
             stale=tuple(data["stale"]),
-            planned=data["planned"],
-            seconds=data["seconds"],
+            planned=int(data["planned"]),
+            seconds=float(data["seconds"]),
             stopped=data["stopped"],
         )
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import deque
 from dataclasses import dataclass, field
 
+from refshard._ops import OPS
 from refshard_conformance import _features as features
 from refshard_conformance._case import Case
 from refshard_conformance._checker import Result
@@ -16,12 +18,31 @@ from refshard_conformance._values import DTYPES
 from refshard_conformance._verdict import Outcome, Verdict
 
 # Steps that only carry a value to the op that is at fault.
-_PLUMBING = ("reshard", "shard_map", "pmap", "block_reshape", "block_add")
+_PLUMBING = (
+    "reshard",
+    "with_sharding_constraint",
+    "shard_map",
+    "pmap",
+    "block_reshape",
+    "block_add",
+)
 _JAX_NAMES = {"block_reshape": "reshape", "block_add": "add"}
+# Ops that a backend lowers alike, and the one that stands for them.
+_KIN = {
+    **dict.fromkeys(("scatter_add", "scatter_mul", "scatter_max", "scatter_min"), "scatter"),
+    **dict.fromkeys(("cumprod", "cummax", "cummin"), "cumsum"),
+    "take": "gather",
+    "einsum": "dot_general",
+    "argmin": "argmax",
+    "reduce_min": "reduce_max",
+    "pshuffle": "ppermute",
+    "pmin": "pmax",
+    "pswapaxes": "all_to_all",
+}
 # Shrinking tries to remove each of these, so one that is left belongs to the cause.
 _ESSENTIAL = (
     *(features.PERMUTED, features.EMPTY, "axis:explicit", "meshes:several", "shard_map:partial"),
-    *("uneven:", "spec:unreduced", "spec:reduced", "reduction:"),
+    *("uneven:", "spec:unreduced", "spec:reduced", "reduction:", "with_sharding_constraint:uneven"),
 )
 _INCIDENTAL = re.compile(
     rf":(size-\d+|mode-\w+|output-\w+|(un)?tiled|scalar|replicas|{'|'.join(DTYPES.values())})$"
@@ -35,11 +56,16 @@ def ops_of(case: Case) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names or ["reshard"] * (case.out is not None)))
 
 
+@functools.cache
+def _by_kin(feature: str) -> str:
+    return ":".join(_KIN.get(word, word) for word in feature.split(":"))
+
+
 def _trigger(expectation: Expectation) -> frozenset[str]:
     """The ops, their edges, and the traits of the layout that a shrunk failure still has."""
     ops = {step.op for step in expectation.case.question.all_steps()}.difference(_PLUMBING)
     return frozenset(
-        feature
+        _by_kin(feature)
         for feature in expectation.features
         if feature.startswith(_ESSENTIAL)
         or (not ops.isdisjoint(feature.split(":")) and not _INCIDENTAL.search(feature))
@@ -82,10 +108,12 @@ class Cause:
             return False
         if own.known_as not in (None, result.known_as):
             return False  # an entry is as narrow as its defect
-        if names_its_cause(own.outcome):
-            return True
-        trigger = _trigger(self.expectation)
-        return trigger <= expectation.features if trigger else not _trigger(expectation)
+        trigger, other = _trigger(self.expectation), _trigger(expectation)
+        if not names_its_cause(own.outcome):
+            return trigger <= other if trigger else not other
+        # A verifier says what is inconsistent, but not the handling of which op made it so.
+        ops = {f"op:{name}" for name in OPS} & trigger
+        return "verifier" not in own.outcome.signature or ops <= other
 
     def absorb(self, hits: int, common: frozenset[str]) -> None:
         self.hits += hits

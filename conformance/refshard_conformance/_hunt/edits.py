@@ -133,6 +133,7 @@ def resized(operand: Operand, shape: Sequence[int]) -> Operand:
     """An input of another shape and the same rank. Literal values keep their places."""
     fill = operand.fill
     if isinstance(fill, tuple):
-        kept = np.array(fill, object).reshape(operand.shape)[(*map(slice, shape), ...)]
+        box: tuple[Any, ...] = (*map(slice, shape), ...)
+        kept = np.array(fill, object).reshape(operand.shape)[box]
         fill = tuple(kept.ravel()) if kept.shape == tuple(shape) else "position"
     return replace(operand, shape=tuple(shape), fill=fill)

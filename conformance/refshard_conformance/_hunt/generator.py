@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from random import Random
@@ -38,6 +39,7 @@ _DTYPES = (
     *("float32", "int32") * 8,
     *("float64", "int64", "bfloat16", "float16", "int8", "uint8", "uint32", "complex64", "bool"),
 )
+_IEEE = ("bfloat16", "float16", "float32", "float64")
 # A partitioner has the most code for the ops that cross the borders of shards. Others weigh 1.
 _WEIGHTS = {
     **dict.fromkeys(("reshape", "slice", "pad", "concatenate", "dynamic_update_slice"), 8),
@@ -186,11 +188,11 @@ class _Program(Draft):
 
     def per_device(self, x: Value) -> Value | None:
         partial = None if "shard_map:partial" in self.features else False
-        if partial is None and self.rng.random() < 0.25:
+        if partial is None and self.rng.random() < 0.3:
             partial = True
         array = x.array
         step = random_shard_map(self.rng, self.mesh, array.shape, array.dtype.name, partial=partial)
-        return step and self._ask_model(step, x)
+        return None if step is None else self._ask_model(step, x)
 
     def _ask_model(self, step: Step, *args: Value) -> Value:
         """Appends a step that is no op of the table. Raises `InvalidCase` if it has no result."""
@@ -231,10 +233,10 @@ class Generator:
             if family.sample and family.pooled and name.removeprefix("op-") not in OPS
         ]
         self._kinds = {
-            self._chain: 65 * any(f"op:{name}" in has for name in OPS),
-            self._collectives: 12 * ("op:shard_map" in has),
-            self._reshards: 8,
-            self._from_family: 15,
+            self._chain: 62 * any(f"op:{name}" in has for name in OPS),
+            self._collectives: 22 * ("op:shard_map" in has),
+            self._reshards: 6,
+            self._from_family: 10,
         }
 
     def admit(self, case: Case) -> Expectation | None:
@@ -293,12 +295,17 @@ class Generator:
     def _collectives(self, rng: Random) -> Case | None:
         program = self._program(rng)
         dtype = self._dtype(rng, _DTYPES if rng.random() < 0.8 else ALL_DTYPES)
-        fill = rng.choice(("position", "small", "edge"))
-        if rng.random() < 0.1:
-            shape = draw.shuffled(rng, (0, len(program.mesh.devices)))
-            x = program.add_input(Operand(dtype, shape, program.sharding(shape)))
-        else:
-            x = program.random_input(dtype, rng.choice((1, 1, 2, 2, 3)), fill)
+        rank = rng.choice((1, 1, 2, 2, 3))
+        sharding = random_sharding(rng, program.mesh, rank)
+        shape = shape_for(rng, rank, [program.mesh], [sharding], empty=0.2)
+        fill: str | tuple[float, ...] = rng.choice(("position", "small", "edge"))
+        if dtype in _IEEE and math.prod(shape) <= 64 and rng.random() < 0.5:
+            # The `edge` fill has subnormals too, with which no reduction has one right result.
+            fill = tuple(
+                rng.choice((math.nan, math.nan, math.inf, -math.inf)) if rng.random() < 0.2 else n
+                for n in range(math.prod(shape))
+            )
+        x = program.add_input(Operand(dtype, shape, sharding, fill))
         return program.per_device(x) and program.case()
 
     def _reshards(self, rng: Random) -> Case:

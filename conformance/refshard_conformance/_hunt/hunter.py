@@ -34,14 +34,19 @@ from refshard_conformance._verdict import Outcome, Verdict
 # Called with the report so far, from any thread, at most a few times a second.
 HuntProgress = Callable[[HuntReport], None]
 
-# Shrinking waits while it has had this share of the time: to look behind a failure that seems to
-# be a repeat, to make a finding's last details simple, and to find which ops a failure needs.
-_DOUBT_SHARE, _POLISH_SHARE, _CUT_SHARE = 0.2, 0.35, 0.5
+_SPARE = 0.2  # shrinking's share of the time, below which it looks into what seems a repeat too
 _CLOSING = 0.06  # of the budget, kept for shrinking what is left
 _TURN = 5.0  # seconds that a worker shrinks before it chooses again
 _MOST_RUNS = 200  # for one finding
 _HISTORY = 16  # earlier cases, among which the cause of an unrepeatable failure is sought
 _ENDS_WORKER = (Verdict.CRASH, Verdict.TIMEOUT)
+
+
+def _urgency(cause: Cause) -> float:
+    """The share of the time up to which shrinking goes on for this cause's sake."""
+    if not cause.shrinker.is_cut:
+        return 0.5
+    return _SPARE if cause.finding.result.known_as else 0.35
 
 
 class _Hunt:
@@ -69,7 +74,8 @@ class _Hunt:
         self._steering = Steering()
         self._verdicts: Counter[str] = Counter()
         self._skipped = self._shrink_runs = 0
-        self._searching = self._shrinking = self._passing = self._shown = 0.0  # seconds
+        self._searching = self._shrinking = self._passing = 0.0  # seconds
+        self._saved = self._shown = self._started
         self._closing = False
 
     # What has been found
@@ -91,13 +97,16 @@ class _Hunt:
                 seconds=time.monotonic() - self._started,
             )
 
-    def _publish(self, changed: bool) -> None:
+    def _publish(self, changed: bool = False) -> None:
+        """Findings are saved whenever they have ``changed``, and mere counts now and then."""
         with self._lock:
-            if changed or time.monotonic() - self._shown > 0.5:
-                report, self._shown = self.report(), time.monotonic()
-                if changed:
-                    self._save(report)
-                self._progress(report)
+            now = time.monotonic()
+            if changed or now - self._saved > 30:
+                self._saved = now
+                self._save(self.report())
+            if changed or now - self._shown > 0.5:
+                self._shown = now
+                self._progress(self.report())
 
     def _explained_by(self, expectation: Expectation, result: Result) -> Cause | None:
         with self._lock:
@@ -132,7 +141,7 @@ class _Hunt:
     def _script(self, session: Session, expectation: Expectation, outcome: Outcome) -> str | None:
         half = session.script(expectation.case.question)
         timeout = self._launch.timeout if outcome.verdict is Verdict.TIMEOUT else None
-        return half and complete_script(expectation, half, timeout)
+        return None if half is None else complete_script(expectation, half, timeout)
 
     # Searching
 
@@ -152,7 +161,7 @@ class _Hunt:
             self._passing += seconds * (outcome.verdict is Verdict.PASS)
             self._steering.note(expectation, seconds, cause)
         del session.history[:-_HISTORY]
-        self._publish(changed=cause is not None)
+        self._publish()
 
     def _triage(
         self, session: Session, number: int, expectation: Expectation, outcome: Outcome
@@ -160,7 +169,7 @@ class _Hunt:
         """Puts a failure down to a cause, old or new, unless a second look clears the backend."""
         cause = self._explained_by(expectation, self._result(session, expectation, outcome))
         cheap = outcome.verdict not in _ENDS_WORKER
-        doubted = cheap and not names_its_cause(outcome) and self._share < _DOUBT_SHARE
+        doubted = cheap and not names_its_cause(outcome) and self._share < _SPARE
         if cause and not doubted:
             if not cheap:
                 session.start()  # now, so that its cost falls on this cause
@@ -182,6 +191,7 @@ class _Hunt:
             self._publish(changed=True)
             new.finding = replace(finding, script=self._script(session, expectation, outcome))
             new.busy = False
+            self._publish(changed=True)
         else:
             self._shrink(session, new)
         return outcome, cause or new
@@ -193,17 +203,14 @@ class _Hunt:
         return self._shrinking / (self._shrinking + self._searching or 1)
 
     def _claim(self) -> Cause | None:
-        """The cause to shrink next, if it is shrinking's turn: the roughest, new before known."""
+        """The cause to shrink next, if it is shrinking's turn."""
         with self._lock:
             waiting = [c for c in self._causes if not (c.busy or c.finding.shrunk)]
-            waiting.sort(key=lambda c: (c.shrinker.is_cut, bool(c.finding.result.known_as)))
-            if not waiting:
+            first = max(waiting, key=_urgency, default=None)
+            if first is None or (self._share >= _urgency(first) and not self._closing):
                 return None
-            allowed = _POLISH_SHARE if waiting[0].shrinker.is_cut else _CUT_SHARE
-            if self._share >= allowed and not self._closing:
-                return None
-            waiting[0].busy = True
-            return waiting[0]
+            first.busy = True
+            return first
 
     def _shrink(self, session: Session, cause: Cause) -> None:
         """One turn. It ends early once the ops are cut down, when a repeat can be recognised."""
@@ -310,8 +317,12 @@ def hunt(
         )
         save(state.report())
         sessions = [first, *(Session(launch) for _ in range((jobs or default_jobs(launch)) - 1))]
-        seconds = min(60 * minutes, threading.TIMEOUT_MAX)
-        alarm = threading.Timer(seconds, lambda: [session.stop() for session in sessions])
+
+        def stop_all() -> None:
+            for session in sessions:
+                session.stop()
+
+        alarm = threading.Timer(min(60 * minutes, threading.TIMEOUT_MAX), stop_all)
         alarm.start()
         try:
             stopped = run_on_sessions(sessions, state.work)

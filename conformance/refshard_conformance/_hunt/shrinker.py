@@ -39,6 +39,8 @@ _LABELS = (
     *_DIMENSIONS,
     *("dimension_numbers", "broadcast_dimensions", "inputs", "output", "perm", "groups", "wrt"),
 )
+# These edges have defects of their own, which a case must not slip into.
+_NEVER_GAINED = (":out-of-range", ":empty-result")
 _SHARDINGS_TRIED = 5
 _LITERAL = 64  # elements of a result that are written out when it becomes an input
 
@@ -339,8 +341,9 @@ def _numbers(case: Case) -> Iterator[Case]:
 
     yield from edits.each_step_edit(case, in_params)
     for at, operand in enumerate(case.inputs):
-        if len(operand.fill) <= 4:
-            for fill in _lesser(operand.fill):
+        if isinstance(operand.fill, tuple):
+            few = _lesser(operand.fill) if len(operand.fill) <= 6 else ()
+            for fill in ((0,) * len(operand.fill), *few):
                 yield case.replace(inputs=put(case.inputs, at, replace(operand, fill=fill)))
 
 
@@ -405,4 +408,7 @@ class Shrinker:
             return None
         self._tried.add(case.id)
         proposal = self._generator.admit(case)
-        return proposal if proposal and size_of(proposal.case) < size else None
+        if proposal is None or size_of(proposal.case) >= size:
+            return None
+        gained = proposal.features - self.best.features
+        return None if any(feature.endswith(_NEVER_GAINED) for feature in gained) else proposal

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -45,13 +46,14 @@ def is_pending(value: object) -> bool:
 
 
 def _kinds_of_move(source: rs.NamedSharding, to: Sharding) -> set[str]:
-    """Whether some axis stops splitting the array, and whether one moves to another dimension."""
-    after = {axis: dim for dim, axes in enumerate(to.spec) for axis in axes or ()}
+    """What becomes of each split dimension: its axes are replaced, move to a whole one, or go."""
+    before = [e if isinstance(e, tuple) else (e,) if e else () for e in source.spec]
+    pairs = list(itertools.zip_longest(before, to.spec, fillvalue=()))
+    arriving = {new for old, new in pairs if not old}
     return {
-        "move:axis" if axis in after else "move:gather"
-        for dim, entry in enumerate(source.spec)
-        for axis in (entry if isinstance(entry, tuple) else (entry,))
-        if source.mesh.shape.get(axis, 1) > 1 and after.get(str(axis)) != dim
+        "move:replace" if new else "move:axis" if old in arriving else "move:gather"
+        for old, new in pairs
+        if old and old != new
     }
 
 
@@ -231,4 +233,5 @@ class Evaluation:
                 self.cite("ARRAY-1")
             inputs.append(value if each.sharding is None else self.place(value, each.sharding))
         result = self.run(question.steps, inputs)
+        self.tag(*["computes"] * self.computes)
         return result if question.out is None else self.move(result, question.out)

@@ -36,6 +36,9 @@ _DTYPES = (
     *("bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
 )
 
+# How an axis moves to another dimension. DTensor reads the choice once, from the environment.
+_MODES = {"all-to-all": "true", "gather": "false"}
+
 _LIMITS = {
     "mesh-without-axes": "a DTensor mesh has at least one axis",
     "surplus-entries": "DTensor does not check the rank of a layout that splits nothing",
@@ -61,6 +64,7 @@ _DECLINED = {
     ),
     "layout": (
         "is not (yet )?supported|only supports batch parallel|does not implement layout propagation"
+        "|only supported on TPU"
         "|with spatial partitions|should be UNSHARDED|incompatible mesh dimensions in equation"
     ),
 }
@@ -82,6 +86,9 @@ class TensorFlowBackend(Backend):
         super().__init__(options)
         tf.get_logger().setLevel("ERROR")
         self._device_type = options.platform.upper()
+        self._mode = options.mode or next(iter(_MODES))
+        if self._mode not in _MODES:
+            raise Unavailable(f"it has no mode {options.mode!r}; choose {' or '.join(_MODES)}")
         self._start()
         self._count = len(tf.config.list_logical_devices(self._device_type)[: options.devices])
         if not self._count:
@@ -94,6 +101,9 @@ class TensorFlowBackend(Backend):
         api.reset_dtensor_device(is_async=False)
 
     def _set_up(self, stage: Stage) -> None:
+        if self.options.mode:
+            choice = {"DTENSOR_USE_ALL_TO_ALL_RELAYOUT": _MODES[self._mode]}
+            stage.do(stage.module("os").environ.update(choice))
         config = stage.module("tensorflow", "tf").config
         if self.options.platform == "cpu":
             logical = [config.LogicalDeviceConfiguration()]
@@ -116,6 +126,7 @@ class TensorFlowBackend(Backend):
             devices=tuple(map(Device, range(self._count))),
             features=frozenset(features),
             limits=_LIMITS,
+            mode=self._mode,
         )
 
     def run(self, question: Question) -> Answer:

@@ -12,5 +12,5 @@ def shards_of(tensor):  # type: ignore[no-untyped-def]
     for place, part in zip(places, dtensor.unpack(tensor), strict=True):
         tiles = [place.get(axis, 0) for axis in layout.sharding_specs]
         index = tuple(slice(t * n, (t + 1) * n) for t, n in zip(tiles, part.shape, strict=False))
-        shards.append((int(part.device.rpartition(":")[2]), index, np.asarray(part)))
+        shards.append((int(part.device.rpartition(":")[2]), index, np.asarray(part.numpy())))
     return shards

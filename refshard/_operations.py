@@ -42,7 +42,7 @@ def apply_op(op: str, /, *arrays: ArrayLike, **params: Any) -> Array:
     return _find(op)(*map(np.asarray, arrays), **{k: _plain(v) for k, v in params.items()})
 
 
-def _type(shape: Shape, sharding: NamedSharding) -> Type:
+def type_of(shape: Shape, sharding: NamedSharding) -> Type:
     sharding.check_compatible_aval(shape)
     sharding.shard_shape(shape)
     explicit = sharding.mesh.explicit_axes
@@ -56,7 +56,7 @@ def explicit_ruling(
 ) -> Ruling:
     """The op's own rule, then the checks that every result must pass."""
     result = op.result_shape(*shapes, **params)
-    types = list(map(_type, shapes, shardings))
+    types = list(map(type_of, shapes, shardings))
     if any(sharding.spec.unreduced or sharding.spec.reduced for sharding in shardings):
         return Ruling(UNSETTLED, None, "an operand is unreduced or reduced")
     ruling = op.explicit(*types, **params)

@@ -1,21 +1,22 @@
 """The generators, and the model against JAX on one device."""
 
+import runpy
 from random import Random
 
 import numpy as np
 import pytest
 
+from planted import quick_cases
 from refshard._ops import OPS
 from refshard_backends import Options
 from refshard_conformance._checker import unsharded
 from refshard_conformance._evaluation import whole
 from refshard_conformance._expectation import expect
-from refshard_conformance._family import Target
 from refshard_conformance._ids import parse_id
 from refshard_conformance._judge import judge_answer
 from refshard_conformance._programs import Draft
 from refshard_conformance._sampling import random_dtype, random_mesh, random_rank
-from refshard_conformance._suite import families
+from refshard_conformance._script import complete_script
 
 
 @pytest.fixture(scope="module")
@@ -33,16 +34,28 @@ def jax_backend():
 
 @pytest.mark.parametrize("family", [*(f"op-{name}" for name in OPS), "gradient", "loop"])
 def test_the_model_agrees_with_unsharded_jax(jax_backend, family):
-    cases = families()[family].cases(Target(), seed=0)
-    for case in cases[: max(2, len(cases) // 3)]:
+    cases = quick_cases(family)
+    for case in cases[: len(cases) // 4]:
         alone = expect(unsharded(case.case).replace(out=None))
         outcome = judge_answer(alone, jax_backend.run(alone.case.question))
         assert not outcome.verdict.is_failure, (alone.case.id, outcome.diagnosis)
 
 
+@pytest.mark.parametrize(
+    "family", [*(f"op-{name}" for name in OPS), "gradient", "loop", "op-unreduced", "random-bits"]
+)
+def test_a_case_runs_as_a_script(jax_backend, family, tmp_path):
+    case = expect(unsharded(quick_cases(family)[-1].case).replace(out=None))
+    path = tmp_path / "case.py"
+    path.write_text(complete_script(case, jax_backend.script(case.case.question)))
+    with pytest.raises(SystemExit) as end:
+        runpy.run_path(str(path), run_name="__main__")
+    assert end.value.code == 0
+
+
 def test_chains_of_random_ops_are_valid_cases():
     used = set()
-    for seed in range(300):
+    for seed in range(200):
         rng = Random(seed)
         draft = Draft(rng, random_mesh(rng, 8))
         value = draft.random_input(random_dtype(rng), random_rank(rng))

@@ -90,6 +90,24 @@ def _explicit(rng: Random, target: Target) -> Case | None:
     return None if result is None else draft.case()
 
 
+def _explicit_asked(rng: Random, target: Target) -> Case:
+    """A product or a lookup that would be refused, but for the sharding asked of its result."""
+    mesh = _mesh(rng, target, "explicit")
+    axes, rows, columns = (dims or () for dims in random_sharding(rng, mesh, 3).spec)
+    k, n, m = shape_for(rng, 3, [mesh], [Sharding((axes, rows, columns))], empty=0)
+    params: dict[str, object] = {"out_sharding": sharding_for(rng, mesh, (n, m))}
+    weights = Operand("float32", (k, m), Sharding((axes, columns)))
+    if rng.random() < 0.5:
+        other = Operand("int32", (n,), Sharding((rows,)), tuple(rng.choices(range(k), k=n)))
+        step = Step("take", (0, 1), {**params, "axis": 0})
+    else:
+        other = Operand("float32", (n, k), Sharding((rows, axes)), "small")
+        step = Step(
+            "dot_general", (1, 0), {**params, "dimension_numbers": (((1,), (0,)), ((), ()))}
+        )
+    return Case((mesh,), (weights, other), (step,), jit=True)
+
+
 def _constraint(rng: Random, target: Target) -> Case | None:
     """An op on a value whose constraint may leave padding in the last shards."""
     draft = Draft(rng, _mesh(rng, target))
@@ -209,6 +227,7 @@ FAMILIES = [
         | {f"explicit:{rule}" for rule in _RULED}
         | {f"refusal:{rule}" for rule in _REFUSING},
     ),
+    _family("explicit-out", _explicit_asked, 8),
     _family("constraint", _constraint, 30, covers=CORNERS | {"with_sharding_constraint:uneven"}),
     _family("loop", _loop, 12),
     _family("gradient", _gradient, 40),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
@@ -12,9 +11,9 @@ import numpy as np
 
 import refshard as rs
 from refshard._dtypes import Array, kind_of, widened
-from refshard._operations import explicit_ruling
+from refshard._operations import explicit_ruling, type_of
 from refshard._ops import OPS, Op
-from refshard._ops.explicit import UNSETTLED
+from refshard._ops.explicit import UNSETTLED, Axes, Dims, Type
 from refshard_backends import Body, Sharding
 from refshard_conformance._comparison import NUMBERS
 from refshard_conformance._errors import InvalidCase
@@ -22,12 +21,20 @@ from refshard_conformance._evaluation import STEPS, Evaluation, is_pending, step
 
 Operand = rs.ShardedArray | Array
 
-TAKE_OUT_SHARDING = ("dot_general", "einsum", "take")
+_TAKE_OUT_SHARDING = ("dot_general", "einsum", "take")
 _MOST_ITERATIONS = 1000
 
 
 def _is_explicit(run: Evaluation) -> bool:
     return bool(run.meshes[0].explicit_axes)
+
+
+def _type(array: rs.ShardedArray) -> Type:
+    return type_of(array.shape, array.sharding)
+
+
+def _sharding(dims: Dims, unreduced: tuple[str, ...] = ()) -> Sharding:
+    return Sharding(tuple(tuple(map(str, axes)) for axes in dims), unreduced)
 
 
 def _has_subnormals(array: Array) -> bool:
@@ -82,7 +89,7 @@ def _typed(
     if ruling.dims is None:
         raise rs.ShardingError(ruling.rule, f"{op.name} has no sharding: {ruling.why}")
     run.test(ruling.rule)
-    return run.place(result, Sharding(tuple(tuple(map(str, axes)) for axes in ruling.dims)))
+    return run.place(result, _sharding(ruling.dims))
 
 
 def _as_asked(run: Evaluation, value: Array, sharding: Sharding, rule: str) -> rs.ShardedArray:
@@ -95,19 +102,20 @@ def _as_asked(run: Evaluation, value: Array, sharding: Sharding, rule: str) -> r
     return placed
 
 
-def _contracted_alike(op: Op, operands: Sequence[Operand], params: Any) -> set[str] | None:
-    """The axes that split contracted dimensions, if the operands pair no two different splits."""
-    if op.name != "einsum" or not all(isinstance(each, rs.ShardedArray) for each in operands):
-        return None
-    columns: dict[int, list[Any]] = {}
+def _stays_unreduced(operands: Sequence[Operand], params: Any, axes: Sequence[str]) -> bool:
+    """Whether the operands of an einsum split each label alike, the contracted over these axes."""
+    columns: dict[int, list[Axes]] = {}
     for operand, labels in zip(operands, params["inputs"], strict=True):
-        spec = [*operand.sharding.spec, *[None] * len(labels)]  # type: ignore[union-attr]
-        for label, entry in zip(labels, spec, strict=False):
-            columns.setdefault(label, []).append(entry)
+        if not isinstance(operand, rs.ShardedArray):
+            return False
+        for label, split in zip(labels, _type(operand).dims, strict=True):
+            columns.setdefault(label, []).append(split)
     contracted = [column for label, column in columns.items() if label not in params["output"]]
-    if any(len(set(column)) > 1 for column in columns.values()) or 1 in map(len, contracted):
-        return None
-    return set(rs.get_array_mapping(rs.P(*(column[0] for column in contracted))))  # type: ignore[arg-type]
+    return (
+        all(len(set(column)) == 1 for column in columns.values())
+        and all(len(column) == 2 for column in contracted)
+        and {axis for column in contracted for axis in column[0]} == set(axes)
+    )
 
 
 def _operate(
@@ -116,14 +124,13 @@ def _operate(
     result = _evaluate(run, op, operands, params)
     if out_sharding is None:
         return _typed(run, op, operands, params, result) if _is_explicit(run) else result
-    if op.name not in TAKE_OUT_SHARDING or not run.meshes[0].are_all_axes_explicit:
-        raise InvalidCase(f"out_sharding is for {TAKE_OUT_SHARDING}, on Explicit axes")
+    if op.name not in _TAKE_OUT_SHARDING or not run.meshes[0].are_all_axes_explicit:
+        raise InvalidCase(f"out_sharding is for {_TAKE_OUT_SHARDING}, on Explicit axes")
     run.tag(f"{op.name}:out-sharding", *[f"{op.name}:unreduced"] * bool(out_sharding.unreduced))
-    if out_sharding.unreduced and _contracted_alike(op, operands, params) != set(
-        out_sharding.unreduced
-    ):
+    pending = out_sharding.unreduced
+    if pending and not (op.name == "einsum" and _stays_unreduced(operands, params, pending)):
         run.allow_refusal(UNSETTLED)
-    return _as_asked(run, result, out_sharding, "OP-19" if out_sharding.unreduced else "EXPL-11")
+    return _as_asked(run, result, out_sharding, "OP-19" if pending else "EXPL-11")
 
 
 STEPS.update({name: functools.partial(_operate, op) for name, op in OPS.items()})
@@ -185,11 +192,12 @@ def vjp(run: Evaluation, cotangent: Operand, *operands: Operand, body: Body, wrt
         and cotangent.layout == primal.layout
     ):
         raise InvalidCase("on Explicit axes, the cotangent must be sharded as the result is")
-    spec = operand.sharding.spec
-    dims = tuple(entry if isinstance(entry, tuple) else (entry,) * bool(entry) for entry in spec)
-    pending = tuple(str(axis) for axis in run.meshes[0].axis_names if axis in spec.reduced)
+    if out_sharding is None:  # the transposed op may have no rule
+        run.allow_refusal(UNSETTLED)
+    reduced = operand.sharding.spec.reduced
+    pending = tuple(str(axis) for axis in run.meshes[0].axis_names if axis in reduced)
     run.tag(*["vjp:unreduced"] * bool(pending))
-    sharding = replace(Sharding(dims), unreduced=pending)
+    sharding = _sharding(_type(operand).dims, pending)
     return _as_asked(run, gradient, sharding, "OP-20" if pending else "OP-17")
 
 

@@ -121,12 +121,13 @@ def pmap(
     pairs = zip(args, in_axes, strict=True)
     if any(axis is not None and x.shape[axis : axis + 1] == (0,) for x, axis in pairs):
         run.tag("pmap:length-0")
+    # The arguments hold every process's rows, so the model maps them as one process would.
     lowered = rs.pmap(
         print,  # `lower` calls nothing
         mesh.axis_names[0],
         in_axes=in_axes,
         out_axes=out_axis,
-        devices=None if default_devices else [*mesh.devices],
+        devices=None if default_devices else [*map(rs.Device, mesh.device_ids.tolist())],
         axis_size=axis_size,
     ).lower(*args)
     if default_devices and lowered.mesh != mesh:

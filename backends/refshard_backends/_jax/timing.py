@@ -18,6 +18,18 @@ def _shardings(p: Program) -> list[Any]:
     return [each.sharding and p.sharding(each.sharding) for each in p.question.inputs]
 
 
+def _off_boundary(value: Buffer) -> Any:
+    """The array, 16 bytes past a 64-byte boundary, where `malloc` puts a large one.
+
+    On a CPU, JAX adopts an array that happens to start on a boundary, and copies any other.
+    """
+    room = np.empty(len(value.data) + 64, np.uint8)
+    start = (16 - room.ctypes.data) % 64
+    data = room[start : start + len(value.data)]
+    data[:] = np.frombuffer(value.data, np.uint8)
+    return data.view(numpy_dtype(value.dtype)).reshape(value.shape)
+
+
 def compiled(p: Program) -> Any:
     """The steps as an executable. Only the inputs' shapes, dtypes and shardings are read."""
     inputs = [
@@ -32,7 +44,7 @@ def compiled(p: Program) -> Any:
 def trial(p: Program, phase: Phase, read: Callable[[Any], Answer]) -> Trial:
     """One phase alone. ``read`` gives the shards of a JAX array."""
     shardings = _shardings(p)
-    values = [each.value.numpy() for each in p.question.inputs]
+    values = [_off_boundary(each.value) for each in p.question.inputs]
 
     def place(_: object = None) -> Any:
         if p.owners:

@@ -188,7 +188,7 @@ WORKLOADS = {
         Workload("place", "host", "host to rows", _place),
         Workload("gather", "host", "rows to host", _gather),
         _reshard("columns", "rows to columns", _ROWS, _COLUMNS),
-        _reshard("replicate", "rows to a copy on every device", _ROWS, _WHOLE),
+        _reshard("replicate", "rows to replicas", _ROWS, _WHOLE),
         _reshard("swap", "P(x,y) to P(y,x)", sharding_of("x", "y"), sharding_of("y", "x")),
         _collective("psum", "all-reduce: sum", _twice_round),
         _collective("pmean", "all-reduce: mean", _twice_round),

@@ -130,7 +130,7 @@ def pmap(
         devices=None if default_devices else [*map(rs.Device, mesh.device_ids.tolist())],
         axis_size=axis_size,
     ).lower(*args)
-    if default_devices and lowered.mesh != mesh:
+    if default_devices and lowered.mesh.device_ids.tolist() != mesh.device_ids.tolist():
         raise InvalidCase("the default devices of pmap are the first, one for each index")
     if lowered.mesh.size < mesh.size:
         run.allow_refusal("PMAP-5")

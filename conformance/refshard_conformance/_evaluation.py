@@ -215,6 +215,7 @@ class Evaluation:
             if each.op not in STEPS:
                 raise InvalidCase(f"there is no op {each.op!r}")
             values.append(STEPS[each.op](self, *(values[arg] for arg in each.args), **each.params))
+        self.tag(*{"rank:4-or-more" for value in values if getattr(value, "ndim", 0) > 3})
         return values[-1]
 
     def result(self) -> Value:
@@ -228,7 +229,6 @@ class Evaluation:
         inputs: list[Value] = []
         for each in question.inputs:
             value = each.value.numpy()
-            self.tag(*["input:scalar"] * (not value.shape))
             if each.sharding is not None:
                 self.cite("ARRAY-1")
             inputs.append(value if each.sharding is None else self.place(value, each.sharding))

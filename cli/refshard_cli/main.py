@@ -6,11 +6,12 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import typer
 
 from refshard import ShardingError, __version__
+from refshard_cli._direct import bound
 from refshard_cli._errors import CommandError, printable
 
 __all__ = ["main"]
@@ -30,6 +31,12 @@ _COMMANDS: tuple[str, ...] = (
     "vectors",
     "backends",
 )
+# These answer in less time than Typer takes to start, so a plain command line goes round it.
+_DIRECT = ("explain", "convert", "plan")
+
+
+def _command(name: str) -> Any:
+    return getattr(importlib.import_module(f"refshard_cli._{name}"), name)
 
 
 def _show_version(wanted: bool) -> None:
@@ -55,8 +62,16 @@ def _application(names: Sequence[str]) -> typer.Typer:
     )
     application.callback()(_root)
     for name in names:
-        application.command()(getattr(importlib.import_module(f"refshard_cli._{name}"), name))
+        application.command()(_command(name))
     return application
+
+
+def _run(arguments: list[str]) -> Any:
+    name = arguments[0]
+    if name in _DIRECT and (given := bound(_command(name), arguments[1:])):
+        return _command(name)(**given)
+    application = _application([name] if name in _COMMANDS else _COMMANDS)
+    return application(arguments, prog_name="refshard", standalone_mode=False)
 
 
 def _fail(message: str) -> NoReturn:
@@ -67,9 +82,8 @@ def _fail(message: str) -> NoReturn:
 def main() -> NoReturn:
     """Runs the command line. Bad input gives one message and status 2, never a traceback."""
     arguments = sys.argv[1:] or ["--help"]
-    names = arguments[:1] if arguments[0] in _COMMANDS else _COMMANDS
     try:
-        status = _application(names)(arguments, prog_name="refshard", standalone_mode=False)
+        status = _run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader has gone; Python would fail again when it flushes on exit.

@@ -42,7 +42,7 @@ for _name in ("add", "sub", "mul", "lt", "eq", "neg", "abs", *_RENAMED):
     op(_name)(functools.partial(_in_torch, _RENAMED.get(_name, _name)))
 for _name in ("broadcast_in_dim", "pad", "dynamic_slice", "dynamic_update_slice", "take"):
     op(_name)(_in_plain(_name))
-for _name in ("dot_general", "reduce_prod", "gather", "top_k"):
+for _name in ("dot_general", "reduce_prod", "gather", "top_k", "reshape"):
     op(_name)(_in_plain(_name))
 for _name, _method in {"max": "amax", "min": "amin", "and": "all", "or": "any"}.items():
     op(f"reduce_{_name}")(_in_plain("reduce", _method))
@@ -65,11 +65,6 @@ def convert_element_type(p: Program, x: Any, new_dtype: str) -> Any:
 @op("transpose")
 def transpose(p: Program, x: Any, permutation: Ints) -> Any:
     return x.permute(permutation)
-
-
-@op("reshape")
-def reshape(p: Program, x: Any, new_sizes: Ints) -> Any:
-    return x.reshape(new_sizes)
 
 
 @op("rev")
@@ -111,7 +106,7 @@ def sort(p: Program, x: Any, dimension: int, output: str) -> Any:
 @op("einsum")
 def einsum(p: Program, *operands: Any, inputs: Sequence[Ints], output: Ints) -> Any:
     *given, wanted = ("".join(string.ascii_lowercase[n] for n in at) for at in (*inputs, output))
-    return p.torch.einsum(f"{','.join(given)}->{wanted}", *operands).to(operands[0].dtype)
+    return p.plain("einsum")(f"{','.join(given)}->{wanted}", *operands)
 
 
 @op("with_sharding_constraint")

@@ -173,6 +173,16 @@ def as_asked(x: Any, placements: Any) -> Any:
     return x.redistribute(placements=placements)
 
 
+def reshape(x: Any, new_sizes: Any) -> Any:
+    within("empty-view", x.numel())
+    return x.reshape(new_sizes)
+
+
+def einsum(equation: str, *operands: Any) -> Any:
+    within("empty-view", all(each.numel() for each in operands))
+    return torch.einsum(equation, *operands).to(operands[0].dtype)
+
+
 def broadcast_in_dim(x: Any, shape: Any, broadcast_dimensions: Any) -> Any:
     x = x.permute(np.argsort(broadcast_dimensions).tolist())
     for dim in range(len(shape)):
@@ -268,6 +278,7 @@ def top_k(x: Any, k: int, output: str) -> Any:
 
 
 def dot_general(lhs: Any, rhs: Any, dimension_numbers: Any) -> Any:
+    within("empty-view", lhs.numel() and rhs.numel())
     (left, right), (left_batch, right_batch) = dimension_numbers
     partner = dict(zip((*right_batch, *right), (*left_batch, *left), strict=True))
     labels = [*range(lhs.ndim)], [partner.get(dim, lhs.ndim + dim) for dim in range(rhs.ndim)]

@@ -22,7 +22,6 @@ COLLECTIVES: set[str] = set()
 _FROM_HOST = ("from_callback", "from_buffers")
 # The steps that say where their result lies.
 _PLACING = (*_FROM_HOST, "from_terms", "reshard", "shard_map")
-_CONTRACTIONS = ("einsum", "dot_general")
 # Types that NumPy lacks travel as integers of their size.
 _BITS = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
 _REDUCE_OPS = {"mean": "avg"}
@@ -85,8 +84,8 @@ class Program:
         within("mesh-without-axes", mesh.sizes)
         within("spelling", len(mesh.shape) == len(mesh.names) == len(mesh.sizes) == len(mesh.types))
         within("spelling", len(set(mesh.devices)) == len(mesh.devices) > 0)
-        contracts = any(each.op in _CONTRACTIONS for each in self.question.all_steps())
-        within("planning", len(mesh.sizes) <= (2 if contracts else 3) or not self.computes)
+        operands = [len(each.args) for each in self.question.steps if each.op not in _PLACING]
+        within("planning", not operands or len(mesh.sizes) <= (2 if max(operands) > 1 else 3))
         if not self.simulated:
             return mesh
         within("simulation", list(mesh.devices) == sorted(mesh.devices))

@@ -1,4 +1,4 @@
-"""What each process sees: local meshes, addressable shards and host-local arrays."""
+"""What each process sees: local meshes, addressable shards, host-local arrays and pmap."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import refshard as rs
 from refshard_backends import Mesh, Sharding, Step
 from refshard_conformance._case import Case, Operand
 from refshard_conformance._evaluation import Evaluation
+from refshard_conformance._families import per_device
 from refshard_conformance._family import Family, Target
 from refshard_conformance._features import CORNERS, EMPTY, ODD_MESH
 from refshard_conformance._sampling import mesh_of, random_factors, random_sharding, shape_for
@@ -53,6 +54,8 @@ def _host_arrays(whole: Case, to: Sharding, target: Target) -> Operand:
 
 
 def _sample(rng: Random, target: Target) -> Case | None:
+    if rng.random() < 0.4:
+        return _pmap(rng, target)
     mesh, rank, op = _mesh_of_boxes(rng, target), rng.choice((1, 1, 2)), rng.choice(_OPS)
     if op in _OPS[:2] and rng.random() < 0.4:
         mesh = _scattered(rng, mesh)
@@ -73,6 +76,18 @@ def _sample(rng: Random, target: Target) -> Case | None:
     return Case((mesh,), (rows,), tuple(steps[: rng.choice((1, 1, 2))]))
 
 
+def _pmap(rng: Random, target: Target) -> Case | None:
+    """A pmap in which every process has an equal run of the devices."""
+    case, owned = per_device._pmap(rng, target), _owned(target)
+    if case is None:
+        return None
+    count, left_over = divmod(case.meshes[0].sizes[0], len(owned))
+    if left_over or count > min(map(len, owned)) or "default_devices" in case.steps[0].params:
+        return None
+    devices = [at for own in owned for at in rng.sample(own, count)]
+    return case.replace(meshes=(mesh_of([len(devices)], devices=devices, names="i"),))
+
+
 def _without_a_box(target: Target) -> Iterator[Case]:
     """A process with no device in the mesh, and two whose devices alternate."""
     first, *others = _owned(target)
@@ -88,7 +103,7 @@ FAMILIES = [
     Family(
         "processes",
         _sample,
-        48,
+        56,
         listed=_without_a_box,
         covers=CORNERS - {EMPTY, ODD_MESH} | {f"op:{op}" for op in _OPS},
         pooled=True,

@@ -230,5 +230,11 @@ class Recorder(Stage):
         body = "\n".join(self._lines)
         words = set("".join(c if c.isalnum() or c == "_" else " " for c in body).split()) | {"np"}
         needed = (line for name, line in self._imports.items() if name.split(".")[0] in words)
-        imports = sorted(needed, key=lambda line: (line.startswith("from"), line))
+        imports: list[str] = []
+        for line in sorted(needed, key=lambda line: (line.startswith("from"), line)):
+            module, joint, name = line.partition(" import ")
+            if joint and imports and imports[-1].startswith(module + joint):
+                imports[-1] += f", {name}"
+            else:
+                imports.append(line)
         return "\n".join([*imports, "", body, ""])

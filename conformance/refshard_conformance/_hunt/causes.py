@@ -45,7 +45,7 @@ _ESSENTIAL = (
     *("uneven:", "spec:unreduced", "spec:reduced", "reduction:", "with_sharding_constraint:uneven"),
 )
 _INCIDENTAL = re.compile(
-    rf":(size-\d+|mode-\w+|output-\w+|(un)?tiled|scalar|replicas|{'|'.join(DTYPES.values())})$"
+    rf":(size-\d+|split-operand-\d+|mode-\w+|output-\w+|(un)?tiled|scalar|replicas|{'|'.join(DTYPES.values())})$"
 )
 _REMEMBERED = 1000
 

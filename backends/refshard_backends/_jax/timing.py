@@ -10,7 +10,7 @@ import numpy as np
 
 from refshard_backends._backend import Answer, Phase, Trial
 from refshard_backends._jax.program import Program
-from refshard_backends._question import Sharding, numpy_dtype
+from refshard_backends._question import Buffer, Sharding, numpy_dtype
 from refshard_backends._timing import cut_like
 
 

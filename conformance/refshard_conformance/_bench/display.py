@@ -18,8 +18,8 @@ def _scaled(value: float | None, scale: float) -> str:
     return figure(None if value is None else value * scale)
 
 
-def _ms(timing: Timing | None) -> str:
-    return _scaled(timing and timing.median, 1e3)
+def _ms(timing: Timing | None, field: str = "median") -> str:
+    return _scaled(getattr(timing, field), 1e3) if timing else ""
 
 
 def _times(ratio: float | None) -> str:
@@ -32,8 +32,8 @@ _COLUMNS: dict[str, Callable[[Measurement], str]] = {
     "devices": lambda m: str(m.devices),
     "ms": lambda m: _ms(m.sharded) or m.verdict.value,
     "IQR": lambda m: f"{m.sharded.spread:.0%}" if m.sharded else "",
-    "compile": lambda m: _scaled(m.sharded and m.sharded.compile, 1e3),
-    "first": lambda m: _scaled(m.sharded and m.sharded.first, 1e3),
+    "compile": lambda m: _ms(m.sharded, "compile"),
+    "first": lambda m: _ms(m.sharded, "first"),
     "1 device": lambda m: _ms(m.single),
     "/1 device": lambda m: _times(m.ratio_to_single),
     "NumPy": lambda m: _ms(m.reference),

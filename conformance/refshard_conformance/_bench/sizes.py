@@ -14,7 +14,8 @@ _UNITS = ("B", "KiB", "MiB", "GiB")
 def parse_size(size: int | str) -> int:
     """Bytes, from ``4096``, ``64K`` or ``1.5 MiB``. As in nccl-tests, K, M and G are binary."""
     found = _SIZE.fullmatch(str(size).strip())
-    count = found and round(float(found[1]) * 1024 ** " kmg".index((found[2] or " ").lower()))
+    power = " kmg".index((found[2] or " ").lower()) if found else 0
+    count = round(float(found[1]) * (1 << 10 * power)) if found else 0
     if not count:
         raise SetupError(f"{size!r} is not a size; give bytes, as in 4096, 64KiB or 16MiB")
     return count

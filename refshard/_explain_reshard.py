@@ -242,11 +242,12 @@ def explain_reshard(
             raise ShardingError(
                 "PARSE-11",
                 f"a move needs two shardings, but the text holds {len(sides)}; give the source "
-                "and the target, or XLA's warning whole",
+                "and the target, or one warning of XLA, whole",
             )
-        for side, other in ((0, 1), (1, 0)):
-            if sides[side].mesh is None and (lent := sides[other].mesh):
-                sides[side] = _only(findings_of(sides[side].text, lent, None), "text")
+        for at, (one, other) in enumerate(zip(sides, sides[::-1], strict=True)):
+            if one.mesh is None and other.mesh:
+                lent = _only(findings_of(one.text, other.mesh, one.shape), "text")
+                sides[at] = changed(lent, *one.assumptions, dtype=one.dtype)
     else:
         meshes = {"source": mesh, "target": mesh if target_mesh is None else target_mesh}
         sides = _sides({"source": source, "target": target}, meshes, shape)

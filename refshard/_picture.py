@@ -300,6 +300,8 @@ class Picture:
 
 def printable(text: str) -> str:
     """The text with control characters escaped, which a terminal obeys and XML forbids."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 

@@ -40,7 +40,8 @@ def instruction_between(text: str, start: int, end: int) -> Value | None:
     if not last:
         return None
     at = last[0].start()
-    name = _LAST_WORD.search(text[max(start, at - 200) : at])
+    words = text[max(start, at - 200) : at].rsplit(None, 1)
+    name = _LAST_WORD.search(words[-1]) if words else None
     try:
         arrays = tuple(read_hlo_shape(Scanner(text[at + 1 : end])))
     except ShardingError:
@@ -90,7 +91,8 @@ class Module:
     @cached_property
     def _partners(self) -> dict[int, int]:
         """From the start of a line that opens a region to the line that closes it, and back."""
-        partners, opened = {}, []
+        partners: dict[int, int] = {}
+        opened: list[int] = []
         for brace in _BRACES.finditer(self._text):
             line = self._text.rfind("\n", 0, brace.start()) + 1
             if brace[0].endswith("}"):

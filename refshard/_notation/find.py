@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -37,12 +38,13 @@ _COMPILER_ANCHORS = {
     "noise": r"metadata=(?=\{)|loc(?=\(\")",
     "mesh_definition": r"sdy\.mesh\s*+@",
     "mesh_attribute": r"#sdy\.mesh\s*+<",
-    "hlo": r"(?<!\{)\{[\s{]{0,200}+(?:devices\s*+=|mesh\s*+\[|maximal\s*+device|single_device|maximal_mesh"
-    r"|(?:replicated|manual|unreduced|unknown)\s*+(?:\}|metadata|shard_))",
+    "hlo": r"(?<!\{)\{[\s{]{0,200}+(?:devices\s*+=|mesh\s*+\[|maximal\s*+device"
+    r"|single_device|maximal_mesh|(?:replicated|manual|unreduced|unknown)\s*+(?:\}|metadata|shard_))",
+    "hlo_attribute": r"(?<=sharding=)\{",
+    "serialised": r"mhlo\.sharding\s*+=\s*+\"(?=\\0)",
     "sdy": r"#sdy\.sharding|\[\s*+<\s*+(?:@|mesh\s*+<)|<\s*+(?:@|mesh\s*+<)",
 }
 _ANCHORS = _COMPILER_ANCHORS | {
-    "hlo_attribute": r"(?<=sharding=)\{",
     "named": r"\bNamedSharding\s*+\(",
     "other": r"\b(?:GSPMD|Positional|SingleDevice)Sharding\s*+\(",
     "sdy_array": r"\bSdyArray\(",
@@ -98,6 +100,7 @@ _KEY = re.compile(r"""(?<![\w.])([\w.]*shardings?)\s*=\s*\\*["']*$""")
 _SYMBOL = re.compile(r"(?<![\w$.-])([\w$.-]+)\s*=\s*\\*\"?$")
 _FLAT = re.compile(r"\{[^{}]{0,300}+\}|#sdy\.sharding\w*+<\[?<?@[^<>]{0,300}+>(?:\]>|(?!,\s*<))")
 _WARNING = re.compile(r"from\s*sharding\s*$")
+_OPERATION = re.compile(r"HLO\s*operation")
 _PLAIN_TYPE = re.compile(rf"\s*+(?:ShapedArray\(|~)?({_DTYPE}\[[0-9,\s]*+\])\)?\s*+")
 # A line break that wrapping may have made: one that neither ends nor begins a statement of MLIR.
 _WRAP = re.compile(
@@ -153,6 +156,7 @@ class _Reading:
         self.findings = Findings(is_dump=bool(_DUMP.search(text)))
         self.found: list[_Found] = []
         self.arrays: list[ArrayType] = []
+        self.bound: dict[tuple[Draft, object], ParsedSharding] = {}
         self.redefined: set[str] = set()
         self._scan()
         if sum(len(f.drafts) if isinstance(f.drafts, Sequence) else 1 for f in self.found) > 1:
@@ -209,6 +213,8 @@ class _Reading:
             if self.findings.groups is None:
                 self.findings.groups = hlo.read_replica_groups(scanner)
             scanner.position = max(scanner.position, anchor.end())
+        elif kind == "serialised":
+            raise scanner.error("this sharding is a serialised proto, not text", "PARSE-5")
         elif kind == "array":
             self.arrays += read_hlo_shape(scanner)
         else:
@@ -231,7 +237,8 @@ class _Reading:
         """Each sharding with its value, and whether that is an HLO instruction."""
         text, reached = self.text, 0
         module = Module(text) if "tensor<" in text or "manual_axes" in text else None
-        instruction, keys = None, set()
+        instruction = None
+        keys: set[str] = set()  # those of its attributes that have been seen
         for found in self.found:
             named = _KEY.search(text[max(found.start - 48, reached) : found.start])
             key = named[1] if named else ""
@@ -250,39 +257,45 @@ class _Reading:
                 yield found, module.value_at(found.start, count, key) if module else Value(), False
 
     def _complete(self) -> None:
-        values, entries = list(self._values()), self.findings.entries
-        if len(values) in (2, 3) and not self.findings.is_dump:
-            start = values[0][0].start
-            if _WARNING.search(self.text[max(start - 40, 0) : start]):
-                return self._complete_warning(values[0][0], values[1][0])
+        values = deque(self._values())
         alone = len(values) == 1 and not self.findings.is_dump
-        bound: dict[tuple[Draft, object], ParsedSharding] = {}
-        for found, value, is_instruction in values:
-            source = self.text[found.start : found.end].strip()
-            line = self.scanner.locate(found.start)[0]
-            if isinstance(found.drafts, ShardingError):
-                entries.append(Unreadable(value.name, line, source, found.drafts))
-                continue
-            drafts, arrays = found.drafts, value.arrays
-            if len(drafts) == 1 and len(arrays) > 1:  # one sharding serves a whole tuple
-                drafts = [drafts[0]] * len(arrays)
-            for number, draft in enumerate(drafts):
-                name = f"{value.name or ''}[{number}]" if len(drafts) > 1 else value.name
-                self.setting.manual = value.manual
-                try:
-                    if (key := (draft, value.manual)) not in bound:
-                        bound[key] = draft(self.setting)
-                    sharding = changed(
-                        bound[key], name=name, line=line, text=bound[key].text or source
-                    )
-                    if len(arrays) == len(drafts):
-                        sharding = self._typed(sharding, arrays[number], is_instruction)
-                    elif alone and len(drafts) == 1:
-                        sharding = self._with_stray_type(sharding)
-                    entries.append(self._shaped(sharding))
-                except ShardingError as error:
-                    entries.append(Unreadable(name, line, source, error.with_traceback(None)))
-        return None
+        while values:
+            found, value, is_instruction = values.popleft()
+            if values and _WARNING.search(self.text[max(found.start - 40, 0) : found.start]):
+                target = values.popleft()[0]
+                end = values[0][0].start if values else len(self.text)
+                # The warning's instruction repeats the source's sharding.
+                if self._complete_warning(found, target, end) and values and values[0][2]:
+                    values.popleft()
+            else:
+                self.findings.entries += self._entries(found, value, is_instruction, alone)
+
+    def _entries(
+        self, found: _Found, value: Value, is_instruction: bool, alone: bool
+    ) -> Iterator[ParsedSharding | Unreadable]:
+        source, line = self.text[found.start : found.end], self.scanner.locate(found.start)[0]
+        if isinstance(found.drafts, ShardingError):
+            yield Unreadable(value.name, line, source, found.drafts)
+            return
+        drafts, arrays = found.drafts, value.arrays
+        if len(drafts) == 1 and len(arrays) > 1:  # one sharding serves a whole tuple
+            drafts = [drafts[0]] * len(arrays)
+        self.setting.manual = value.manual
+        for number, draft in enumerate(drafts):
+            name = f"{value.name or ''}[{number}]" if len(drafts) > 1 else value.name
+            try:
+                if (key := (draft, value.manual)) not in self.bound:
+                    self.bound[key] = draft(self.setting)
+                text = self.bound[key].text or source.strip()
+                sharding = changed(self.bound[key], name=name, line=line, text=text)
+                if len(arrays) == len(drafts):
+                    sharding = self._typed(sharding, arrays[number], is_instruction)
+                elif alone and len(drafts) == 1:
+                    sharding = self._with_stray_type(sharding)
+                yield self._shaped(sharding)
+            except ShardingError as error:
+                shown = source if len(drafts) == 1 else shortened(source)
+                yield Unreadable(name, line, shown, error.with_traceback(None))
 
     def _typed(self, sharding: ParsedSharding, array: ArrayType, in_hlo: bool) -> ParsedSharding:
         doubt = ""
@@ -317,26 +330,32 @@ class _Reading:
             dims_at(sharding, sharding.shape)
         return sharding
 
-    def _complete_warning(self, *move: _Found) -> None:
-        """XLA's warning of rematerialization, which shows one shard of the source."""
+    def _complete_warning(self, source: _Found, target: _Found, end: int) -> bool:
+        """XLA's warning of rematerialization. Says whether it has its instruction, before ``end``.
+
+        That instruction's shape is that of one shard of the source.
+        """
         self.findings.is_warning = True
-        instruction = instruction_between(self.text, move[1].end, len(self.text)) or Value()
-        array = instruction.arrays[0] if len(instruction.arrays) == 1 else ArrayType()
+        operation = _OPERATION.search(self.text, target.end, min(end, target.end + 200))
+        instruction = operation and instruction_between(self.text, operation.end(), end)
+        arrays = instruction.arrays if instruction else ()
+        array = arrays[0] if len(arrays) == 1 else ArrayType()
         shown: dict[str, Any] = {"shape": self.setting.shape, "dtype": array.dtype}
-        for name, found in zip(("from", "to"), move, strict=True):
-            source = self.text[found.start : found.end]
+        for name, found in (("from", source), ("to", target)):
+            text, line = self.text[found.start : found.end], self.scanner.locate(found.start)[0]
             try:
                 if isinstance(found.drafts, ShardingError):
                     raise found.drafts
                 if len(found.drafts) != 1:
                     raise ShardingError("PARSE-11", "the warning is about a tuple, not one array")
-                sharding = changed(found.drafts[0](self.setting), name=name, text=source)
+                sharding = changed(found.drafts[0](self.setting), name=name, line=line, text=text)
                 if name == "from" and shown["shape"] is None and array.shape is not None:
                     sharding = _from_shard(sharding, array, "The warning")
                     shown["shape"] = sharding.shape
                 self.findings.entries.append(self._shaped(changed(sharding, **shown)))
             except ShardingError as error:
-                self.findings.entries.append(Unreadable(name, None, source, error))
+                self.findings.entries.append(Unreadable(name, line, text, error))
+        return bool(instruction)
 
 
 def _from_shard(sharding: ParsedSharding, shard: ArrayType, subject: str) -> ParsedSharding:

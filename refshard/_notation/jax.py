@@ -44,7 +44,7 @@ _PLATFORM = re.compile(r"[A-Z][A-Za-z]*+")
 _TYPE = re.compile(r"([a-z]\w*+)(?:<(\w++)>)?\s*+(?=\[)")
 _TYPE_AXIS = re.compile(r"<[^<>\n]{1,80}+>|[\w.-]++")
 _TYPE_SET = re.compile(r"(V|R|U)(?:_(sum|max|min))?\s*:")
-_TYPE_SETS = re.compile(r"\{(?=\s*+[^\W\d])")
+_TYPE_SETS = re.compile(r"\{(?!\s*+[0-9])|\s++\{[VRU](?:_[a-z]{3})?:")
 
 
 def _read_names(scanner: Scanner) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, overload
@@ -146,8 +145,10 @@ class ShardingList(Sequence[ParsedSharding]):
 
 def changed(sharding: ParsedSharding, *assumed: str, **fields: Any) -> ParsedSharding:
     """A copy with more assumptions and other fields."""
+    copy = object.__new__(ParsedSharding)  # several times quicker than `dataclasses.replace`
     assumptions = (*sharding.assumptions, *filter(None, assumed))
-    return dataclasses.replace(sharding, assumptions=assumptions, **fields)
+    copy.__dict__.update(sharding.__dict__, assumptions=assumptions, **fields)
+    return copy
 
 
 def required_mesh(sharding: ParsedSharding) -> AnyMesh:

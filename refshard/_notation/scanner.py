@@ -48,6 +48,7 @@ _STRING = re.compile(
     r"""|\\++(?:["']|2[27])([^"'\\\n]*+)\\++(?:["']|2[27])"""
 )
 _PLAIN = re.compile(r"""[^()\[\]{},"'\\]++""")
+_FLAT_BRACES = re.compile(r"""\{(?:[^()\[\]{}"'\\]++|"[^"\\\n]*+")*+\}""")
 _STRAY = re.compile(r"""\\*+["']?""")
 _ESCAPE = re.compile(rb"\\(?:([0-9A-F]{2})|(.))")
 _CLOSERS = {"(": ")", "[": "]", "{": "}", "<": ">"}
@@ -268,6 +269,8 @@ class Scanner:
             yield name
 
     def skip_brackets(self) -> None:
+        if self.match(_FLAT_BRACES):
+            return
         for _ in self.items("([{"):
             self.skip_value()
 

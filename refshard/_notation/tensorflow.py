@@ -55,7 +55,8 @@ def read_mesh(scanner: Scanner) -> TextMesh:
     scanner.expect("|")
     if scanner.match(_WILDCARD):
         return text_mesh(sizes, names)
-    ids, local, numbers = _read_ids(scanner), _read_ids(scanner), []
+    ids, local = _read_ids(scanner), _read_ids(scanner)
+    numbers: list[int] = []
     for _ in local:
         scanner.expect("," if numbers else "")
         numbers.append(_read_device(scanner))

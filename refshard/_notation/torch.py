@@ -35,13 +35,13 @@ REDUCTIONS: dict[str, Reduction] = {
 _HIDDEN = "The text shows only the mesh's strides, so ranks are taken to ascend from 0."
 _KIND = re.compile(
     r"(?:[a-z_]\w*+\.)*+"
-    r"(_?StridedShard|Shard|Replicate|_?(?:Mask|Norm)?Partial|_?MaskP|_?NormP|_S|S|P|R)(?![a-z_])"
+    r"(_?StridedShard|Shard|Replicate|_?(?:Mask|Norm)?Partial|_?MaskP|_?NormP|_S|S|P|R)"
+    r"(?![a-z]|_(?!S\())"
 )
 _ORDER = re.compile(r"\[(?=[0-9])")
 _REDUCTION = re.compile(r"""(?:\w++\.)*+["']?(\w++)["']?""")
 _UNKNOWN = re.compile(r"unknown dtype\s*unknown shape")
 _DTYPE = re.compile(r"[a-z][\w.]*+")
-_FLAT_STRIDES = re.compile(r"\([0-9,\s]*+\)")
 _ON = re.compile(r"on\b")
 
 
@@ -121,11 +121,17 @@ def _read_ranks(scanner: Scanner) -> tuple[Shape, Ints]:
     return ranks
 
 
-def _strided_ranks(scanner: Scanner, sizes: Shape) -> Ints | None:
+def _read_stride(scanner: Scanner) -> int | None:
+    """An axis of size 1 may have ``()``. One that was flattened has several strides."""
+    strides = scanner.sizes(least=0) if scanner.peek() == "(" else (scanner.integer(),)
+    return sum(strides) if len(strides) < 2 else None
+
+
+def _strided_ranks(scanner: Scanner, sizes: Shape, given: Sequence[int | None]) -> Ints | None:
     """The ranks that ``stride=(4, 1)`` gives; None if they simply count up."""
-    if not scanner.sees(_FLAT_STRIDES):
-        raise scanner.error("these strides do not settle the ranks; give the mesh's list of ranks")
-    strides = scanner.sizes(least=0)
+    strides = [stride for stride in given if stride is not None]
+    if None in given:
+        raise scanner.error("a flattened axis hides the ranks; give the mesh's list", "PARSE-10")
     if len(strides) != len(sizes) or sum(map(int.__mul__, sizes, strides)) > MAX_EXTENT:
         raise scanner.error(f"the strides do not fit a mesh of shape {sizes}", "PARSE-10")
     count = device_count(sizes)
@@ -143,7 +149,7 @@ def read_mesh(scanner: Scanner) -> TextMesh:
     scanner.take(":")
     sizes: Shape | None = None
     names: Sequence[str] | None = None
-    ranks, doubt = None, ""
+    ranks = strides = None
     for _ in scanner.items("("):
         argument = scanner.keyword()
         if argument in ("", "mesh_shape") and scanner.peek() == "(":
@@ -151,16 +157,18 @@ def read_mesh(scanner: Scanner) -> TextMesh:
             sizes = tuple(size for _, size in axes)
             names = [name for name, _ in axes] if all(name for name, _ in axes) else names
         elif argument in ("mesh", "Mesh") or (not argument and scanner.peek() in ("[", "t")):
-            (sizes, ranks), doubt = _read_ranks(scanner), ""
-        elif argument == "stride" and sizes is not None:
-            ranks, doubt = _strided_ranks(scanner, sizes), _HIDDEN
+            sizes, ranks = _read_ranks(scanner)
+        elif argument == "stride":
+            strides = scanner.few("(", lambda: _read_stride(scanner))
         elif argument == "mesh_dim_names" and scanner.peek() != "N":
             names = scanner.few("([", scanner.name)
         else:
             scanner.skip_value()
     if not sizes:
         raise scanner.error("the DeviceMesh shows neither its shape nor its ranks", "PARSE-10")
-    return text_mesh(sizes, names, ranks, doubt=doubt)
+    if ranks is None and strides is not None:
+        return text_mesh(sizes, names, _strided_ranks(scanner, sizes, strides), doubt=_HIDDEN)
+    return text_mesh(sizes, names, ranks)
 
 
 def _in_order(splits: Sequence[tuple[Part, Placement]]) -> tuple[Part, ...]:

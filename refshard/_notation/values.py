@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -27,9 +28,10 @@ _SPELLING = re.compile(r"([a-z]+)([0-9]{1,3})_?(e[0-9]m[0-9][a-z0-9]{0,8})?")
 _DTYPE = re.compile(
     r"bool|u?int(?:1|2|4|8|16|32|64)|bfloat16|float(?:16|32|64)|complex(?:64|128)|float[468]_\w+"
 )
-_SEPARATOR = re.compile(r"[xX*,]")
+_TIMES = re.compile(r"[xX*]")
 _SHAPE_CALL = re.compile(r"(?:torch\.Size|TensorShape)\s*\(")
 _ELEMENT = re.compile(r"[a-z][a-z0-9]*+(?=\s*\[)")
+_STATIC = re.compile(r"\[([0-9]{1,18}+(?:,[0-9]{1,18}+){0,63}+)\]")
 
 MLIR_TYPE = re.compile(
     r"tensor<((?:(?:[0-9]{1,18}+|\?)x){0,64}+)(complex<\w{1,8}>|[^<>,\s]{1,40}+)|!\w{1,20}\.token"
@@ -43,6 +45,7 @@ class ArrayType(NamedTuple):
     dtype: str | None = None
 
 
+@functools.lru_cache(maxsize=256)
 def known_dtype(spelling: str) -> str | None:
     """NumPy's name for a dtype as any framework spells it. Numbers count bits: i8 is int8."""
     name = spelling.lower().rpartition(".")[2]
@@ -90,8 +93,8 @@ def parse_shape(shape: str | Sequence[int]) -> Shape:
             if re.match("0[0-9]", scanner.text[scanner.position : scanner.position + 2]):
                 raise scanner.error("a number starts with 0 (leave out thousands separators)")
             extents.append(scanner.integer())
-            if scanner.match(_SEPARATOR) and not closer and not scanner.peek():
-                scanner.position -= not scanner.text.rstrip().endswith(",")
+            if not scanner.take(",") and scanner.match(_TIMES) and scanner.peek() == closer:
+                raise scanner.expected("a number")
         scanner.expect(closer, ")" if wrapped else "")
         scanner.finish()
     except ShardingError as error:
@@ -112,7 +115,10 @@ def read_hlo_shape(scanner: Scanner) -> list[ArrayType]:
     if scanner.peek() == "(":
         return [leaf for _ in scanner.items("(") for leaf in read_hlo_shape(scanner)]
     element = scanner.need(_ELEMENT, "a shape such as f32[8,16]")[0]
-    extents = tuple(scanner.few("[", lambda: _hlo_extent(scanner)))
+    if static := scanner.match(_STATIC):  # as nearly all are, and a dump has very many
+        extents = tuple(map(int, static[1].split(",")))
+    else:
+        extents = tuple(scanner.few("[", lambda: _hlo_extent(scanner)))
     if scanner.text.startswith("{", scanner.position):  # the order in memory
         scanner.skip_brackets()
     known = -1 not in extents and element != "token"

@@ -27,7 +27,6 @@ from refshard._notation.parsed import (
 )
 from refshard._notation.sdy import AxisWriter
 from refshard._sdy import quoted
-from refshard._sharding_spec import NoSharding, Replicated, ShardedAxis, Unstacked
 from refshard._spec import UNCONSTRAINED, PartitionSpec
 
 
@@ -257,14 +256,14 @@ def _write_pmap(sharding: ParsedSharding) -> str:
 
     def dimension(dim: Dim) -> str:
         if dim.unstacked:
-            return repr(Unstacked(ways(dim.parts)))
-        return f"Chunked({[part.size for part in dim.parts]})" if dim.parts else repr(NoSharding())
+            return f"Unstacked({ways(dim.parts)})"
+        return f"Chunked({[part.size for part in dim.parts]})" if dim.parts else "NoSharding()"
 
-    mapping = tuple(
-        ShardedAxis(split.index(part)) if part in split else Replicated(part.size)
+    mapping = [
+        f"ShardedAxis({split.index(part)})" if part in split else f"Replicated({part.size})"
         for part in factors(required_mesh(sharding), split)
-    )
-    spec = f"ShardingSpec(({', '.join(map(dimension, dims))}{',' * (len(dims) == 1)}), {mapping})"
+    ]
+    spec = f"ShardingSpec([{', '.join(map(dimension, dims))}], [{', '.join(mapping)}])"
     return (
         spec if counts_up(ids) else f"PmapSharding(np.take(jax.devices(), {ids.tolist()}), {spec})"
     )
@@ -313,6 +312,16 @@ def _read_back(text: str, sharding: ParsedSharding) -> ParsedSharding:
     return written
 
 
+def _marks(roles: Roles) -> dict[str, int]:
+    return {
+        "open dimensions": sum(dim.is_open for dim in roles.dims),
+        "priorities": sum(dim.priority is not None for dim in roles.dims),
+        "unstacked dimensions": sum(dim.unstacked for dim in roles.dims),
+        "axes kept replicated": ways(roles.replicated),
+        "reduced axes": ways(roles.reduced),
+    }
+
+
 def _notes(before: ParsedSharding, after: ParsedSharding, to: str, text: str) -> list[str]:
     """What differs, though the Layout does not."""
     old, new, notes = before._roles, after._roles, []
@@ -326,14 +335,8 @@ def _notes(before: ParsedSharding, after: ParsedSharding, to: str, text: str) ->
     permuted = before.mesh and before.mesh.size > 1 and not counts_up(ids_of(before.mesh))
     if permuted and to in ("hlo", "hlo-mesh", "sdy"):
         notes.append("The numbers are device ids; JAX would print positions in the mesh.")
-    for what, count in {
-        "open dimensions": lambda roles: sum(dim.is_open for dim in roles.dims),
-        "priorities": lambda roles: sum(dim.priority is not None for dim in roles.dims),
-        "unstacked dimensions": lambda roles: sum(dim.unstacked for dim in roles.dims),
-        "axes kept replicated": lambda roles: ways(roles.replicated),
-        "reduced axes": lambda roles: ways(roles.reduced),
-    }.items():
-        if count(new) < count(old):
+    for (what, had), has in zip(_marks(old).items(), _marks(new).values(), strict=True):
+        if has < had:
             notes.append(f"The marks on {what} are dropped; they move no data.")
     if before.memory_kind not in (None, "device") and after.memory_kind != before.memory_kind:
         notes.append(f"The memory kind, {before.memory_kind}, is dropped.")
@@ -353,17 +356,12 @@ def write(sharding: ParsedSharding, to: str) -> tuple[str, list[str]]:
     elif roles.rank is None and to not in ("jax", "torch") and (roles.dims or "hlo" not in to):
         notes.append(f"The rank is taken to be {len(roles.dims)}; give a shape for another.")
     sharding = changed(sharding, _roles=roles)
-    try:
+    for regroup in (False, True):
         try:
-            text = _WRITERS[to](sharding)
-            written = _read_back(text, sharding)
+            text = _WRITERS[to](_on_own_mesh(sharding) if regroup else sharding)
+            return text, notes + _notes(sharding, _read_back(text, sharding), to, text)
         except ShardingError as error:
             if error.rule != "CONVERT-1":
                 raise
-            text = _WRITERS[to](_on_own_mesh(sharding))
-            written = _read_back(text, sharding)
-    except ShardingError as error:
-        if error.rule != "CONVERT-1":
-            raise
-        raise _lost(f"{sharding} cannot be written for {to}: {error.message}") from None
-    return text, notes + _notes(sharding, written, to, text)
+            loss = error.message
+    raise _lost(f"{sharding} cannot be written for {to}: {loss}")

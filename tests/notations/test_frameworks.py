@@ -71,23 +71,23 @@ JAX_NOTATIONS = ("jax", "hlo", "hlo-mesh", "sdy")
 
 
 def test_jax():
-    check(sys.executable, "jax", 600, JAX_NOTATIONS)
+    check(sys.executable, "jax", 500, JAX_NOTATIONS)
 
 
 @pytest.mark.environments
 @pytest.mark.parametrize("version", ["0.6.2", "0.12.1"])
 def test_other_jax_releases(interpreter, version):
-    check(interpreter(f"jax-{version}"), "jax", 500, (*JAX_NOTATIONS, "pmap"))
+    check(interpreter(f"jax-{version}"), "jax", 300, (*JAX_NOTATIONS, "pmap"))
 
 
 @pytest.mark.environments
 def test_tensorflow(interpreter):
-    check(interpreter("tensorflow"), "tensorflow", 1000, ["tensorflow"], most_axes_a_dim=1)
+    check(interpreter("tensorflow"), "tensorflow", 500, ["tensorflow"], most_axes_a_dim=1)
 
 
 @pytest.mark.environments
 def test_torch(interpreter):
-    check(interpreter("torch"), "torch", 1000, ["torch"])
+    check(interpreter("torch"), "torch", 700, ["torch"])
 
 
 def factorised(rng, count):

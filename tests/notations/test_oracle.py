@@ -154,6 +154,17 @@ def test_the_warning_shows_one_shard(command):
     assert rs.explain_reshard(gather).plan.total_bytes == 576
 
 
+def test_a_log_of_several_warnings():
+    log = "\n".join([WARNING, "step 1 done", WARNING.replace("[3,8]", "[5,4]")])
+    found = [(each.name, each.line, each.shape) for each in rs.parse(log)]
+    assert found == [
+        ("from", 1, (12, 8)),
+        ("to", 1, (12, 8)),
+        ("from", 3, (20, 4)),
+        ("to", 3, (20, 4)),
+    ]
+
+
 def test_plans_across_notations_and_meshes(command):
     arguments = "f32[8@x]", "(Shard(0),)", "--mesh", "x=2", "--to-mesh", "4", "--device", 1
     plan = json.loads(command("plan", *arguments, "--json"))
@@ -183,6 +194,9 @@ def test_conversions(command):
         (["explain", "missing/dump.txt"], "no file"),
         (["explain", "."], "directory"),
         (["explain", "-"], "no text"),
+        (["explain"], "Missing"),
+        (["explain", "{manual}", "--devise", "1"], "--devise"),
+        (["explain", "{manual}", "--device", "one"], "--device"),
         (["explain", "{devices=[2]<=[2]}", "--device", "5"], "devices are 0,1"),
         (["explain", "{devices=[2]<=[2]}", "--uneven", "x"], "'pad'"),
         (["explain", "P('x')", "--mesh", "x=two"], "x=2,y=4"),
@@ -211,4 +225,25 @@ def test_explain_loads_little_and_writes_to_any_encoding():
     assert "|   0   |   1   |" in run.stdout
     loaded = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
     assert "numpy" in loaded
-    assert not loaded & {"rich", "jinja2", "ml_dtypes", "refshard_conformance", "refshard._ops"}
+    assert not loaded & {
+        "pydantic",
+        "rich",
+        "jinja2",
+        "ml_dtypes",
+        "refshard_conformance",
+        "refshard._ops",
+    }
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["explain", "--shape", "4", "P('x')", "--mesh", "x=2", "--device", "1", "--json"],
+        ["convert", "{manual}", "--to", "jax", "--to", "hlo"],
+        ["plan", "f32[4@x]", "P()", "--mesh", "x=2", "--to-mesh", "3", "--transfers", "1"],
+    ],
+)
+def test_typer_reads_a_command_line_as_the_direct_path_does(command, monkeypatch, arguments):
+    direct = command(*arguments)
+    monkeypatch.setattr("refshard_cli.main._DIRECT", ())
+    assert command(*arguments) == direct

@@ -16,6 +16,7 @@ def holders(text, mesh=None, shape=None):
     return " ".join(map(",".join, blocks.values()))
 
 
+REVERSED = "Mesh(device_ids=array([[3, 2],\n [1, 0]]), axis_names=('p', 'q'))"
 TF_DEVICES = ",".join(f"/job:w/task:{n // 2}/device:GPU:{n % 2}" for n in range(4))
 
 
@@ -46,8 +47,8 @@ TF_DEVICES = ",".join(f"/job:w/task:{n // 2}/device:GPU:{n % 2}" for n in range(
         ("P(P.UNCONSTRAINED, 'p', reduced={'q'})", "p=2,q=2", (1, 2), "0,1 2,3"),
         ("i32[2@q]{U_max:p}", "p=2,q=2", None, "0 1 2 3"),
         ("f32[3,3]", "p=2", None, "0,1"),
-        ("P('q') Mesh(device_ids=array([[3, 2],\n [1, 0]]), axis_names=('p', 'q'))", None, (2,), "1,3 0,2"),
-        ("NamedSharding(mesh={'p': 2}, spec=P('p',), logical_device_ids=(1, 0))", None, (2,), "1 0"),
+        (f"P('q') on {REVERSED}", None, (2,), "1,3 0,2"),
+        ("NamedSharding(mesh={'p': 2}, spec=P('p'), logical_device_ids=(1, 0))", None, (2,), "1 0"),
         ("NamedSharding(mesh, P('p'))", "OrderedDict([('p', 2)])", (2,), "0 1"),
         ("SingleDeviceSharding(device=cuda(id=2), memory_kind=device)", None, (2,), "2"),
         ("PositionalSharding([[{GPU 2} {GPU 0}]\n [{GPU 1} {GPU 3}]])", None, (2, 2), "2 0 1 3"),
@@ -124,10 +125,13 @@ def test_the_leaves_of_a_tuple_get_their_shapes():
         ("{replicatd}", None, "PARSE-1", "not 'replicatd'"),
         ("{devices=[0]<=[0]}", None, "PARSE-1", "from 1"),
         ("(Shard(0), Shred(1))", "2x2", "PARSE-1", "a placement"),
+        ("f32[8@x]{", "x=2", "PARSE-1", "cut short"),
+        ("HloModule m\na = f32[8] parameter(0), sharding={devise=1}", None, "PARSE-1", "devise"),
+        ('{mhlo.sharding = "\\08\\03"}', None, "PARSE-5", "proto"),
         ("P('x')", None, "PARSE-3", "axis 'x'"),
         ("{replicated}", None, "PARSE-3", "how many devices"),
         ('sdy.mesh @a = <["x"=2]> <@b, [{"x"}]>', None, "PARSE-3", "@b"),
-        ('sdy.mesh @a = <["x"=2]> sdy.mesh @a = <["x"=4]> <@a, [{"x"}]>', None, "PARSE-3", "several"),
+        ('sdy.mesh @a = <["x"=2]> sdy.mesh @a = <["x"=4]> <@a, [{"x"}]>', None, "PARSE-3", "ways"),
         ("Mesh('x': 2) Mesh('x': 4) P('x')", None, "PARSE-3", "2 meshes"),
         ("{devices=[4]<=[4]}", "x=8", "PARSE-3", "4 devices"),
         ("{mesh['x'=2], [{'x'}]}", "y=2", "PARSE-3", "mesh x=2"),
@@ -146,6 +150,7 @@ def test_the_leaves_of_a_tuple_get_their_shapes():
         ("sharding_specs:match, mesh:|x=2|*CPU", None, "PARSE-9", "another tensor"),
         ("(_StridedShard(dim=0, sf=2), Replicate())", "2x2", "PARSE-10", "not one box"),
         ("P(sum)P(max)", "2x2", "PARSE-10", "both"),
+        ("RR", "DeviceMesh((4, 1), 'cpu', stride=((8, 1), ()))", "PARSE-10", "flattened"),
         ("(Shard(0),)", "2x2", "PARSE-10", "one for each"),
         ("Mesh('x': 2, 'y': 3)", None, "PARSE-11", "x=2,y=3"),
         ("{" * 70 + "{manual}" + "}" * 70, None, "PARSE-12", "nest"),

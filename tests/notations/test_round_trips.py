@@ -82,20 +82,51 @@ def test_a_chain_of_conversions_keeps_the_layout(case, chain, uneven):
             assert rs.parse(text).layout(shape) == layout
 
 
+@settings(max_examples=200)
+@given(sub_axis_shardings())
+def test_xla_and_shardy_take_sub_axes_and_terms_as_written(case):
+    from jax._src.interpreters import mlir
+    from jax._src.lib import xla_client
+    from jaxlib.mlir import ir
+
+    text, tiles, numbers = case
+    layout, hlo = rs.parse(text).layout(tiles), xla_client.HloSharding
+    on_mesh = hlo.from_string(rs.convert(text, "hlo-mesh").text)
+    tiled = hlo.from_string(rs.convert(text, "hlo").text)
+    for theirs in (on_mesh, tiled):
+        assert rs.parse(str(theirs), str(len(numbers))).layout(tiles) == layout, theirs
+    # XLA's own translation may number the terms otherwise.
+    translated = rs.parse(str(hlo.v3_to_v2_sharding(on_mesh)), str(len(numbers))).layout(tiles)
+    assert (translated.indices, translated.num_terms) == (layout.indices, layout.num_terms)
+
+    declaration, attribute = rs.convert(text, "sdy").text.split("\n")
+    tensor = f"tensor<{''.join(f'{n}x' for n in tiles)}f32>"
+    function = f"func.func @f(%a: {tensor} {{sdy.sharding = {attribute}}}) {{ return }}"
+    with mlir.make_ir_context():
+        assert rs.parse(str(ir.Module.parse(f"{declaration}\n{function}"))).layout() == layout
+
+
 SHAPE = (12, 24)
 SAMPLES = [
-    '%dot.12 = bf16[12,24]{1,0} dot(%a, %b), sharding={devices=[3,2,2]<=[2,6]T(1,0) last_tile_dim_replicate}, metadata={op_name="P(x)"}',
+    "%dot.12 = bf16[12,24]{1,0} dot(%a, %b), sharding={devices=[3,2,2]<=[2,6]T(1,"
+    '0) last_tile_dim_replicate}, metadata={op_name="P(x)"}',
     "{devices=[2,6]11,10,9,8,7,6,5,4,3,2,0,1}",
     "{mesh['x'=2,'yy'=6], device_ids=([4,3]T(1,0)), [{'yy':(2)3}, {'x', ?}]}",
-    'sdy.mesh @m = <["x"=2, "yy"=6]> #sdy.sharding<@m, [{"yy":(1)2}p1, {"x"}], unreduced={"yy":(2)3}>',
-    "NamedSharding(mesh=Mesh('x': 2, 'yy': 6, axis_types=(Auto, Auto)), spec=PartitionSpec(None, ('yy', 'x')), memory_kind=device)",
+    'sdy.mesh @m = <["x"=2, "yy"=6]> #sdy.sharding<@m, [{"yy":(1)2}p1, {"x"}],'
+    ' unreduced={"yy":(2)3}>',
+    "NamedSharding(mesh=Mesh('x': 2, 'yy': 6, axis_types=(Auto, Auto)),"
+    " spec=PartitionSpec(None, ('yy', 'x')), memory_kind=device)",
     "bfloat16[12@yy,24]{U:x} on AbstractMesh('x': 2, 'yy': 6)",
-    "DTensor(local_tensor=tensor([[1., 2.]]), device_mesh=DeviceMesh((x=2, yy=6), 'cpu', stride=(6, 1)), placements=(_StridedShard(dim=1, sf=6), Shard(dim=1)))",
-    "Spec(bf16[12, 24](P(max)S(1))) DeviceMesh('cuda', [[3, 1], [0, 12]], mesh_dim_names=('x', 'yy'))",
-    "sharding_specs:unsharded,x, mesh:|x=2|0,1|0,1|/job:localhost/task:0/device:CPU:1,/job:localhost/task:0/device:CPU:10",
-    "ShardingSpec((Chunked(2,3), Chunked(2)), (ShardedAxis(axis=2), ShardedAxis(axis=0), Replicated(replicas=2), ShardedAxis(axis=1)))",
+    "DTensor(local_tensor=tensor([[1., 2.]]), device_mesh=DeviceMesh((x=2, yy=6), 'cpu',"
+    " stride=(6, 1)), placements=(_StridedShard(dim=1, sf=6), Shard(dim=1)))",
+    "Spec(bf16[12, 24](P(max)S(1))) DeviceMesh('cuda', [[3, 1], [0, 12]],"
+    " mesh_dim_names=('x', 'yy'))",
+    "sharding_specs:unsharded,x, mesh:|x=2|0,1|0,1|/job:localhost/task:0/device:CPU:1,"
+    "/job:localhost/task:0/device:CPU:10",
+    "ShardingSpec((Chunked(2,3), Chunked(2)), (ShardedAxis(axis=2), ShardedAxis(axis=0),"
+    " Replicated(replicas=2), ShardedAxis(axis=1)))",
     "PositionalSharding([[{TPU 0, 2} {TPU 1, 3}]], shape=(1, 2))",
-]  # fmt: skip
+]
 
 
 def curly(text):

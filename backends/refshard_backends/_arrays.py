@@ -63,7 +63,9 @@ def _read_torch(tensor: Any) -> Reading:
     ranks, found = tuple(mesh.mesh.flatten().tolist()), []
     if mesh.get_coordinate() is not None:
         everyone = list(range(plain.dist.get_world_size()))
-        found = [each for each in plain.local_shards(tensor, everyone) if each[0] in ranks]
+        simulated = hasattr(tensor.to_local(), "_local_tensors")
+        here = ranks if simulated else [plain.dist.get_rank()]
+        found = [each for each in plain.local_shards(tensor, everyone) if each[0] in here]
     pending = any(each.is_partial() for each in placements)
     return Reading(shape, ranks, _shards(plain.as_numpy(found), shape), pending)
 

@@ -17,8 +17,17 @@ from refshard_conformance._sampling import mesh_of, random_dtype, random_mesh, s
 # Meshes and ranks at which every pair is tried, beyond those of the family `reshard`.
 _EXHAUSTIVE: dict[str, list[tuple[tuple[int, ...], int]]] = {
     "smoke": [((2, 3), 1)],
-    "quick": [((2,), 3), ((2, 3), 1), ((2, 3), 2), ((2, 2), 3)],
-    "full": [((2, 3), 1), ((2, 3), 2), ((2, 3), 3), ((4, 2), 3), ((2, 1, 2), 2), ((2, 2, 2), 3)],
+    "quick": [((2,), 3), ((2,), 4), ((2, 3), 1), ((2, 3), 2), ((2, 2), 3)],
+    "full": [
+        ((2, 3), 1),
+        ((2, 3), 2),
+        ((2, 3), 3),
+        ((4, 2), 3),
+        ((2, 1, 2), 2),
+        ((2, 2, 2), 3),
+        ((3,), 4),
+        ((2,), 5),
+    ],
 }
 
 

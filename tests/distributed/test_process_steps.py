@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from planted import first_catch
 
+from planted import first_catch
 from refshard_conformance._errors import InvalidCase
 from refshard_conformance._evaluation import whole
 from refshard_conformance._expectation import expect

@@ -48,6 +48,7 @@ _LIMITS = {
     "spelling": "the request is invalid in a way that placements and process groups cannot state",
     "mesh-without-axes": "a DeviceMesh has at least one dimension",
     "unchecked-buffers": "from_local does not check a buffer against the global shape",
+    "unchecked-replicas": "from_local does not check that what it is told is replicated is so",
     "permutation": "permute_tensor takes whole permutations only",
     "dtype": "torch has no kernel or collective for this op in this dtype",
     "simulation": "LocalTensorMode takes ascending ranks, and collectives along one dimension",
@@ -65,12 +66,12 @@ _LIMITS = {
 # torch refuses and fails with the same classes, so only the words tell them apart.
 _REFUSAL = (
     "redistributing to Partial is for internal use|conversion is not supported"
-    "|Dimension out of range|must be a multiple of group_size"
+    "|Dimension out of range|Expected tensor.dim|must be a multiple of group_size"
 )
 _DECLINED = {
-    "dtype": "Invalid scalar type|not implemented for '",
+    "dtype": "Invalid scalar type|not implemented for '|does not support bool",
     "strategy": "does not have a sharding strategy registered|does not support _StridedShard"
-    "|requires redistribution",
+    "|Please redistribute the",
 }
 
 

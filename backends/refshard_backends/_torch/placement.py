@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from refshard_backends._question import Body, Sharding
 from refshard_backends._torch.program import COLLECTIVES, STEPS, Program, rank_groups, step, within
 
 Axes = tuple[str, ...]
+
+_REDUCTIONS = {"psum": "sum", "pmean": "avg", "pmax": "max", "pmin": "min"}
 
 
 @step("reshard")
@@ -38,6 +40,21 @@ def from_terms(p: Program, stacked: Any, to: Sharding) -> Any:
     return p.plain("with_shape")(stacked.to_local()[0], p.mesh, p.placements(to), stacked.shape[1:])
 
 
+def _varying(body: Body, in_specs: Sequence[Sharding]) -> set[str]:
+    """The axes along which a body's result may differ."""
+    values = [set(spec.axes) for spec in in_specs]
+    for each in body.steps:
+        operands, axes = (
+            set().union(*(values[arg] for arg in each.args)),
+            each.params.get("axes", ()),
+        )
+        agrees = each.op in (*_REDUCTIONS, "all_gather", "axis_size") and not each.params.get(
+            "groups"
+        )
+        values.append(operands.difference(axes) if agrees else operands.union(axes))
+    return values[-1]
+
+
 @step("shard_map")
 def shard_map(
     p: Program,
@@ -45,9 +62,12 @@ def shard_map(
     body: Body,
     in_specs: tuple[Sharding, ...],
     out_spec: Sharding,
-    **checks: Any,
+    axis_names: Axes = (),
+    check_vma: bool = True,
 ) -> Any:
-    within("spelling", len(args) == len(in_specs))
+    within("spelling", len(args) == len(in_specs) and set(axis_names) <= set(p.grid.names))
+    differing = _varying(body, in_specs) - {*out_spec.axes, *out_spec.unreduced}
+    within("unchecked-replicas", not (check_vma and differing))
     blocks = [
         p.stage.let("block", p.plain("even_block")(x, p.placements(spec), len(spec.spec)))
         for x, spec in zip(args, in_specs, strict=True)
@@ -74,7 +94,7 @@ def _all_reduce(reduction: str, p: Program, x: Any, group: Any, size: int) -> An
     return p.plain("all_reduce")(x, reduction, group)
 
 
-for _op, _reduction in {"psum": "sum", "pmean": "avg", "pmax": "max", "pmin": "min"}.items():
+for _op, _reduction in _REDUCTIONS.items():
     _collective(_op)(functools.partial(_all_reduce, _reduction))
 
 

@@ -39,7 +39,9 @@ def _read_jax(array: Any) -> Reading:
 
 
 def _read_tensorflow(tensor: Any) -> Reading:
-    from refshard_backends._tensorflow.shards import dtensor, shards_of
+    from tensorflow.experimental import dtensor
+
+    from refshard_backends._tensorflow.shards import shards_of
 
     if not dtensor.is_dtensor(tensor):
         raise TypeError("this tf.Tensor is not a DTensor; place it with dtensor.relayout")
@@ -52,6 +54,8 @@ def _read_tensorflow(tensor: Any) -> Reading:
 
 
 def _read_torch(tensor: Any) -> Reading:
+    import torch.distributed as dist
+
     from refshard_backends._torch import plain
 
     mesh, placements, shape = tensor.device_mesh, tensor.placements, tuple(tensor.shape)
@@ -62,9 +66,9 @@ def _read_torch(tensor: Any) -> Reading:
             raise ValueError(f"under {placements} a shard is not one box; redistribute it first")
     ranks, found = tuple(mesh.mesh.flatten().tolist()), []
     if mesh.get_coordinate() is not None:
-        everyone = list(range(plain.dist.get_world_size()))
+        everyone = list(range(dist.get_world_size()))
         simulated = hasattr(tensor.to_local(), "_local_tensors")
-        here = ranks if simulated else [plain.dist.get_rank()]
+        here = ranks if simulated else [dist.get_rank()]
         found = [each for each in plain.local_shards(tensor, everyone) if each[0] in here]
     pending = any(each.is_partial() for each in placements)
     return Reading(shape, ranks, _shards(plain.as_numpy(found), shape), pending)

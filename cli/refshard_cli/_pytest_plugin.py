@@ -50,7 +50,7 @@ def _checked(name: str, value: Any) -> Any:
     if value is None:
         return _SETTINGS[name][0]
     value = str(value) if isinstance(value, Path) else value
-    if not isinstance(value, int | float if kind is float else kind):
+    if not issubclass(type(value), int | float if kind is float else kind):
         raise ValueError(f"{name} must be of type {kind.__name__}, but is {value!r}")
     if name in ("devices", "processes", "timeout") and not 0 < value < float("inf"):
         raise ValueError(f"{name} must be a positive number, not {value}")

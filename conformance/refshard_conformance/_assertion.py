@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -49,7 +50,8 @@ def _judge(reading: Reading, expected: rs.ShardedArray | Array, comparison: Comp
     if isinstance(expected, rs.ShardedArray):
         blocks = dict(zip(expected.layout.device_ids.tolist(), buffers_of(expected), strict=True))
     else:
-        blocks = {s.device: expected[*(slice(*b) for b in s.index or ()), ...] for s in shards}
+        boxes: Any = {s.device: (*(slice(*each) for each in s.index or ()), ...) for s in shards}
+        blocks = {device: expected[box] for device, box in boxes.items()}
     actual = {shard.device: shard.data.numpy() for shard in shards}
     return compare_buffers({device: blocks[device] for device in actual}, actual, comparison)
 

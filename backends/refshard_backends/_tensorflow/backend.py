@@ -144,7 +144,7 @@ class TensorFlowBackend(Backend):
         recorder = Recorder()
         self._set_up(recorder)
         recorder.line("")
-        recorder.line(re.sub(r" *# type:.*", "", inspect.getsource(shards_of)))
+        recorder.line(inspect.getsource(shards_of))
         recorder.open_block("def run():")
         result = RecordedProgram(recorder, question, self._device_type).result()
         recorder.line(f"return shards_of({recorder.source_of(result)})")

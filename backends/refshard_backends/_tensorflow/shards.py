@@ -1,10 +1,11 @@
 """Reading a DTensor. Standalone scripts carry a copy of `shards_of`, so it stands alone."""
 
 import numpy as np
+import tensorflow as tf
 from tensorflow.experimental import dtensor
 
 
-def shards_of(tensor):  # type: ignore[no-untyped-def]
+def shards_of(tensor: tf.Tensor) -> list[tuple[int, tuple[slice, ...], np.ndarray]]:
     """Each device's number, the slices that the layout assigns to it, and its buffer."""
     layout = dtensor.fetch_layout(tensor)
     places = layout.mesh.local_device_locations()

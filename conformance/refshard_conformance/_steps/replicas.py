@@ -15,9 +15,9 @@ from refshard_conformance._values import exact_limit
 BATCH = replica.DEFAULT_BATCH_MESH_DIM_NAME
 
 
-def _check_required(x: object, axis: object) -> None:
+def _check_required(run: Evaluation, x: object, axis: object) -> None:
     """Outside REPLICA-4 and REPLICA-5 strategies differ, so there is no one answer."""
-    if not (isinstance(x, rs.ShardedArray) and x.sharding.mesh.axis_names == (BATCH,)):
+    if not (isinstance(x, rs.ShardedArray) and [m.axis_names for m in run.meshes] == [(BATCH,)]):
         raise InvalidCase(f"replica_reduce takes an array on a mesh whose one axis is {BATCH}")
     if tuple(x.sharding.spec)[:1] != (BATCH,) or kind_of(x.dtype) not in "iuf":
         raise InvalidCase("replica_reduce takes real numbers that are split along dimension 0")
@@ -28,8 +28,8 @@ def _check_required(x: object, axis: object) -> None:
 @step("replica_reduce")
 def replica_reduce(run: Evaluation, x: rs.ShardedArray, op: str, axis: int | None) -> Array:
     """``op`` is SUM or MEAN. Whatever the dtype of a mean of integers, it is cast to float64."""
-    _check_required(x, axis)
-    strategy = replica.MirroredStrategy(x.sharding.mesh)
+    _check_required(run, x, axis)
+    strategy = replica.MirroredStrategy(run.meshes[0])
     numbers = widened(np.asarray(x)).astype(np.float64)
     magnitudes = replica.PerReplica(np.split(abs(numbers), x.sharding.mesh.size))
     bound = strategy.reduce("SUM", magnitudes, axis)

@@ -7,12 +7,13 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from random import Random
+from typing import Any
 
 import numpy as np
 
 import refshard as rs
 from refshard._dtypes import kind_of
-from refshard._ops import OPS, draw
+from refshard._ops import OPS, Op, draw
 from refshard_backends import Body, Description, Mesh, Sharding, Step
 from refshard_conformance._case import Case, Operand
 from refshard_conformance._errors import InvalidCase, SetupError
@@ -72,6 +73,7 @@ class _Program(Draft):
         super().__init__(rng, mesh)
         self.features = features
         self.ops = [name for name in OPS if f"op:{name}" in features]
+        self.constrains = "op:with_sharding_constraint" in features
         self.policies = [name for name in ("pad", "nested") if f"uneven:{name}" in features]
 
     def sharding(self, shape: Sequence[int]) -> Sharding:
@@ -83,16 +85,26 @@ class _Program(Draft):
 
     def start(self, dtype: str, rank: int, fill: str) -> Value:
         """An input; or, as often as the backend can have it so, one whose shards are uneven."""
-        constrains = "op:with_sharding_constraint" in self.features and "auto" in self.mesh.types
-        if self.rng.random() >= (0.5 if self.policies else 0.25 * constrains):
+        if self.rng.random() >= (0.5 if self.policies else 0.35 * self.constrains):
             return self.random_input(dtype, rank, fill)
         longest = (1, 19, 11, 6, 4)[rank]
         shape = tuple(self.rng.randint(1, longest) for _ in range(rank))
         x = self.add_input(Operand(dtype, shape, self.sharding(shape), fill))
-        if self.policies:
-            return x
-        to = random_sharding(self.rng, self.mesh, rank)
+        return x if self.policies else self._hinted(x)
+
+    def _hinted(self, x: Value) -> Value:
+        """Under a constraint that takes no account of the shape."""
+        to = random_sharding(self.rng, self.mesh, x.array.ndim)
         return self.add_step("with_sharding_constraint", [x], x.array, to=to)
+
+    def _seldom_hinted(self, x: Value, room: int) -> Value:
+        possible = self.constrains and x.array.ndim and self.room > room
+        return self._hinted(x) if possible and self.rng.random() < 0.2 else x
+
+    def draw_use(self, op: Op, x: Value) -> tuple[list[Value], dict[str, Any]] | None:
+        if (drawn := super().draw_use(op, x)) is None:
+            return None
+        return [each if each is x else self._seldom_hinted(each, 3) for each in drawn[0]], drawn[1]
 
     @property
     def room(self) -> int:
@@ -104,7 +116,9 @@ class _Program(Draft):
     def op(self, x: Value) -> Value | None:
         name = self.pick()
         result = self.add_op(name, x)
-        return self._join(x, result) if name == "iota" and result else result
+        if name == "iota" and result:
+            result = self._join(x, result)
+        return result and self._seldom_hinted(result, 0)
 
     def reshard(self, x: Value) -> Value:
         return self.add_step("reshard", [x], x.array, to=self.sharding(x.array.shape))
@@ -268,9 +282,10 @@ class Generator:
                     return found
         raise SetupError(f"{self._backend.name} declares too few features to run any program")
 
-    def _program(self, rng: Random, kind: str = "auto") -> _Program:
-        meshes = [random_mesh(rng, self._target.devices, kind) for _ in range(3)]
-        mesh = next((each for each in meshes if len(each.devices) > 1), meshes[0])
+    def _program(self, rng: Random) -> _Program:
+        """Of two meshes, that with more axes that split, since axes interfere with each other."""
+        meshes = [random_mesh(rng, self._target.devices) for _ in range(2)]
+        mesh = max(meshes, key=lambda each: min(2, sum(size > 1 for size in each.sizes)))
         return _Program(rng, mesh, self._backend.features)
 
     def _dtype(self, rng: Random, names: Sequence[str]) -> str:
@@ -286,9 +301,12 @@ class Generator:
         for move in rng.choices(moves, weights, k=4 * left):
             if left and program.room > 0 and (result := move(program, x)):
                 x, left = result, left - 1
-        if x is not program.values[-1] or x.is_input:
+        if x.is_input:
             return None
-        case = without_dead_code(program.case(program.sharding(x.array.shape)))
+        case = program.case(program.sharding(x.array.shape))
+        case = without_dead_code(case, len(case.inputs) + x.number)
+        if len(case.steps) > MOST_STEPS:
+            return None
         eager = all(step.op in (*OPS, "reshard") for step in case.steps) and rng.random() < 0.05
         return case.replace(jit=not eager, out=case.out if rng.random() < 0.8 else None)
 

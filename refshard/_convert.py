@@ -57,7 +57,7 @@ def convert(
     Of several shardings, all are written unless ``value`` picks one.
     """
     notation, findings = notation_named(to), findings_of(sharding, mesh, shape)
-    shardings = shardings_of(findings) if value is None else [chosen(findings, value)]
+    shardings = shardings_of(findings) if value is None else [chosen(findings, value, shape)]
     written = [write(each, notation) for each in shardings]
     notes = [note for each in shardings for note in each.assumptions]
     notes += [note for _, more in written for note in more]

@@ -15,7 +15,7 @@ from refshard._layout import Layout, Uneven
 from refshard._limits import Shape
 from refshard._listing import Listing
 from refshard._notation.axes import factors, mesh_text, ways
-from refshard._notation.find import Unreadable, shardings_of
+from refshard._notation.find import Unreadable
 from refshard._notation.meshes import counts_up
 from refshard._notation.parsed import (
     NEEDS_MESH,
@@ -322,10 +322,12 @@ def explain(
     findings = findings_of(sharding, mesh, shape)
     entries = findings.entries
     if value is not None or (len(entries) == 1 and not findings.is_dump):
-        one = chosen(findings, 0 if value is None else value)
+        one = chosen(findings, 0 if value is None else value, shape)
         return Explanation(changed(one, uneven=uneven or one.uneven), dtype, device)
-    if entries and all(isinstance(entry, Unreadable) for entry in entries):
-        shardings_of(findings)
+    # Without named values, what was read beside a fault may be just a piece of the faulty text.
+    faults = [entry.error for entry in entries if isinstance(entry, Unreadable)]
+    if faults and not any(isinstance(each, ParsedSharding) and each.name for each in entries):
+        raise faults[0]
     if device is not None:
         raise ShardingError(
             "PARSE-11", f"a device needs one sharding, not {len(entries)}; pick one with --value"

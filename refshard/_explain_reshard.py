@@ -37,7 +37,7 @@ from refshard._report import (
 from refshard._summary import Summary
 
 # Transfers are made one by one, so a search for those of one device is given up after so many.
-_MOST_SEARCHED = 200_000
+_MOST_SEARCHED = 20_000
 
 
 class ReshardExplanation:
@@ -137,8 +137,11 @@ class ReshardExplanation:
             for each in found
         ]
         if rows:
-            more = "" if complete else "\n... and more (--transfers N lists N)"
-            parts.append(table([["From", "To", "Size", "Box"], *rows], width, colour) + more)
+            parts.append(table([["From", "To", "Size", "Box"], *rows], width, colour))
+        if not complete and len(found) < transfers:
+            parts.append(f"Only the first {_MOST_SEARCHED:,} transfers were searched.")
+        elif not complete and found:
+            parts[-1] += "\n... and more (--transfers N lists N)"
         return "\n\n".join(parts)
 
     def to_json(self, transfers: int = 10_000, device: int | None = None) -> dict[str, Any]:

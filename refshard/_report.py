@@ -13,7 +13,7 @@ from refshard._errors import ShardingError, listing, wrong_type
 from refshard._layout import Layout
 from refshard._notation.find import Findings, Unreadable, find, shardings_of
 from refshard._notation.jax import from_named
-from refshard._notation.parsed import ParsedSharding, ShardingList, changed, dims_at
+from refshard._notation.parsed import ParsedSharding, ShardingList, changed, reshaped
 from refshard._notation.values import parse_dtype, parse_shape
 from refshard._picture import printable
 from refshard._sharding import NamedSharding
@@ -44,9 +44,7 @@ def findings_of(source: Source, mesh: Any, shape: Any, strict: bool = True) -> F
     if mesh is not None:
         raise ShardingError("PARSE-3", "a mesh goes with text or a spec, not with a whole sharding")
     if shape is not None:
-        shardings = [changed(each, shape=parse_shape(shape)) for each in shardings]
-        for each in shardings:
-            dims_at(each, each.shape or ())
+        shardings = [reshaped(each, parse_shape(shape)) for each in shardings]
     return Findings(list(shardings))
 
 
@@ -62,8 +60,8 @@ def _of_array(array: ShardedArray) -> ParsedSharding:
     )
 
 
-def chosen(findings: Findings, value: int | str) -> ParsedSharding:
-    """The sharding with this number, from 0, or with this name."""
+def chosen(findings: Findings, value: int | str, shape: Any = None) -> ParsedSharding:
+    """The sharding with this number, from 0, or with this name, for ``shape`` if one is given."""
     entries = findings.entries or shardings_of(findings)
     if str(value).isdecimal():
         matches = [entry for number, entry in enumerate(entries) if str(number) == str(value)]
@@ -81,14 +79,14 @@ def chosen(findings: Findings, value: int | str) -> ParsedSharding:
         )
     if isinstance(matches[0], Unreadable):
         raise matches[0].error
-    return matches[0]
+    return matches[0] if shape is None else reshaped(matches[0], parse_shape(shape))
 
 
 def settled_dtype(given: Any, *shown: str | None) -> tuple[str, list[str]]:
     """The caller's dtype, or the text's, or a guess with the sentence that owns up to it."""
     dtype = next(filter(None, shown), None) if given is None else parse_dtype(given)
     if dtype is None:
-        return "float32", ["No dtype is given, so bytes are counted for float32."]
+        return "float32", ["No dtype is known, so bytes are counted for float32."]
     narrow = dtype.removeprefix("u").startswith(("int1", "int2", "int4", "float4", "float6"))
     packed = narrow and dtype[-2:] != "16"
     return dtype, [

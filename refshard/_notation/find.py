@@ -23,7 +23,7 @@ from refshard._notation.meshes import (
     mesh_from_object,
     read_typed_mesh,
 )
-from refshard._notation.parsed import ParsedSharding, ShardingList, changed, dims_at
+from refshard._notation.parsed import ParsedSharding, ShardingList, changed, dims_at, reshaped
 from refshard._notation.scanner import Scanner, cleaned, shortened
 from refshard._notation.values import ArrayType, known_dtype, parse_shape, read_hlo_shape
 
@@ -58,7 +58,7 @@ _ANCHORS = _COMPILER_ANCHORS | {
     r"|(?<!\w)(?:R,\s*+){1,64}+(?=_?S\()|\A\s*+[(\[]?R[R,\s]*+[)\]]?\s*+\Z",
     "jax_mesh": r"\b(?:(?:Abstract)?Mesh|make_mesh)\(",
     "spec": r"\b(?:P|PartitionSpec)\s*+\(",
-    "type": rf"\b{_DTYPE}(?:<\w{{1,20}}>)?\[[0-9,\s]*+(?:@|\]\{{\s*+[^\W\d])",
+    "type": rf"\b{_DTYPE}(?:<\w{{1,20}}>)?\[[\w,\s*+]*+(?:@|\]\{{\s*+[^\W\d])",
     "array": rf"\b{_DTYPE}\[",
     "shape": r"\b(?:full shape|(?<!shard )(?<!local )shape)\s*+[=:]\s*+(?=\([0-9,\s]{0,999}+\))",
     "dtype": r"\bdtype\s*+=\s*+[\w.]{1,40}+",
@@ -100,13 +100,18 @@ _KEY = re.compile(r"""(?<![\w.])([\w.]*shardings?)\s*=\s*\\*["']*$""")
 _SYMBOL = re.compile(r"(?<![\w$.-])([\w$.-]+)\s*=\s*\\*\"?$")
 _FLAT = re.compile(r"\{[^{}]{0,300}+\}|#sdy\.sharding\w*+<\[?<?@[^<>]{0,300}+>(?:\]>|(?!,\s*<))")
 _WARNING = re.compile(r"from\s*sharding\s*$")
-_OPERATION = re.compile(r"HLO\s*operation")
+_OPERATION = re.compile(r"for\s*HLO\s*operation")
 _PLAIN_TYPE = re.compile(rf"\s*+(?:ShapedArray\(|~)?({_DTYPE}\[[0-9,\s]*+\])\)?\s*+")
 # A line break that wrapping may have made: one that neither ends nor begins a statement of MLIR.
 _WRAP = re.compile(
     r"(?<!\{)\\?\n[ \t]*+"
     r"(?!%[\w.#-]++(?::[0-9]++)?\s*=|[}^]|[\w.]*return\b|func\.|stablehlo\.)"
 )
+# The inside of a sharding, copied without its brackets, and how to make it whole.
+_FRAGMENTS = {
+    r"\s*(?:devices\s*=\s*\[[0-9]|maximal\s+device|(?:replicated|manual)\s*$)": "{{{}}}",
+    r"\s*\[\s*\{": "<@mesh, {}>",
+}
 _MOST_TO_UNWRAP = 2**20
 _ADVICE = (
     "paste one such as {devices=[2,4]<=[8]}, #sdy.sharding<@mesh, [{\"x\"}, {}]>, P('x', None), "
@@ -162,11 +167,12 @@ class _Reading:
         if sum(len(f.drafts) if isinstance(f.drafts, Sequence) else 1 for f in self.found) > 1:
             strict = False
         self.setting = Setting(given, shape, strict, self.findings.meshes, self.redefined)
-        self.partitioned = False
+        self.partitioned = bool(
+            (_PARTITIONED if self.findings.is_dump else _OPERATION).search(text)
+        )
         if self.findings.is_dump:
             partitions = _PARTITIONS.search(text)
             self.setting.partitions = (int(partitions[1]) or None) if partitions else None
-            self.partitioned = bool(_PARTITIONED.search(text))
         self._complete()
 
     def _scan(self) -> None:
@@ -300,7 +306,7 @@ class _Reading:
     def _typed(self, sharding: ParsedSharding, array: ArrayType, in_hlo: bool) -> ParsedSharding:
         doubt = ""
         if in_hlo and array.shape is not None and self.partitioned:
-            return _from_shard(sharding, array, "The module is partitioned, so it")
+            return _from_shard(sharding, array)
         if in_hlo and not self.findings.is_dump and array.shape and self.setting.shape is None:
             doubt = (
                 "The instruction's shape is taken as the whole array's, as it is before SPMD "
@@ -321,11 +327,8 @@ class _Reading:
     def _shaped(self, sharding: ParsedSharding) -> ParsedSharding:
         """Checks the rank. The caller's shape replaces the text's, unless there are many values."""
         shape, own = self.setting.shape, sharding.shape
-        if shape is not None and own is None:
-            sharding = changed(sharding, shape=shape)
-        elif shape is not None and shape != own and (self.setting.strict or len(self.found) < 2):
-            doubt = f"The shape given, {shape}, replaces the text's, {own}."
-            sharding = changed(sharding, doubt, shape=shape)
+        if shape is not None and (own is None or len(self.found) < 2):
+            sharding = reshaped(sharding, shape)
         if sharding.shape is not None:
             dims_at(sharding, sharding.shape)
         return sharding
@@ -350,7 +353,7 @@ class _Reading:
                     raise ShardingError("PARSE-11", "the warning is about a tuple, not one array")
                 sharding = changed(found.drafts[0](self.setting), name=name, line=line, text=text)
                 if name == "from" and shown["shape"] is None and array.shape is not None:
-                    sharding = _from_shard(sharding, array, "The warning")
+                    sharding = _from_shard(sharding, array)
                     shown["shape"] = sharding.shape
                 self.findings.entries.append(self._shaped(changed(sharding, **shown)))
             except ShardingError as error:
@@ -358,12 +361,12 @@ class _Reading:
         return bool(instruction)
 
 
-def _from_shard(sharding: ParsedSharding, shard: ArrayType, subject: str) -> ParsedSharding:
+def _from_shard(sharding: ParsedSharding, shard: ArrayType) -> ParsedSharding:
     extents = shard.shape or ()
     dims = dims_at(sharding, extents)
     shape = parse_shape([n * ways(dim.parts) for n, dim in zip(extents, dims, strict=True)])
     doubt = (
-        f"{subject} shows the shape of one shard, {extents}. The whole array is taken to be "
+        f"Here XLA shows the shape of one shard, {extents}. The whole array is taken to be "
         f"{shape}; it is smaller if XLA padded it."
     )
     return changed(sharding, doubt * (shape != extents), shape=shape, dtype=shard.dtype)
@@ -437,6 +440,9 @@ def find(text: str | bytes, mesh: Any = None, shape: Any = None, strict: bool = 
         sharding = jax.read_type(Scanner(plain[1]))(Setting(given))
         shape = sharding.shape if extents is None else extents
         return Findings([changed(sharding, text=plain[1], shape=shape)])
+    for fragment, whole in _FRAGMENTS.items():
+        if re.match(fragment, clean):
+            return _best_reading(whole.format(clean.strip()), given, extents, strict)
     if clean.lstrip().startswith("{"):
         hlo.read(Scanner(clean))  # for its message, which points at the fault
     what = f"no sharding in {shortened(clean)!r}" if clean.strip() else "no text"

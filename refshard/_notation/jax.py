@@ -137,10 +137,10 @@ def read_mesh(scanner: Scanner) -> TextMesh:
             raise scanner.expected("an axis, such as 'x': 4,")
     if sizes is None:
         names, sizes = [name for name, _ in axes], [size for _, size in axes]
-    if names is None:
+    if names is None and sizes:
         raise scanner.error("the mesh has no axis names")
     hidden = ids is None and kind != "AbstractMesh"
-    return text_mesh(sizes, names, ids, types, _HIDDEN * hidden)
+    return text_mesh(sizes, names or (), ids, types, _HIDDEN * hidden)
 
 
 def _sharding(

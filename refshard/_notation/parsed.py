@@ -187,3 +187,10 @@ def dims_at(sharding: ParsedSharding, shape: Shape) -> tuple[Dim, ...]:
                 f"that extent, but the shape is {shape}",
             )
     return dims + (Dim(),) * (len(shape) - len(dims))
+
+
+def reshaped(sharding: ParsedSharding, shape: Shape) -> ParsedSharding:
+    """The sharding for the caller's shape, which replaces any that the text shows."""
+    dims_at(sharding, shape)
+    doubt = f"The shape given, {shape}, replaces the text's, {sharding.shape}."
+    return changed(sharding, doubt * (sharding.shape not in (None, shape)), shape=shape)

@@ -131,6 +131,7 @@ def test_a_dump_lists_its_values(command):
     ]
     one = command("explain", "-", "--value", "%arg2", stdin=DUMP.read_text().encode("utf-16"))
     assert "bfloat16[32,16], 1 KiB on each device" in one
+    assert rs.explain(DUMP.read_text(), shape="4x8", value="%arg2").shard_shape == (4, 2)
 
 
 def test_a_fault_in_a_dump_hides_no_other_value():
@@ -150,6 +151,7 @@ def test_the_warning_shows_one_shard(command):
     assert "moves 576 B, 4.0 times as much" in command("plan", WARNING)
     assert rs.explain_reshard(WARNING, shape="10x8").plan.source.shape == (10, 8)
     assert "give a shape" in command("plan", WARNING.partition(" efficiently")[0], status=2)
+    assert rs.parse(WARNING.partition("efficiently")[2]).shape == (12, 8)
     gather = WARNING.replace("{devices=[1,4]<=[4]}", "{replicated}")
     assert rs.explain_reshard(gather).plan.total_bytes == 576
 
@@ -195,6 +197,7 @@ def test_conversions(command):
         (["explain", "."], "directory"),
         (["explain", "-"], "no text"),
         (["explain"], "Missing"),
+        (["explain", "NamedSharding(mesh=Mesh('x': two), spec=P())"], "column 30"),
         (["explain", "{manual}", "--devise", "1"], "--devise"),
         (["explain", "{manual}", "--device", "one"], "--device"),
         (["explain", "{devices=[2]<=[2]}", "--device", "5"], "devices are 0,1"),
@@ -222,7 +225,7 @@ def test_explain_loads_little_and_writes_to_any_encoding():
         text=True,
         env={"PYTHONIOENCODING": "ascii", "PYTHONDONTWRITEBYTECODE": "1"},
     )
-    assert "|   0   |   1   |" in run.stdout
+    assert "|   0    |   1    |" in run.stdout
     loaded = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
     assert "numpy" in loaded
     assert not loaded & {

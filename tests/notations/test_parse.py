@@ -36,7 +36,9 @@ TF_DEVICES = ",".join(f"/job:w/task:{n // 2}/device:GPU:{n % 2}" for n in range(
         ("{maximal_mesh[device_id=6]}", None, (), "6"),
         ("{mesh['p'=2,'q'=2], device_ids=(2,0,3,1), [{'q'}]}", None, (2,), "2,3 0,1"),
         ("{mesh['p'=4], [], unreduced=min{'p':(2)2}}", None, (3, 3), "0,2 1,3"),
+        ("devices=[2,1]1,0", None, (2, 1), "1 0"),
         # PARSE-6
+        ('[{}, {"p"}]', "p=2", (1, 2), "0 1"),
         ('<@g, [{"p":(2)2, "q"}p2, {?}]>', "p=4,q=2", (4, 1), "0,4 1,5 2,6 3,7"),
         ('#sdy.sharding<mesh<["p"=2], device_ids=[1, 0]>, [{"p"}]>', None, (2,), "1 0"),
         ('sdy.mesh @o = <[], device_ids=[3]> {s = #sdy.sharding<@o, []>}', None, (2, 2), "3"),
@@ -82,6 +84,10 @@ def test_each_notation_cuts_uneven_dimensions_its_own_way():
             sizes(text)
 
 
+def test_the_empty_mesh_has_no_devices():
+    assert rs.parse("NamedSharding(mesh=AbstractMesh((), axis_types=()), spec=P())").mesh is None
+
+
 def test_p_of_a_reduction_is_torch():
     assert rs.parse("P(max)", "max=4").layout((4,)).reduction == "max"
     assert rs.parse("P('max')", "max=4").layout((4,)).tiles == (4,)
@@ -125,6 +131,7 @@ def test_the_leaves_of_a_tuple_get_their_shapes():
         ("{replicatd}", None, "PARSE-1", "not 'replicatd'"),
         ("{devices=[0]<=[0]}", None, "PARSE-1", "from 1"),
         ("(Shard(0), Shred(1))", "2x2", "PARSE-1", "a placement"),
+        ("f32[n,8@x]", "x=2", "PARSE-1", "found 'n'"),
         ("f32[8@x]{", "x=2", "PARSE-1", "cut short"),
         ("HloModule m\na = f32[8] parameter(0), sharding={devise=1}", None, "PARSE-1", "devise"),
         ('{mhlo.sharding = "\\08\\03"}', None, "PARSE-5", "proto"),

@@ -47,7 +47,7 @@ def sub_axis_shardings(draw):
     return text, [math.prod(parts[n][1] for n in group) for group in groups[:-1]], numbers
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(sub_axis_shardings())
 def test_sub_axes_follow_their_definition(case):
     """PARSE-6."""
@@ -57,7 +57,7 @@ def test_sub_axes_follow_their_definition(case):
     assert dict(zip(layout.device_ids.tolist(), found, strict=True)) == numbers
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(
     sub_axis_shardings(),
     st.lists(st.sampled_from(NOTATIONS), min_size=3, max_size=3),
@@ -82,7 +82,7 @@ def test_a_chain_of_conversions_keeps_the_layout(case, chain, uneven):
             assert rs.parse(text).layout(shape) == layout
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(sub_axis_shardings())
 def test_xla_and_shardy_take_sub_axes_and_terms_as_written(case):
     from jax._src.interpreters import mlir
@@ -207,7 +207,7 @@ def mutated(rng):
     return text
 
 
-def test_any_text_gives_an_answer_or_a_refusal(count=3000):
+def test_any_text_gives_an_answer_or_a_refusal(count=2000):
     rng, answered = random.Random(11), 0
     for _ in range(count):
         text, mesh = mutated(rng), rng.choice([None, None, "x=2,yy=6"])

@@ -44,8 +44,8 @@ class KnownFailure:
 
     def holds_for(self, backend: Description) -> bool:
         return (
-            self.backend == backend.name
-            and self.platform in ("", backend.platform)
+            self.backend.casefold() == backend.name.casefold()
+            and self.platform.casefold() in ("", backend.platform.casefold())
             and self.mode in ("", backend.mode)
             and all(value in backend.settings.get(name, ()) for name, value in self.config.items())
             and self._covers(backend.version)

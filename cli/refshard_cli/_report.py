@@ -55,7 +55,8 @@ def report(
         try:
             runs = list(map(suite.load_bench, files))
         except suite.SetupError:
-            raise CommandError(str(error)) from None
+            advice = "give files from `conform --json` alone, or from `bench --json` alone"
+            raise CommandError(f"{error}; {advice}") from None
         _show_bench(runs, html, full)
         return
     several = len(reports) > 1

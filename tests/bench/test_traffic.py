@@ -134,3 +134,8 @@ def test_the_same_case_on_other_releases(interpreter, environment):
 def test_bad_input(arguments, words):
     with pytest.raises((SetupError, rs.ShardingError), match=words):
         traffic(*arguments, launch=Launch("reference"))
+
+
+def test_a_dtype_that_only_looks_like_one():
+    with pytest.raises(SetupError, match="there is no dtype float8_e9m9"):
+        traffic("x=2", "8", dtype="f8e9m9")

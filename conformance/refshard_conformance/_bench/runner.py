@@ -92,10 +92,10 @@ def _compare(expected: _Digests, actual: _Digests, expectation: Expectation) -> 
     wrong = sorted(at for at in {*expected, *actual} if expected.get(at) != actual.get(at))
     if not wrong:
         return PASSED
-    diagnosis = f"the result differs from the model's on device(s) {', '.join(map(str, wrong))}"
     if expectation.comparison.ulps:
-        diagnosis += ", but it is rounded, which a digest cannot allow for"
+        diagnosis = f"on {len(expected)} devices it is rounded, and a digest cannot allow for that"
         return Outcome(Verdict.INCONCLUSIVE, "rounded", diagnosis)
+    diagnosis = f"the result differs from the model's on device(s) {', '.join(map(str, wrong))}"
     return Outcome(Verdict.WRONG, "values", diagnosis)
 
 

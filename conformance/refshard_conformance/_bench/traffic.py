@@ -224,6 +224,14 @@ def _measure(session: Session, question: Question, target: Sharding) -> Traffic:
     return replace(blank, moved=moved, collectives=tuple(found))
 
 
+def _dtype_name(given: Any) -> str:
+    name = parse_dtype(given)
+    try:
+        return numpy_dtype(name).name
+    except TypeError:
+        raise SetupError(f"there is no dtype {name}; give one such as f32 or f8e4m3fn") from None
+
+
 def _config(backend: Description, partitioner: str | None) -> dict[str, str]:
     offered = backend.settings.get("partitioner", ())
     if partitioner is not None and partitioner.lower() not in offered:
@@ -250,7 +258,7 @@ def traffic(
     Shardings are specs, or text in any notation. One that is None stands for every sharding that
     divides the shape. Nothing is run, so the array may be of any size.
     """
-    launch, extents, dtype = launch or Launch(), parse_shape(shape), parse_dtype(dtype)
+    launch, extents, dtype = launch or Launch(), parse_shape(shape), _dtype_name(dtype)
     axes = parse_mesh(mesh)
     if not 1 < axes.size <= _MOST_DEVICES:
         raise SetupError(f"the mesh has {axes.size} device(s); give from 2 to {_MOST_DEVICES}")

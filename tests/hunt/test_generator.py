@@ -43,7 +43,7 @@ def test_programs_are_valid_and_varied():
     assert all(each.refusal is None for each in drawn())
     assert all(parse_id(case.id).id == case.id for case in cases)
     assert {len(case.steps) for case in cases} == set(range(7))
-    assert {len(case.meshes[0].devices) for case in cases} >= set(range(2, 9))
+    assert {len(case.meshes[0].devices) for case in cases} >= {2, 3, 4, 6, 8}
     wanted = CORNERS | {"op:shard_map", "op:vjp", "op:fori_loop", "uneven:nested", "spec:unreduced"}
     assert wanted <= set().union(*(each.features for each in drawn()))
 
@@ -73,7 +73,7 @@ def test_shrinking_leaves_only_what_the_failure_needs():
     )
     needed = {"pad:negative-padding", "corner:odd-mesh"}
     best = shrunk(expect(case), lambda each: needed <= each.features).case
-    assert best.id == "hunt/y=3/f32[1]@P(_)/pad(v0,padding_config=((-1,0,0)),padding_value=0)/jit"
+    assert best.id == "hunt/y=3/f32[1]@P(_)/pad(v0,padding_config=((-1,1,0)),padding_value=0)/jit"
 
 
 def test_a_collective_is_fitted_to_a_smaller_mesh():

@@ -283,9 +283,10 @@ class Generator:
         raise SetupError(f"{self._backend.name} declares too few features to run any program")
 
     def _program(self, rng: Random) -> _Program:
-        """Of two meshes, that with more axes that split, since axes interfere with each other."""
+        """The mesh seldom has one device, and often two axes that split: these interfere."""
         meshes = [random_mesh(rng, self._target.devices) for _ in range(2)]
-        mesh = max(meshes, key=lambda each: min(2, sum(size > 1 for size in each.sizes)))
+        wanted = rng.choice((1, 2))
+        mesh = max(meshes, key=lambda each: min(wanted, sum(size > 1 for size in each.sizes)))
         return _Program(rng, mesh, self._backend.features)
 
     def _dtype(self, rng: Random, names: Sequence[str]) -> str:

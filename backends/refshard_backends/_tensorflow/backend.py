@@ -157,8 +157,7 @@ def _classified(error: Exception) -> Exception:
     for limit, words in _DECLINED.items():
         if re.search(words, message):
             return Unsupported(limit)
-    if _REFUSAL in message or not isinstance(error, tf.errors.OpError):
-        return Rejected(f"{type(error).__name__}: {message}")
     cause = re.sub(r"\{\{(function_)?node [^}]*\}\} ?", "", message.strip())
-    cause = re.sub(r"^.*?: error: (loc\(.*?\): )?", "", cause, count=1)
-    return RuntimeError(cause.partition("\n")[0])
+    cause = re.sub(r"^.*?: error: (loc\(.*?\): )?", "", cause, count=1).partition("\n")[0]
+    refused = _REFUSAL in message or not isinstance(error, tf.errors.OpError)
+    return Rejected(cause) if refused else RuntimeError(cause)

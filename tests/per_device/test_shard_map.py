@@ -1,4 +1,6 @@
+import _thread
 import collections
+import logging
 import signal
 import subprocess
 import sys
@@ -26,9 +28,10 @@ def buffers(array):
 
 @pytest.fixture(autouse=True)
 def no_thread_is_left():
-    before = set(threading.enumerate())
+    before = set(threading.enumerate()), _thread._count()
     yield
-    assert set(threading.enumerate()) <= before
+    assert set(threading.enumerate()) <= before[0]
+    assert _thread._count() <= before[1]
 
 
 def test_blocks_are_cut_and_joined_by_the_specs():
@@ -237,6 +240,20 @@ def test_an_exception_arrives_with_its_traceback_and_device():
 def test_the_callers_context_reaches_every_device():
     with np.errstate(divide="raise"), pytest.raises(FloatingPointError):
         on_mesh(lambda v: 1.0 / (lax.psum(v, "x") - 10))(X)
+
+
+def test_devices_can_log_and_be_traced(caplog):
+    def body(v):
+        logging.warning("on %s", threading.current_thread().name)
+        return lax.psum(v, "x")
+
+    called, previous = [], threading.gettrace()
+    threading.settrace(lambda frame, *_: called.append(frame.f_code.co_name))
+    try:
+        on_mesh(body)(X)
+    finally:
+        threading.settrace(previous)
+    assert len(caplog.records) == called.count("body") == 4
 
 
 def test_ctrl_c_ends_a_device_that_never_returns():

@@ -64,6 +64,7 @@ def ask_jax(cases):
     pmaps = [None] * len(cases)
     if has_pmap := jax.__version_info__ < (0, 10):
         from jax._src.lib import pmap_lib
+        from jax._src.sharding_specs import spec_to_indices
 
         spec_names = vars(pmap_lib) | {"PmapSharding": jax.sharding.PmapSharding}
         pmaps = evaluated(cases, "pmap", names | spec_names)
@@ -91,26 +92,25 @@ def ask_jax(cases):
                 on_mesh = hlo.from_string(written["hlo-mesh"])
                 read["hlo-mesh"] = GSPMDSharding(ascending, hlo.v3_to_v2_sharding(on_mesh))
                 alone.append(on_mesh)
+            if devices.size == 1:
+                read = {"jax": ours}  # a maximal sharding has no map of indices
+            maps = {to: each.devices_indices_map(shape) for to, each in read.items()}
             if has_pmap:
                 if not isinstance(pmap, jax.sharding.PmapSharding):
                     pmap = jax.sharding.PmapSharding(np.array(ascending), pmap)
-                read["pmap"] = pmap
+                indices = spec_to_indices(shape, pmap.sharding_spec)
+                maps["pmap"] = dict(zip(pmap.devices.flat, indices, strict=True))
                 alone += [pmap, repr(pmap)]
             # Shardy's parser and verifier take what was written, and its printer gives it back.
             declaration, attribute = written["sdy"].split("\n")
             tensor = f"tensor<{''.join(f'{n}x' for n in shape)}f32>"
             function = f"func.func @f(%a: {tensor} {{sdy.sharding = {attribute}}}) {{ return }}"
             alone.append(ir.Module.parse(f"{declaration}\n{function}"))
-            if devices.size == 1:
-                del read["hlo"]  # a maximal sharding has no map of indices
-                read.pop("hlo-mesh", None)
             yield {
                 "boxes": slice_boxes(sharding.devices_indices_map(shape), shape),
                 "on_mesh": list(map(str, texts)),
                 "alone": list(map(str, alone)),
-                "read": {
-                    to: slice_boxes(s.devices_indices_map(shape), shape) for to, s in read.items()
-                },
+                "read": {to: slice_boxes(indices, shape) for to, indices in maps.items()},
             }
 
 

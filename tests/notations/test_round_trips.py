@@ -16,6 +16,12 @@ import refshard as rs
 NOTATIONS = ("jax", "hlo", "hlo-mesh", "sdy", "tensorflow", "torch", "pmap")
 
 
+def read(text, devices):
+    """The sharding, on so many devices if the text does not say."""
+    parsed = rs.parse(str(text))
+    return parsed if parsed.mesh else rs.parse(str(text), str(devices))
+
+
 @st.composite
 def sub_axis_shardings(draw):
     """Shardy text with sub-axes, permuted devices and terms; a shape; and each device's part."""
@@ -75,11 +81,8 @@ def test_a_chain_of_conversions_keeps_the_layout(case, chain, uneven):
                 rs.convert(text, to, shape=shape)
             continue
         written = rs.convert(text, to, shape=shape).text
-        if rs.parse(written).mesh is None:
-            assert rs.parse(written, str(len(numbers))).layout(shape) == layout
-        else:
-            text = written
-            assert rs.parse(text).layout(shape) == layout
+        assert read(written, len(numbers)).layout(shape) == layout
+        text = written if rs.parse(written).mesh else text
 
 
 @settings(max_examples=100)
@@ -94,9 +97,9 @@ def test_xla_and_shardy_take_sub_axes_and_terms_as_written(case):
     on_mesh = hlo.from_string(rs.convert(text, "hlo-mesh").text)
     tiled = hlo.from_string(rs.convert(text, "hlo").text)
     for theirs in (on_mesh, tiled):
-        assert rs.parse(str(theirs), str(len(numbers))).layout(tiles) == layout, theirs
+        assert read(theirs, len(numbers)).layout(tiles) == layout, theirs
     # XLA's own translation may number the terms otherwise.
-    translated = rs.parse(str(hlo.v3_to_v2_sharding(on_mesh)), str(len(numbers))).layout(tiles)
+    translated = read(hlo.v3_to_v2_sharding(on_mesh), len(numbers)).layout(tiles)
     assert (translated.indices, translated.num_terms) == (layout.indices, layout.num_terms)
 
     declaration, attribute = rs.convert(text, "sdy").text.split("\n")

@@ -53,7 +53,8 @@ _LIMITS = {
     "dtype": "torch has no kernel or collective for this op in this dtype",
     "simulation": "LocalTensorMode takes ascending ranks, and collectives along one dimension",
     "planning": "DTensor searches for seconds to minutes: on a 4-D mesh before an op or a strided "
-    "move, and on a 3-D one before an op that is strided or has several operands",
+    "move, on a 3-D one before an op that is strided or has several operands, and on a 2-D one "
+    "before a contraction that merges dimensions",
     "empty-view": "DTensor may loop for ever on a reshape of an empty tensor, even on one rank",
     "explicit-types": "DTensor chooses an op's placements by cost, not by the Explicit rules",
     "padding": "torch has no interior padding, and crops no more than there is",

@@ -178,8 +178,16 @@ def reshape(x: Any, new_sizes: Any) -> Any:
     return x.reshape(new_sizes)
 
 
+def merges_dimensions(equation: str) -> bool:
+    """Whether two labels play one role, so that torch reshapes them into one for its matmul."""
+    terms = equation.replace("->", ",").split(",")
+    roles = [tuple(label in term for term in terms) for label in set("".join(terms))]
+    return len(set(roles)) < len(roles)
+
+
 def einsum(equation: str, *operands: Any) -> Any:
     within("empty-view", all(each.numel() for each in operands))
+    within("planning", operands[0].device_mesh.ndim == 1 or not merges_dimensions(equation))
     return torch.einsum(equation, *operands).to(operands[0].dtype)
 
 
@@ -278,9 +286,9 @@ def top_k(x: Any, k: int, output: str) -> Any:
 
 
 def dot_general(lhs: Any, rhs: Any, dimension_numbers: Any) -> Any:
-    within("empty-view", lhs.numel() and rhs.numel())
     (left, right), (left_batch, right_batch) = dimension_numbers
     partner = dict(zip((*right_batch, *right), (*left_batch, *left), strict=True))
     labels = [*range(lhs.ndim)], [partner.get(dim, lhs.ndim + dim) for dim in range(rhs.ndim)]
     free = [label for each in labels for label in each if label not in partner.values()]
-    return torch.einsum(lhs, labels[0], rhs, labels[1], [*left_batch, *free]).to(lhs.dtype)
+    terms = ("".join(chr(ord("a") + at) for at in term) for term in (*labels, [*left_batch, *free]))
+    return einsum("{},{}->{}".format(*terms), lhs, rhs)

@@ -185,8 +185,9 @@ def vjp(p: Program, cotangent: Any, *operands: Any, body: Body, wrt: int) -> Any
 @step("random_bits_xor")
 def random_bits_xor(p: Program, seed: int, shape: Ints, dtype: str, to: Sharding) -> Any:
     random, bits = p.jax.random, p.stage.dtype(dtype)
-    with p.jax.ensure_compile_time_eval():
-        alone = p.stage.let("alone", p.np.asarray(random.bits(random.key(seed), shape, bits)))
+    draw = p.stage.function("draw", 0, lambda: random.bits(random.key(seed), shape, bits))
+    # Compiled ahead of time, it runs apart from the program that is being traced.
+    alone = p.stage.let("alone", p.np.asarray(p.jax.jit(draw).lower().compile()()))
     # Without the barrier, the compiler would work the bits out before it partitions.
     key = random.key(p.lax.optimization_barrier(p.np.int32(seed)))
     return with_sharding_constraint(p, random.bits(key, shape, bits), to) ^ alone

@@ -18,6 +18,7 @@ from refshard_backends import Body, Sharding
 from refshard_conformance._comparison import NUMBERS
 from refshard_conformance._errors import InvalidCase
 from refshard_conformance._evaluation import STEPS, Evaluation, is_pending, step, whole
+from refshard_conformance._features import EMPTY
 
 Operand = rs.ShardedArray | Array
 
@@ -65,6 +66,8 @@ def _evaluate(run: Evaluation, op: Op, operands: Sequence[Operand], params: Any)
     _computing(run, op.rule)
     run.needs.add(f"dtype:{result.dtype}")
     run.tag(*(f"{op.name}:{edge}" for edge in op.features(*arrays, **params)))
+    if not result.size:
+        run.tag(EMPTY)
     # An earlier op's result counts as split, since the compiler may split it.
     for number, each in enumerate(operands):
         if each.ndim and not (isinstance(each, rs.ShardedArray) and each.is_fully_replicated):

@@ -51,11 +51,11 @@ def diagnose(
     alone = f"; its replica on device {right[0]} is right" if right else ""
     if (wide_want != wide_want).all():
         return "values", f"a NaN was lost: {where}, {first}{alone}"
-    if not wide_got.any():
-        return "values", f"device {device} holds zeros in place of data: {where}, {first}{alone}"
     owner = next((other for other, block in expected.items() if _same(block, got)), None)
     if owner is not None:
         return "values", f"device {device} holds device {owner}'s block{alone}"
+    if not wide_got.any():
+        return "values", f"device {device} holds zeros in place of data: {where}, {first}{alone}"
     if factor := _factor(widened(want), widened(got)):
         return "values", (
             f"every value is {factor:.4g} times the right one, as when terms are counted "

@@ -77,7 +77,9 @@ class Turns:
 
 def _end_like_first_child(ranks: dict[int, int]) -> NoReturn:
     """The runner sees one worker, so that worker must end as the first of its ranks does."""
+    signal.signal(signal.SIGTERM, lambda *_: os.kill(min(ranks), signal.SIGKILL))
     child, status = os.wait()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     code = os.waitstatus_to_exitcode(status)
     os.write(2, f"process {ranks.get(child)} ended\n".encode())
     for other in ranks.keys() - {child}:

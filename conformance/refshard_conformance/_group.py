@@ -67,6 +67,8 @@ class Group:
             worker.kill()
 
     def close(self) -> None:
+        if self.size > len(self._workers) == 1:
+            self._workers[0].terminate()
         self.kill()
         for worker in self._workers:
             worker.close()

@@ -139,6 +139,12 @@ class WorkerProcess:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._child.pid, signal.SIGKILL)
 
+    def terminate(self) -> None:
+        """Gives a worker a moment to end its own children, which only it can wait for."""
+        self._child.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._child.wait(2)
+
     def close(self) -> None:
         self.kill()
         self._closed = True

@@ -1,5 +1,6 @@
 """Groups of workers: verdicts when one process fails, and workers started by a launcher."""
 
+import os
 import runpy
 import shlex
 import subprocess
@@ -81,6 +82,14 @@ def test_processes_that_part_ways_never_pass(log):
         check(session, FAULTS.BLOCKS, "error", "refused a valid request")
         check(session, FAULTS.BLOCKS, "timeout", "after process 1 refused", invalid, timeout=1)
     assert not survivors(log)
+
+
+def test_forked_processes_are_gone_when_the_session_ends(log):
+    with Session(Launch("rank_backends:Forked")) as session:
+        check(session, 0, "pass", "")
+    for path in log.glob("*.pid"):
+        with pytest.raises(ProcessLookupError):  # not even as zombies
+            os.kill(int(path.stem), 0)
 
 
 def test_replies_larger_than_a_pipe_do_not_mix():

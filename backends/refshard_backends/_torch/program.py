@@ -106,7 +106,7 @@ class Program:
         """A group for each collective: a dimension of the mesh where that will do."""
         found: dict[Any, Any] = {}
         for each in self.question.all_steps():
-            key = each.params.get("axes"), each.params.get("groups")
+            key = each.params.get("axes", ()), each.params.get("groups")
             if each.op not in COLLECTIVES or key in found:
                 continue
             lists = rank_groups(self.grid, *key)

@@ -37,14 +37,14 @@ def local_mesh(run: Evaluation, process: int) -> dict[str, Any]:
 @step("addressable_shards")
 def addressable_shards(run: Evaluation, x: rs.ShardedArray) -> dict[str, Any]:
     """For each process, by device: whether it can address the shard, its box and its replica id."""
-    mesh = _mesh_of_all(run, run.meshes.index(x.sharding.mesh))
+    mesh = _mesh_of_all(run, [mesh == x.sharding.mesh for mesh in run.meshes].index(True))
     if is_pending(x) or x.size == 0:
         raise InvalidCase("addressable_shards takes an array with elements, and no pending sum")
     run.test("PROC-2")
     layout = x.layout
     boxes = np.stack([layout.starts, layout.stops], axis=-1).tolist()
     rows = sorted(zip(layout.device_ids.tolist(), boxes, layout.replica_ids.tolist(), strict=True))
-    facts = {}
+    facts: dict[str, Any] = {}
     for process in mesh.processes:
         with rs.as_process(process):
             own = sorted(shard.device.id for shard in x.addressable_shards)

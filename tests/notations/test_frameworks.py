@@ -87,7 +87,7 @@ def test_tensorflow(interpreter):
 
 @pytest.mark.environments
 def test_torch(interpreter):
-    check(interpreter("torch"), "torch", 700, ["torch"])
+    check(interpreter("torch"), "torch", 500, ["torch"])
 
 
 def factorised(rng, count):

@@ -27,7 +27,7 @@ from refshard_backends._backend import (
 from refshard_backends._question import Buffer, Question
 from refshard_backends._stage import Recorder, Stage
 from refshard_backends._tensorflow import ops, placement  # noqa: F401  (they fill STEPS)
-from refshard_backends._tensorflow.program import STEPS, Program, RecordedProgram
+from refshard_backends._tensorflow.program import STEPS, Program, RecordedProgram, computes
 from refshard_backends._tensorflow.shards import shards_of
 from refshard_backends._tensorflow.timing import trial
 
@@ -35,6 +35,7 @@ _DTYPES = (
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
     *("bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
 )
+_COLLECTIVE_DTYPES = ("int32", "int64", "bfloat16", "float16", "float32", "float64")
 
 # How an axis moves to another dimension. DTensor reads the choice once, from the environment.
 _MODES = {"all-to-all": "true", "gather": "false"}
@@ -64,8 +65,8 @@ _DECLINED = {
     ),
     "layout": (
         "is not (yet )?supported|only supports batch parallel|does not implement layout propagation"
-        "|only supported on TPU"
-        "|with spatial partitions|should be UNSHARDED|incompatible mesh dimensions in equation"
+        "|only supported on TPU|with spatial partitions|should be UNSHARDED|must be replicated"
+        "|incompatible mesh dimensions in equation"
     ),
 }
 # After a failure at run time, no collective of that runtime works again.
@@ -135,7 +136,7 @@ class TensorFlowBackend(Backend):
         except (tf.errors.OpError, ValueError, TypeError) as error:
             if re.search(_ABORTED, str(error)):
                 self._start()
-            raise _classified(error) from error
+            raise _classified(error, question) from error
 
     def prepare(self, question: Question, phase: Phase) -> Trial:
         return trial(Program(Stage(), question, self._device_type), phase, _answer)
@@ -151,11 +152,13 @@ class TensorFlowBackend(Backend):
         return Script(recorder.source(), "Exception", _IS_REFUSAL)
 
 
-def _classified(error: Exception) -> Exception:
+def _classified(error: Exception, question: Question) -> Exception:
     """A declared limit, a refusal, or an internal error, in words free of paths and counters."""
     message = str(error)
+    # A mere move has no excuse but its dtype, and none in the dtypes that every collective takes.
+    unusual = any(each.value.dtype not in _COLLECTIVE_DTYPES for each in question.inputs)
     for limit, words in _DECLINED.items():
-        if re.search(words, message):
+        if (computes(question) or (unusual and limit == "dtype")) and re.search(words, message):
             return Unsupported(limit)
     cause = re.sub(r"\{\{(function_)?node [^}]*\}\} ?", "", message.strip())
     cause = re.sub(r"^.*?: error: (loc\(.*?\): )?", "", cause, count=1).partition("\n")[0]

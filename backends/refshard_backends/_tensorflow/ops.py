@@ -55,7 +55,7 @@ def select(p: Program, pred: Value, on_true: Value, on_false: Value) -> Any:
 
 @step("convert_element_type")
 def convert_element_type(p: Program, x: Value, new_dtype: str) -> Any:
-    return p.tf.cast(x.tensor, p.dtype(new_dtype))
+    return p.tf.cast(x.tensor, getattr(p.tf, new_dtype))
 
 
 # Shapes
@@ -94,7 +94,7 @@ def broadcast_in_dim(p: Program, x: Value, shape: Ints, broadcast_dimensions: In
 @step("iota")
 def iota(p: Program, dtype: str, shape: Ints, dimension: int) -> Any:
     return _broadcast(
-        p, p.tf.cast(p.tf.range(shape[dimension]), p.dtype(dtype)), shape, [dimension]
+        p, p.tf.cast(p.tf.range(shape[dimension]), getattr(p.tf, dtype)), shape, [dimension]
     )
 
 

@@ -35,6 +35,10 @@ def within(limit: str, holds: object) -> None:
         raise Unsupported(limit)
 
 
+def computes(question: Question) -> bool:
+    return any(each.op not in _PLACING for each in question.steps)
+
+
 @dataclass(frozen=True)
 class Value:
     """A tensor, and what adapter code may know of it even while a script is being written."""
@@ -85,9 +89,6 @@ class Program:
             within("across-meshes", len(meshes[0].devices) == len(meshes[1].devices))
         return self.dtensor.relayout(x.tensor, self.layout(to, x.rank))
 
-    def dtype(self, name: str) -> Any:
-        return getattr(self.tf, name)
-
     def _input(self, number: int, given: Input) -> Value:
         users = {each.op for each in self.question.steps if number in each.args}
         sharding = given.sharding
@@ -129,8 +130,9 @@ class Program:
 
     def context(self) -> Any:
         # Constants and ops with no operand need to be told their mesh.
-        computes = any(each.op not in _PLACING for each in self.question.steps)
-        return self.dtensor.default_mesh(self.meshes[0]) if computes else contextlib.nullcontext()
+        if computes(self.question):
+            return self.dtensor.default_mesh(self.meshes[0])
+        return contextlib.nullcontext()
 
     def result(self) -> Any:
         inputs = self.inputs()

@@ -260,9 +260,13 @@ def _with_extent(case: Case, old: int, new: int, dim: int | None) -> Case:
             return min(value, new)
         return tuple(new if n == old and dim in (None, at) else n for at, n in enumerate(value))
 
+    def param(name: str, value: Any) -> Any:
+        if name == "padding_config":  # what is cropped must still be there
+            return tuple(tuple(max(n, 1 - new) for n in each) for each in value)
+        return changed(value) if name in _EXTENTS else value
+
     inputs = tuple(edits.resized(each, changed(each.shape)) for each in case.inputs)
-    edited = edits.map_params(case, lambda name, v: changed(v) if name in _EXTENTS else v)
-    return edited.replace(inputs=inputs)
+    return edits.map_params(case, param).replace(inputs=inputs)
 
 
 def _extents(case: Case) -> Iterator[Case]:

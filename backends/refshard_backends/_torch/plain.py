@@ -61,6 +61,10 @@ def ordered_group(groups: list[list[int]]) -> Any:
     return next((g for g, r in zip(created, groups, strict=True) if dist.get_rank() in r), None)
 
 
+def on_each_rank(tensor: Any) -> Any:
+    return rank_map(lambda rank: tensor.clone())
+
+
 def own_row(rows: Any, row_of_rank: dict[int, int]) -> Any:
     return rank_map(lambda rank: rows[row_of_rank[rank]].clone())
 

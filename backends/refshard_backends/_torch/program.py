@@ -171,6 +171,8 @@ class Program:
         tensor = self.tensor(given.value)
         if any(number in each.args and each.op in _FROM_HOST for each in self.question.steps):
             return tensor
+        if self.simulated:  # a collective on one plain tensor would do nothing
+            tensor = self.plain("on_each_rank")(tensor)
         return self.distribute(tensor, given.sharding or Sharding(), len(given.value.shape))
 
     def evaluate(self, steps: Sequence[Step], arguments: Sequence[Any]) -> Any:

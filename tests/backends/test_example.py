@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from hatchling.builders.wheel import WheelBuilder
+from planted import REFERENCE
 
 from command import refshard
 
@@ -58,3 +59,10 @@ def test_its_own_test_passes(installed, monkeypatch):
     )
     assert run.returncode == 0, run.stdout
     assert " passed" in run.stdout
+
+
+def test_the_guide_lists_every_feature():
+    guide = (EXAMPLE.parents[1] / "docs" / "backends.md").read_text()
+    by_name = ("op:", "dtype:", "memory:")
+    features = {each for each in REFERENCE.describe().features if not each.startswith(by_name)}
+    assert {each for each in features if f"`{each}`" not in guide} == set()

@@ -14,12 +14,24 @@ import itertools
 import keyword
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from refshard_backends._question import Buffer, numpy_dtype
+
+_Entry = TypeVar("_Entry", bound=Callable[..., Any])
+
+
+def entry_for(steps: dict[str, Callable[..., Any]], op: str) -> Callable[[_Entry], _Entry]:
+    """A decorator that makes a function an adapter's entry for ``op``."""
+
+    def register(entry: _Entry) -> _Entry:
+        steps[op] = entry
+        return entry
+
+    return register
 
 
 class Stage:

@@ -3,31 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import tensorflow as installed_tf
 from numpy.typing import NDArray
 
 from refshard_backends._backend import Unsupported
 from refshard_backends._question import Input, Mesh, Question, Sharding, Step
-from refshard_backends._stage import Stage
+from refshard_backends._stage import Stage, entry_for
 
 # An entry is called as `entry(program, *values, **params)` and returns a tensor.
 STEPS: dict[str, Callable[..., Any]] = {}
 # The steps that take an unsharded input from the host. Others get it replicated.
 _PLACING = ("reshard", "from_buffers")
 
-_Entry = TypeVar("_Entry", bound=Callable[..., Any])
-
-
-def step(op: str) -> Callable[[_Entry], _Entry]:
-    def register(entry: _Entry) -> _Entry:
-        STEPS[op] = entry
-        return entry
-
-    return register
+step = functools.partial(entry_for, STEPS)
 
 
 def within(limit: str, holds: object) -> None:

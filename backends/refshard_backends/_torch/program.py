@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from refshard_backends._backend import Unsupported
 from refshard_backends._question import Buffer, Input, Mesh, Question, Sharding, Step
-from refshard_backends._stage import Stage
+from refshard_backends._stage import Stage, entry_for
 
 # An entry is called as `entry(program, *args, **params)`.
 STEPS: dict[str, Callable[..., Any]] = {}
@@ -26,15 +27,7 @@ _PLACING = (*_FROM_HOST, "from_terms", "reshard", "shard_map")
 _BITS = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
 _REDUCE_OPS = {"mean": "avg"}
 
-_Entry = TypeVar("_Entry", bound=Callable[..., Any])
-
-
-def step(op: str) -> Callable[[_Entry], _Entry]:
-    def register(entry: _Entry) -> _Entry:
-        STEPS[op] = entry
-        return entry
-
-    return register
+step = functools.partial(entry_for, STEPS)
 
 
 def within(limit: str, holds: object) -> None:

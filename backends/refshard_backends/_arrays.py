@@ -49,7 +49,7 @@ def _read_tensorflow(tensor: Any) -> Reading:
     if len(found) == mesh.size:
         return Reading(shape, tuple(device for device, _, _ in found), _shards(found, shape))
     # Every client numbers its devices from 0, so only the mesh's ids tell them apart.
-    found = [(at, *rest) for at, (_, *rest) in zip(mesh.local_device_ids(), found, strict=True)]
+    found = [(at, *each[1:]) for at, each in zip(mesh.local_device_ids(), found, strict=True)]
     return Reading(shape, tuple(mesh.global_device_ids().ravel().tolist()), _shards(found, shape))
 
 

@@ -39,11 +39,16 @@ def _move(mesh: Mesh, operand: Operand, to: Sharding) -> Case:
     return Case((mesh,), (operand,), (Step("reshard", (0,), {"to": to}),))
 
 
-def _every_pair(target: Target) -> Iterator[Case]:
+def _listed(target: Target) -> Iterator[Case]:
     for sizes, rank in _EXHAUSTIVE[target.profile]:
         mesh, shape = mesh_of(sizes), (math.lcm(*sizes),) * rank
         for source, to in itertools.permutations(_layouts(mesh, rank), 2):
             yield _move(mesh, Operand("float32", shape, source), to)
+    # Between meshes, TensorFlow moves replicated arrays only.
+    for devices in (range(4), (7, 5, 6, 4)):
+        meshes = mesh_of((2, 2)), mesh_of((4,), devices=devices, names="a")
+        step = Step("reshard", (0,), {"to": Sharding(mesh=1)})
+        yield Case(meshes, (Operand("float32", (4,), Sharding()),), (step,))
 
 
 def _relayout(rng: Random, target: Target) -> Case:
@@ -61,7 +66,7 @@ FAMILIES = [
         "relayout",
         _relayout,
         40,
-        listed=_every_pair,
+        listed=_listed,
         covers=CORNERS - {OUT_OF_ORDER} | {"jit"},
         pooled=True,
     )

@@ -49,7 +49,7 @@ from refshard._spec import (
 )
 
 if TYPE_CHECKING:
-    from refshard import lax, sharding
+    from refshard import lax, replica, sharding
     from refshard._convert import Conversion, convert
     from refshard._explain import Explanation, explain
     from refshard._explain_reshard import ReshardExplanation, explain_reshard
@@ -74,7 +74,7 @@ if TYPE_CHECKING:
     from refshard._trace import CollectiveRecord, CollectiveTrace, trace_collectives
 
 # These load on first use, so that a command starts quickly. Each also stands above, for its type.
-_SUBMODULES = ("lax", "sharding")
+_SUBMODULES = ("lax", "replica", "sharding")
 _LAZY = {
     "_convert": ("Conversion", "convert"),
     "_explain": ("Explanation", "explain"),
@@ -171,6 +171,7 @@ __all__ = [
     "plan_reshard",
     "pmap",
     "process_index",
+    "replica",
     "reshard",
     "set_mesh",
     "shard_map",

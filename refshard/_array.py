@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +16,7 @@ from refshard._device import Device, process_index
 from refshard._dtypes import Array, all_same_bits, same_bits
 from refshard._errors import ShardingError, listing
 from refshard._frozen import read_only
+from refshard._host_view import HostView
 from refshard._layout import Index, Layout
 from refshard._limits import Shape
 from refshard._reduction import reduced
@@ -33,7 +33,7 @@ class Shard:
     data: Array
 
 
-class ShardedArray:
+class ShardedArray(HostView):
     """An immutable array on a mesh, from `device_put` or a ``make_array_from_...`` function."""
 
     def __init__(
@@ -138,37 +138,10 @@ class ShardedArray:
             )
         return np.asarray(value_of(self).view(), dtype=dtype, copy=copy)
 
-    def __getitem__(self, index: Any) -> Any:
-        return np.asarray(self)[index]
-
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len() of a scalar")
         return self.shape[0]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(np.asarray(self))
-
-    def __bool__(self) -> bool:
-        return bool(np.asarray(self))
-
-    def __float__(self) -> float:
-        return float(np.asarray(self))
-
-    def __int__(self) -> int:
-        return int(np.asarray(self))
-
-    def __complex__(self) -> complex:
-        return complex(np.asarray(self))
-
-    def __index__(self) -> int:
-        return operator.index(np.asarray(self))
-
-    def item(self) -> Any:
-        return np.asarray(self).item()
-
-    def tolist(self) -> Any:
-        return np.asarray(self).tolist()
 
     def __getstate__(self) -> dict[str, Any]:
         # Only what was given: views of the terms would be stored again, once for each replica.

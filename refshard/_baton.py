@@ -86,7 +86,7 @@ class Relay:
             self._start(worker)
 
     def _start(self, worker: int) -> None:
-        # `threading.Thread` waits for each thread to report in, which doubles the cost of a relay.
+        # `threading.Thread` waits for each thread to report in, which slows a small call by 25%.
         thread = _Thread(SimpleQueue(), SimpleQueue())
         try:
             self._threads.append(thread)

@@ -73,7 +73,9 @@ class _Input:
 def _dimension(axis: Any, rank: int, what: str) -> int | None:
     if axis is not None and not -rank <= axis < rank:
         raise ShardingError(
-            "PMAP-3", f"{what} has rank {rank}, so it has no axis {axis} to map; use None or less"
+            "PMAP-3",
+            f"{what} has rank {rank}, so it has no axis {axis} to map; "
+            "give an axis that it has, or None to leave it unmapped",
         )
     return None if axis is None else int(axis % rank)
 
@@ -139,7 +141,7 @@ class PmapFunction:
             array = region.join(restored, self._spec(dim), False, name)
             return np.array(array) if seat else with_pmap_view(array)
 
-        given, keywords = tree_map(lambda leaf: PerDevice(self._split(leaf, region)), inputs)
+        given, keywords = tree_map(lambda leaf: self._per_device(leaf, region), inputs)
         output, blocks = region.run(body, given, keywords, seat.run.mesh if seat else region.mesh)
         result = with_settings(join, output, self._settings.out_axes, "out_axes")
         for leaf in leaves_by_path([args[position] for position in donated]).values():
@@ -215,12 +217,14 @@ class PmapFunction:
             )
         return Mesh(devices, (settings.axis_name,))
 
-    def _split(self, leaf: _Input, region: Region) -> list[Array]:
+    def _per_device(self, leaf: _Input, region: Region) -> PerDevice:
         mesh = region.mesh
         if isinstance(leaf.value, HostLocal) or (mesh.is_multi_process and leaf.dim is not None):
-            return _host_local_blocks(leaf, mesh)
+            return PerDevice(leaf.value, _host_local_blocks(leaf, mesh))
         blocks = region.split(leaf.value, self._spec(leaf.dim), leaf.name)
-        return blocks if leaf.dim is None else [block.squeeze(leaf.dim) for block in blocks]
+        if leaf.dim is not None:
+            blocks = [block.squeeze(leaf.dim) for block in blocks]
+        return PerDevice(leaf.value, blocks)
 
 
 def _map_axes(function: Callable[[int | None], Any], axes: Any) -> Any:

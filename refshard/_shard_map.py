@@ -25,6 +25,7 @@ from refshard._placement import as_sharding, device_put
 from refshard._sharding import NamedSharding, concrete_mesh
 from refshard._spec import PartitionSpec, entry_axes
 from refshard._tree import Path, leaves_by_path, path_text, tree_map, with_settings
+from refshard._weak import is_python_number, weak
 
 _Placement = tuple[NamedSharding, Layout]
 _KEPT_PLACEMENTS = 32
@@ -140,15 +141,16 @@ def region_of(mesh: Mesh, axis_names: frozenset[AxisName] = frozenset()) -> Regi
 
 
 class PerDevice:
-    """A leaf of the arguments that stands for another block on each device."""
+    """A leaf of the arguments, ``source``, that stands for another block on each device."""
 
-    def __init__(self, blocks: Sequence[Array]) -> None:
-        self.blocks = blocks
+    def __init__(self, source: Any, blocks: Sequence[Array]) -> None:
+        self.blocks, self.is_weak = blocks, is_python_number(source)
 
 
 def _own(leaf: Any, point: int) -> Any:
-    value = leaf.blocks[point] if isinstance(leaf, PerDevice) else leaf
-    return value.copy() if isinstance(value, np.ndarray) else value
+    if isinstance(leaf, PerDevice):
+        return weak(leaf.blocks[point]) if leaf.is_weak else leaf.blocks[point].copy()
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
 def _lies_as(array: ShardedArray, sharding: NamedSharding, layout: Layout) -> bool:
@@ -243,7 +245,7 @@ def shard_map(
             if spec is None:
                 return leaf
             spec = _inferred_spec(leaf, region) if spec is _Default.INFER else spec
-            return PerDevice(region.split(leaf, spec, f"args{path_text(path)}"))
+            return PerDevice(leaf, region.split(leaf, spec, f"args{path_text(path)}"))
 
         def join(path: Path, _: Any, spec: Any) -> Any:
             array = region.join(blocks[path], spec, check_vma, f"output{path_text(path)}")

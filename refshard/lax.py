@@ -22,6 +22,7 @@ from refshard._limits import as_integers
 from refshard._lockstep import Blocks, Request, Seat, caller_line, current_seat, own_blocks
 from refshard._mesh import AxisName
 from refshard._tree import Path, map_with_path
+from refshard._weak import is_python_number
 
 __all__ = [
     "all_gather",
@@ -91,8 +92,7 @@ def _each_leaf(name: str, x: Any, axis_name: _Axes, groups: _Groups = None, **op
     def own(path: Path, leaf: Any) -> Any:
         # A Python number stays one, so that `x / psum(1, "i")` keeps the dtype of x, as in JAX.
         result = results[path][0]
-        weak = name in REDUCTIONS and type(leaf) in (int, float, complex)
-        return result.item() if weak else result.copy()
+        return result.item() if name in REDUCTIONS and is_python_number(leaf) else result.copy()
 
     return map_with_path(own, x)
 

@@ -248,3 +248,15 @@ def test_refusals(rule, call):
     with pytest.raises(rs.ShardingError) as refusal:
         call()
     assert refusal.value.rule == rule
+
+
+def test_arithmetic_reads_the_whole_value_and_changes_no_array():
+    x = y = rs.device_put(VALUE, on("x", "y"))
+    y += 1
+    assert np.array_equal(y, VALUE + 1) and np.array_equal(x, VALUE)
+    assert np.array_equal(1 - x @ x.T, 1 - VALUE @ VALUE.T)
+    assert (x == rs.reshard(x, on("y"))).all() and (x != VALUE[0, 0]).sum() == 15
+    assert x.sum(axis=0).tolist() == VALUE.sum(axis=0).tolist()
+    assert f"{rs.device_put(1 / 3, on()):.2f}" == "0.33" and f"{x}" == repr(x)
+    with pytest.raises(rs.ShardingError, match="UNRED-4"):
+        rs.device_put(VALUE, on(mesh=rs.make_mesh((2,), ("x",)), unreduced={"x"})) * 2

@@ -306,3 +306,17 @@ def test_the_largest_mesh_runs():
     mesh = rs.make_mesh((64, 64), ("x", "y"))
     result = on_mesh(lambda v: lax.psum(v, "y"), XY, P("x"), mesh)(np.arange(4096))
     assert result.tolist() == np.arange(4096).reshape(64, 64).sum(axis=1).tolist()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_a_python_number_keeps_the_dtype_of_what_it_meets(dtype):
+    def step(x, rate):
+        assert rate.shape == () and (x * rate.astype(np.float64)).dtype == np.float64
+        rate *= 2
+        return x * (1 - rate) + rate**2
+
+    x = X.astype(dtype)
+    for mapped in on_mesh(step, (XY, P())), rs.pmap(step, in_axes=(0, None)):
+        np.testing.assert_array_equal(np.asarray(mapped(x, 0.25)), x / 2 + 0.25, strict=True)
+    assert on_mesh(lambda x, rate: x * rate, (XY, P()))(x, np.float64(2)).dtype == np.float64
+    assert on_mesh(lambda n: lax.psum(n, "x")[None], P())(3).tolist() == [6] * 4

@@ -11,7 +11,7 @@ import numpy as np
 
 from refshard._device import Ints
 from refshard._errors import IndivisibleError, ShardingError
-from refshard._layout import Layout, Uneven
+from refshard._layout import Layout, Uneven, row_of
 from refshard._limits import Shape
 from refshard._listing import Listing
 from refshard._notation.axes import factors, mesh_text, ways
@@ -35,7 +35,6 @@ from refshard._report import (
     counted,
     findings_of,
     labelled,
-    row_of,
     settled_dtype,
     size_text,
     type_text,

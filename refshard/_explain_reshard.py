@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from refshard._dtypes import Array
 from refshard._errors import ShardingError
 from refshard._explain import laid_out
-from refshard._layout import Uneven
+from refshard._layout import Uneven, row_of
 from refshard._notation.axes import ways
 from refshard._notation.find import Findings, shardings_of
 from refshard._notation.meshes import TextMesh, flattened
@@ -28,16 +29,12 @@ from refshard._report import (
     box_text,
     findings_of,
     labelled,
-    row_of,
     settled_dtype,
     size_text,
     table,
     type_text,
 )
 from refshard._summary import Summary
-
-# Transfers are made one by one, so a search for those of one device is given up after so many.
-_MOST_SEARCHED = 20_000
 
 
 class ReshardExplanation:
@@ -56,26 +53,16 @@ class ReshardExplanation:
         self.dtype, doubts = settled_dtype(dtype, source.dtype, target.dtype)
         self.assumptions = tuple(dict.fromkeys((*source.assumptions, *target.assumptions, *doubts)))
         before, after = laid_out(source), laid_out(target)
-        # NumPy alone knows no bfloat16 or float8, and a plan needs only their size.
-        stand_in = self.dtype if hasattr(np, self.dtype) else f"V{itemsize(self.dtype)}"
-        self.plan = plan_reshard(before.shape, before, after, stand_in)
+        self.plan = plan_reshard(before.shape, before, after, self.dtype)
 
     def _transfers(self, most: int, device: int | None) -> tuple[list[Transfer], bool]:
         """The first transfers, to or from ``device`` if given, and whether they are all."""
-        plan = self.plan
         if most < 0:
             raise ShardingError("USE-1", f"the number of transfers cannot be {most}")
-        if device is None:
-            found = list(itertools.islice(plan.transfers(), most + 1))
-            return found[:most], len(found) <= most
-        found, left = [], sum(self._of_device(device))
-        for transfer in itertools.islice(plan.transfers(), _MOST_SEARCHED):
-            if not left or len(found) == most:
-                break
-            if device in (transfer.sender, transfer.receiver):
-                found.append(transfer)
-                left -= transfer.nbytes
-        return found, not left
+        if device is not None:
+            self._of_device(device)  # refuses a stranger
+        found = list(itertools.islice(self.plan.transfers(device), min(most + 1, sys.maxsize)))
+        return found[:most], len(found) <= most
 
     def _of_device(self, device: int) -> tuple[int, int]:
         """The bytes that a device receives, and sends."""
@@ -138,9 +125,7 @@ class ReshardExplanation:
         ]
         if rows:
             parts.append(table([["From", "To", "Size", "Box"], *rows], width, colour))
-        if not complete and len(found) < transfers:
-            parts.append(f"Only the first {_MOST_SEARCHED:,} transfers were searched.")
-        elif not complete and found:
+        if found and not complete:
             parts[-1] += "\n... and more (--transfers N lists N)"
         return "\n\n".join(parts)
 
@@ -185,7 +170,10 @@ def _spread(counts: Array, ids: Array) -> str:
     if least == most:
         return f"{size_text(most)} by each device"
     busiest = device_text(ids[counts == most], 24)
-    return f"from {size_text(least)} to {size_text(most)} by a device; the most by {busiest}"
+    low, high = size_text(least), size_text(most)
+    if low == high:
+        low, high = f"{least:,} B", f"{most:,} B"
+    return f"from {low} to {high} by a device; the most by {busiest}"
 
 
 def _only(findings: Findings, side: str) -> ParsedSharding:

@@ -11,7 +11,7 @@ from typing import Literal, get_args
 import numpy as np
 
 from refshard._device import Ints
-from refshard._errors import IndivisibleError, ShardingError, listing
+from refshard._errors import IndivisibleError, ShardingError, listing, wrong_type
 from refshard._frozen import Frozen, read_only, repeated
 from refshard._limits import Shape
 from refshard._reduction import Reduction
@@ -291,3 +291,11 @@ def grid_holders(layout: Layout) -> Ints:
     order = used + [axis for axis in range(len(grid)) if axis not in used]
     rows = np.arange(layout.num_devices).reshape(grid).transpose(order)
     return rows.reshape(math.prod(grid[axis] for axis in used), -1)
+
+
+def row_of(layout: Layout, device: int) -> int | None:
+    """The row of a device id, if it has one."""
+    if isinstance(device, bool) or not isinstance(device, int | np.integer):
+        raise wrong_type("device", "a device id", device)
+    rows = np.flatnonzero(layout.device_ids == device)
+    return int(rows[0]) if len(rows) else None

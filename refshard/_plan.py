@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
@@ -16,12 +17,15 @@ from refshard._device import Ints
 from refshard._dtypes import Array, as_dtype, chunks
 from refshard._errors import ShardingError, wrong_type
 from refshard._frozen import Frozen, read_only
-from refshard._layout import Index, Layout, Uneven, equal_blocks, grid_holders
+from refshard._layout import Index, Layout, Uneven, equal_blocks, grid_holders, row_of
 from refshard._limits import MAX_EXTENT, Shape, as_shape
+from refshard._notation.values import itemsize, known_dtype
 from refshard._placement import checked_buffers, in_mesh_order
 from refshard._plan_collective import Collective, find_grouped, find_permute
 from refshard._reduction import NEUTRAL, combine, filler
 from refshard._tiling import Tiling
+
+_Demand = tuple[int, Shape, Shape]  # a device, and the start and stop of a box that it lacks
 
 
 class HasLayout(Protocol):
@@ -60,6 +64,20 @@ def _run_as_boxes(start: Shape, stop: Shape, begin: int, end: int) -> Iterator[t
         for low, high in _run_as_boxes(start[1:], stop[1:], offset, offset + length):
             yield (start[0] + first, *low), (start[0] + first + count, *high)
         begin += count * length
+
+
+def _volume_before(start: Shape, stop: Shape, low: Shape, high: Shape) -> int:
+    """Cut a box by a grid of which ``low:high`` is a cell: the volume of the cells before it."""
+    return sum(
+        _volume(low[:dim], high[:dim])
+        * (low[dim] - start[dim])
+        * _volume(start[dim + 1 :], stop[dim + 1 :])
+        for dim in range(len(start))
+    )
+
+
+def _box(layout: Layout, row: int) -> tuple[Shape, Shape]:
+    return tuple(layout.starts[row].tolist()), tuple(layout.stops[row].tolist())
 
 
 def _rows_of(ids: Ints, among: Ints) -> Ints:
@@ -117,6 +135,11 @@ class ReshardPlan(Frozen):
         """For each target row, the same device's row in the source, or -1."""
         before, after = self.source.device_ids, self.target.device_ids
         return slice(None) if np.array_equal(before, after) else _rows_of(after, before)
+
+    @cached_property
+    def _target_rows(self) -> Ints:
+        """For each source row, the same device's row in the target, or -1."""
+        return _rows_of(self.source.device_ids, self.target.device_ids)
 
     @cached_property
     def _pools(self) -> tuple[Ints, Ints]:
@@ -247,39 +270,94 @@ class ReshardPlan(Frozen):
 
     # Transfers
 
-    def _demands(self, row: int, holders: Ints) -> Iterator[tuple[int, Shape, Shape]]:
-        """Each device that lacks part of a source row's block, with that part."""
-        source, tiling = self.source, self._tilings[1]
+    # The demands on a source block lie end to end, in the order of the target's tiles, terms and
+    # replicas, and each of the block's holders in turn serves its share of that line.
+
+    def _terms_served(self, row: int) -> Ints:
+        """The target terms that need a source row's term."""
         sources, targets = self._pools
-        terms = np.flatnonzero(targets == sources[source.term_ids[row]])
-        have = set(source.device_ids[holders].tolist())
-        block = tuple(source.starts[row].tolist()), tuple(source.stops[row].tolist())
-        for tile, start, stop in tiling.overlaps(*block):
+        return np.flatnonzero(targets == sources[self.source.term_ids[row]])
+
+    def _demands(self, holders: Ints) -> Iterator[_Demand]:
+        """Each device that lacks part of the block of these source rows, with that part."""
+        tiling, terms = self._tilings[1], self._terms_served(holders[0])
+        have = set(self.source.device_ids[holders].tolist())
+        for tile, start, stop in tiling.overlaps(*_box(self.source, holders[0])):
             for device in self.target.device_ids[tiling.holders[terms, tile]].ravel().tolist():
                 if device not in have:
                     yield device, start, stop
 
-    def transfers(self) -> Iterator[Transfer]:
-        """Every transfer, one source block after another. They are made as they are asked for."""
-        if 0 in self.source.shape:
+    def _served(
+        self, holders: Ints, demands: Iterable[_Demand], offset: int = 0
+    ) -> Iterator[Transfer]:
+        """The transfers for a stretch of a block's line that begins ``offset`` elements in."""
+        ends = self._elements_sent[holders].cumsum()
+        term, each = int(self.source.term_ids[holders[0]]), self.dtype.itemsize
+        end = 0
+        for receiver, start, stop in demands:
+            begin, size = offset, _volume(start, stop)
+            while offset < begin + size:
+                if offset >= end:
+                    turn = ends.searchsorted(offset, "right")
+                    sender, end = int(self.source.device_ids[holders[turn]]), int(ends[turn])
+                until = min(end, begin + size)
+                for box in _run_as_boxes(start, stop, offset - begin, until - begin):
+                    yield Transfer(sender, receiver, *box, term, _volume(*box) * each)
+                offset = until
+
+    def _offset(self, holders: Ints, row: int, low: Shape, high: Shape) -> int:
+        """Where a target row's demand for ``low:high`` begins in a block's line."""
+        tiling, terms = self._tilings[1], self._terms_served(holders[0])
+        place = int(tiling.places[row])
+        in_tile = int(terms.searchsorted(self.target.term_ids[row])) * tiling.replicas
+        needed = (
+            _volume_before(*_box(self.source, holders[0]), low, high) * len(terms) * tiling.replicas
+        )
+        needed += (in_tile + place % tiling.replicas) * _volume(low, high)
+        # The block's holders demand nothing of it.
+        rows = self._target_rows[holders]
+        return needed - int(self._kept[rows[(rows >= 0) & (tiling.places[rows] < place)]].sum())
+
+    def _transfers_to(self, row: int) -> Iterator[Transfer]:
+        """Found without a walk through what other target rows receive."""
+        tiling, device = self._tilings[0], int(self.target.device_ids[row])
+        sources, targets = self._pools
+        for term in np.flatnonzero(sources == targets[self.target.term_ids[row]]):
+            for tile, start, stop in tiling.overlaps(*_box(self.target, row)):
+                holders = tiling.holders[term, tile]
+                if device not in self.source.device_ids[holders]:
+                    offset = self._offset(holders, row, start, stop)
+                    yield from self._served(holders, [(device, start, stop)], offset)
+
+    def _transfers_from(self, row: int) -> Iterator[Transfer]:
+        tiling, device = self._tilings[0], self.source.device_ids[row]
+        tile, term = divmod(tiling.places[row] // tiling.replicas, self.source.num_terms)
+        holders = tiling.holders[term, tile]
+        for sender, turn in itertools.groupby(
+            self._served(holders, self._demands(holders)), operator.attrgetter("sender")
+        ):
+            if sender == device:
+                yield from turn
+                return
+
+    def transfers(self, device: int | None = None) -> Iterator[Transfer]:
+        """Every transfer, one source block after another. They are made as they are asked for.
+
+        With ``device``, an id, only what it receives and then what it sends.
+        """
+        if not self.total_bytes:
             return
-        tiling, itemsize = self._tilings[0], self.dtype.itemsize
-        for holders in tiling.holders.reshape(-1, tiling.replicas):
-            if not self._elements_sent[holders[0]]:
-                continue
-            term = int(self.source.term_ids[holders[0]])
-            ids, shares = self.source.device_ids[holders], self._elements_sent[holders]
-            senders, left = zip(ids.tolist(), shares.tolist(), strict=True), 0
-            # The demands lie end to end, and each replica in turn serves its share of the line.
-            for receiver, start, stop in self._demands(holders[0], holders):
-                done, size = 0, _volume(start, stop)
-                while done < size:
-                    if not left:
-                        sender, left = next(senders)
-                    count = min(left, size - done)
-                    for box in _run_as_boxes(start, stop, done, done + count):
-                        yield Transfer(sender, receiver, *box, term, _volume(*box) * itemsize)
-                    done, left = done + count, left - count
+        if device is None:
+            tiling = self._tilings[0]
+            for holders in tiling.holders.reshape(-1, tiling.replicas):
+                if self._elements_sent[holders[0]]:
+                    yield from self._served(holders, self._demands(holders))
+            return
+        after, before = row_of(self.target, device), row_of(self.source, device)
+        if after is not None and self.bytes_received[after]:
+            yield from self._transfers_to(after)
+        if before is not None and self.bytes_sent[before]:
+            yield from self._transfers_from(before)
 
     @cached_property
     def collective(self) -> Collective | None:
@@ -375,6 +453,22 @@ def _as_layout(given: Layout | HasLayout, shape: Shape, uneven: Uneven | None, w
     return given
 
 
+def _sized(dtype: DTypeLike) -> np.dtype[Any]:
+    """Also takes a name that NumPy lacks, such as ``bf16``: a plan needs only its size."""
+    name = known_dtype(dtype) if isinstance(dtype, str) and not _is_numpy(dtype) else None
+    if name is None:
+        return as_dtype(dtype)
+    return np.dtype(name if _is_numpy(name) else f"V{itemsize(name)}")
+
+
+def _is_numpy(name: str) -> bool:
+    try:
+        np.dtype(name)
+    except (TypeError, ValueError, SyntaxError):
+        return False
+    return True
+
+
 def plan_reshard(
     shape: Sequence[int],
     source: Layout | HasLayout,
@@ -392,5 +486,5 @@ def plan_reshard(
     return ReshardPlan(
         _as_layout(source, extents, uneven, "the source"),
         _as_layout(target, extents, uneven, "the target"),
-        as_dtype(dtype),
+        _sized(dtype),
     )

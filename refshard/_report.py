@@ -10,7 +10,6 @@ import numpy as np
 
 from refshard._array import ShardedArray
 from refshard._errors import ShardingError, listing, wrong_type
-from refshard._layout import Layout
 from refshard._notation.find import Findings, Unreadable, find, shardings_of
 from refshard._notation.jax import from_named
 from refshard._notation.parsed import ParsedSharding, ShardingList, changed, reshaped
@@ -92,13 +91,6 @@ def settled_dtype(given: Any, *shown: str | None) -> tuple[str, list[str]]:
     return dtype, [
         f"An element of {dtype} is counted as one byte; a backend may pack them."
     ] * packed
-
-
-def row_of(layout: Layout, device: int) -> int | None:
-    if isinstance(device, bool) or not isinstance(device, int | np.integer):
-        raise wrong_type("device", "a device id", device)
-    rows = np.flatnonzero(layout.device_ids == device)
-    return int(rows[0]) if len(rows) else None
 
 
 def size_text(count: int) -> str:

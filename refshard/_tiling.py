@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -70,8 +71,16 @@ class Tiling:
             )
         if self.has_empty_blocks:
             holders = np.flatnonzero(filled)[holders]
+        self._num_rows = layout.num_devices
         self.replicas: int = holders.shape[1]
         self.holders: Ints = holders.reshape(layout.num_terms, -1, self.replicas)
+
+    @cached_property
+    def places(self) -> Ints:
+        """Each row's place in the order of tile, term and replica; -1 if its block is empty."""
+        places = np.full(self._num_rows, -1)
+        places[self.holders.swapaxes(0, 1).ravel()] = np.arange(self.holders.size)
+        return places
 
     def overlaps(self, start: Shape, stop: Shape) -> Iterator[tuple[int, Shape, Shape]]:
         """Each tile that meets a box, with the start and stop of what they share."""

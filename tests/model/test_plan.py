@@ -102,6 +102,33 @@ def test_other_reductions_keep_the_value(reduction, before, after):
     assert value(target, result) == value(source, blocks)
 
 
+@pytest.mark.parametrize("pending", list(itertools.product([False, True], repeat=2)))
+def test_one_devices_transfers_are_its_part_of_them_all(pending):
+    for shape, source, target, first, second in random_moves(100, *pending):
+        source, target = source.layout(shape, first), target.layout(shape, second)
+        plan = rs.plan_reshard(shape, source, target, np.int16)
+        moves = list(plan.transfers())
+        for device in {*source.device_ids.tolist(), *target.device_ids.tolist(), 10**6}:
+            received = [move for move in moves if move.receiver == device]
+            sent = [move for move in moves if move.sender == device]
+            assert list(plan.transfers(device)) == received + sent
+
+
+def test_the_last_device_of_many_finds_its_transfers():
+    mesh = rs.make_mesh((256, 256), ("x", "y"))
+    plan = rs.plan_reshard((256, 256), on(P("x"), mesh), on(P(None, "x"), mesh), np.int8)
+    moves = list(plan.transfers(65_535))
+    assert sum(move.nbytes for move in moves if move.receiver == 65_535) == 255
+    assert sum(move.nbytes for move in moves if move.sender == 65_535) == 255
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("bf16", 2), ("bfloat16", 2), ("f32", 4), ("f8e4m3fn", 1), ("f4", 4)]
+)
+def test_a_dtype_may_be_any_frameworks_name(name, size):
+    assert rs.plan_reshard((4,), on(P("x")), on(P()), name).bytes_received[0] == 3 * size
+
+
 def test_a_pending_figure_is_not_called_minimal():
     plan = rs.plan_reshard((8,), on(P(unreduced={"x"})), on(P()), np.int8)
     assert (plan.bytes_received.tolist(), plan.is_minimal) == ([24] * 8, False)

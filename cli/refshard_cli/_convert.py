@@ -39,7 +39,7 @@ def convert(
     if as_json:
         _pasted.show_json(conversion.to_json())
         return
-    _pasted.show(printable(conversion.text))
+    print(printable(conversion.text))
     sys.stdout.flush()
     for note in conversion.notes:
         print(f"note: {printable(note)}", file=sys.stderr)

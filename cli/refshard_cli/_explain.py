@@ -51,4 +51,4 @@ def explain(
     if as_json:
         _pasted.show_json(answer.to_json())
     else:
-        _pasted.show(answer.text(_pasted.width(), _pasted.colour(), _pasted.unicode()))
+        print(answer.text(_pasted.width(), _pasted.colour(), _pasted.unicode()))

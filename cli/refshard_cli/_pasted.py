@@ -71,10 +71,5 @@ def unicode() -> bool:
     return sys.stdout.encoding.lower().startswith("utf")
 
 
-def show(text: str) -> None:
-    """Prints, with an escape for any character that the output's encoding lacks."""
-    print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
-
-
 def show_json(document: dict[str, Any]) -> None:
     print(json.dumps(document))

@@ -56,4 +56,4 @@ def plan(
     if as_json:
         _pasted.show_json(answer.to_json(device=device, **limit))
     else:
-        _pasted.show(answer.text(_pasted.width(), _pasted.colour(), device=device, **limit))
+        print(answer.text(_pasted.width(), _pasted.colour(), device=device, **limit))

@@ -54,5 +54,5 @@ def traffic(
             partitioner=partitioner,
             progress=lambda _, planned: advance("compiling", planned),
         )
-    _pasted.show((report.to_json() if as_json else printable(report.to_markdown(top))).rstrip())
+    print((report.to_json() if as_json else printable(report.to_markdown(top))).rstrip())
     return 130 if report.interrupted else int(any(each.error for each in report.reshards))

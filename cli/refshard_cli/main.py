@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -79,9 +80,19 @@ def _fail(message: str) -> NoReturn:
     sys.exit(2)
 
 
+def _prepare_streams() -> None:
+    """Stands in for a closed stream, and escapes any character that the output's encoding lacks."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
 def main() -> NoReturn:
     """Runs the command line. Bad input gives one message and status 2, never a traceback."""
     arguments = sys.argv[1:] or ["--help"]
+    _prepare_streams()
     try:
         status = _run(arguments)
         sys.stdout.flush()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -176,6 +176,11 @@ class Setting:
                 return ambient
             several = f", and the text shows {len(self.meshes)} meshes" * (len(self.meshes) > 1)
             raise ShardingError("PARSE-3", f"{needs}{several}; {NEEDS_MESH}")
+        if self.given is None and own.doubt:  # the text may list the devices elsewhere
+            shown = self.ambient()
+            if shown and not shown.doubt and isinstance(shown.mesh, Mesh):
+                same_axes = shown.mesh.shape_tuple == own.mesh.shape_tuple
+                return replace(self, given=shown).mesh_for(own, needs) if same_axes else own
         if self.given is None or not own.mesh.axis_sizes:
             return own
         given = flattened(self.given)

@@ -30,6 +30,7 @@ _LOOKALIKES = str.maketrans(
     | dict.fromkeys("\u2028\u2029\x85", "\n")
     | {"\u2264": "<=", "\u21d0": "<=", "\u2192": "->", "\u00d7": "x", "\uff0c": ","}
 )
+_UNDECODED = re.compile("[\udc80-\udcff]+")  # bytes of a command line that its locale lacks
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,40}[mK]")
 _ENTITY = re.compile(r"&(?:quot|apos|lt|gt|amp|nbsp|#\d{2,3}|#x[0-9a-fA-F]{2});")
 _JSON_ESCAPE = re.compile(r"\\u(00[2-7][0-9a-fA-F])")
@@ -79,6 +80,7 @@ def cleaned(given: str | bytes) -> str:
         )
     text = _decoded(given) if isinstance(given, bytes) else given
     if not text.isascii():
+        text = _UNDECODED.sub(lambda run: _decoded(run[0].encode(errors="surrogateescape")), text)
         text = text.translate(_LOOKALIKES)
     text = _COLOUR.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
     text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)

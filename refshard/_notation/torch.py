@@ -220,8 +220,8 @@ def _draft(placements: Sequence[Placement], mesh: TextMesh | None, array: ArrayT
         if len(placements) != len(on.mesh.axis_sizes):
             raise ShardingError(
                 "PARSE-10",
-                f"there are {len(placements)} placements, but mesh {mesh_text(on.mesh)} has "
-                f"{len(on.mesh.axis_sizes)} axes; give one for each",
+                f"the number of placements is {len(placements)}, but that of the axes of mesh "
+                f"{mesh_text(on.mesh)} is {len(on.mesh.axis_sizes)}; give one for each",
             )
         reductions = sorted({each.reduction for each in placements if each.reduction})
         if len(reductions) > 1:

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import refshard as rs
+from command import refshard
 from refshard_cli.main import main
 
 DUMP = Path(__file__).with_name("sample.mlir")
@@ -250,3 +251,44 @@ def test_typer_reads_a_command_line_as_the_direct_path_does(command, monkeypatch
     direct = command(*arguments)
     monkeypatch.setattr("refshard_cli.main._DIRECT", ())
     assert command(*arguments) == direct
+
+
+def test_an_ascii_locale_reads_and_prints_any_text():
+    plain = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = refshard("explain", "P(“é”)", "--mesh", "é=2", "--shape", "8\u00d74", **plain)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "split 2 ways over \\xe9: 8 into tiles of 4" in done.stdout
+
+
+def test_closed_streams_give_no_traceback(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["refshard", "explain", "-"])
+    monkeypatch.setattr(sys, "stdin", None)
+    monkeypatch.setattr(sys, "stdout", None)
+    with pytest.raises(SystemExit) as stop:
+        main()
+    sys.stdin.close()
+    sys.stdout.close()
+    assert stop.value.code == 2 and "there is no text" in capsys.readouterr().err
+
+
+def test_plan_lists_every_transfer_of_a_late_device(command):
+    move = "P('x')", "P(None, 'x')", "--mesh", "x=512", "--shape", "512x512"
+    plan = json.loads(command("plan", *move, "--device", 511, "--transfers", 10**30, "--json"))
+    assert plan["transfers_complete"] and len(plan["transfers"]) == 2 * 511
+
+
+def test_close_byte_counts_are_shown_apart():
+    answer = rs.explain_reshard("P('x')", "P()", "x=2", (1_000_001,), "int8", uneven="pad")
+    assert "from 500,000 B to 500,001 B" in answer.text()
+
+
+def test_a_mesh_printed_beside_a_sharding_gives_its_devices():
+    mesh = "Mesh(device_ids=array([[3, 1], [0, 2]]), axis_names=('x', 'y'))"
+    sharding = "NamedSharding(mesh=Mesh('x': 2, 'y': 2), spec=P('x'))"
+    layout = rs.parse(f"{mesh}\n{sharding}").layout((2,))
+    assert (layout.device_ids.tolist(), layout.starts.ravel().tolist()) == (
+        [3, 1, 0, 2],
+        [0, 0, 1, 1],
+    )
+    other = rs.parse(f"{mesh}\n{sharding.replace('y', 'z')}")
+    assert other.layout((2,)).device_ids.tolist() == [0, 1, 2, 3]

@@ -93,14 +93,14 @@ def test_jax_loses_an_update_and_the_script_shows_it(hunt_from, tmp_path):
 def test_an_interrupted_hunt_keeps_its_findings_and_an_earlier_hunts(tmp_path):
     findings = tmp_path / "findings.json"
     findings.write_text("[]  ")
-    flags = ["--backend", "flawed:Flawed", "--jobs", "2", "--out", tmp_path]
+    flags = ["--backend", "flawed:Flawed", "--jobs", "2", "--minutes", "3", "--out", tmp_path]
     with subprocess.Popen([*COMMAND, "hunt", *flags], stdout=subprocess.PIPE, text=True) as child:
         deadline = time.monotonic() + 120
         while time.monotonic() < deadline and not (
             findings.exists() and json.loads(findings.read_text())
         ):
             time.sleep(0.05)
-        child.send_signal(signal.SIGINT)
+        child.send_signal(signal.SIGTERM)  # a background job would ignore SIGINT
         shown = child.communicate(timeout=60)[0]
     assert child.returncode == 130
     saved = json.loads(findings.read_text())

@@ -95,7 +95,7 @@ class Cause:
     hits: int = 1
     seconds: float = 0.0  # spent on shrinking it
     busy: bool = False
-    avoided: bool = False
+    avoided: frozenset[str] | None = None  # cases with all these features are mostly skipped
 
     @property
     def size(self) -> tuple[int, ...]:
@@ -136,11 +136,11 @@ class Steering:
         alike = [(cost, met) for had, cost, met in self.recent if cause.common <= had]
         wasted = sum(cost for cost, met in alike if met is cause)
         costly = 2 * wasted > sum(cost for cost, _ in alike)
-        cause.avoided = costly and 2 * len(alike) < len(self.recent)
+        cause.avoided = cause.common if costly and 2 * len(alike) < len(self.recent) else None
 
     @staticmethod
     def skips(number: int, expectation: Expectation, causes: list[Cause]) -> bool:
         """One case in ten is run whatever it is like, since another defect may lie close by."""
         return number % 10 != 0 and any(
-            cause.avoided and cause.common <= expectation.features for cause in causes
+            cause.avoided is not None and cause.avoided <= expectation.features for cause in causes
         )

@@ -43,9 +43,10 @@ _DTYPES = (
 _IEEE = ("bfloat16", "float16", "float32", "float64")
 # A partitioner has the most code for the ops that cross the borders of shards. Others weigh 1.
 _WEIGHTS = {
-    **dict.fromkeys(("reshape", "slice", "pad", "concatenate", "dynamic_update_slice"), 8),
+    "dynamic_update_slice": 16,
+    **dict.fromkeys(("reshape", "slice", "pad", "concatenate", "dynamic_slice"), 8),
     **dict.fromkeys(("gather", "reduce_window", "conv_general_dilated"), 8),
-    **dict.fromkeys(("dynamic_slice", "scatter", "scatter_add", "dot_general", "einsum"), 5),
+    **dict.fromkeys(("scatter", "scatter_add", "dot_general", "einsum"), 5),
     **dict.fromkeys(("rev", "roll", "take", "sort", "top_k", "transpose", "broadcast_in_dim"), 3),
 }
 
@@ -85,7 +86,7 @@ class _Program(Draft):
 
     def start(self, dtype: str, rank: int, fill: str) -> Value:
         """An input; or, as often as the backend can have it so, one whose shards are uneven."""
-        if self.rng.random() >= (0.5 if self.policies else 0.35 * self.constrains):
+        if self.rng.random() >= (0.5 if self.policies else 0.25 * self.constrains):
             return self.random_input(dtype, rank, fill)
         longest = (1, 19, 11, 6, 4)[rank]
         shape = tuple(self.rng.randint(1, longest) for _ in range(rank))
@@ -99,7 +100,7 @@ class _Program(Draft):
 
     def _seldom_hinted(self, x: Value, room: int) -> Value:
         possible = self.constrains and x.array.ndim and self.room > room
-        return self._hinted(x) if possible and self.rng.random() < 0.2 else x
+        return self._hinted(x) if possible and self.rng.random() < 0.15 else x
 
     def draw_use(self, op: Op, x: Value) -> tuple[list[Value], dict[str, Any]] | None:
         if (drawn := super().draw_use(op, x)) is None:
@@ -296,15 +297,20 @@ class Generator:
     def _chain(self, rng: Random) -> Case | None:
         program = self._program(rng)
         fill = rng.choice(("position", "position", "shuffled", "small"))
-        x = program.start(self._dtype(rng, _DTYPES), rng.choice((1, 1, 2, 2, 2, 3, 3, 4)), fill)
-        left = rng.choice((1, 1, 2, 2, 2, 3, 3, 4, 5, 6))
+        x = first = program.start(
+            self._dtype(rng, _DTYPES), rng.choice((1, 1, 2, 2, 2, 3, 3, 4)), fill
+        )
+        left = rng.choice((1, 1, 1, 1, 1, 2, 2, 2, 3, 3, 4, 6))
         moves, weights = zip(*self._moves, strict=True)
         for move in rng.choices(moves, weights, k=4 * left):
             if left and program.room > 0 and (result := move(program, x)):
                 x, left = result, left - 1
         if x.is_input:
             return None
-        case = program.case(program.sharding(x.array.shape))
+        # An update usually leaves an array where it was, and a partitioner has short cuts for that.
+        in_place = x.array.shape == first.array.shape and rng.random() < 0.5
+        out = program.inputs[0].sharding if in_place else program.sharding(x.array.shape)
+        case = program.case(out)
         case = without_dead_code(case, len(case.inputs) + x.number)
         if len(case.steps) > MOST_STEPS:
             return None

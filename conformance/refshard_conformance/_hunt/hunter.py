@@ -44,9 +44,15 @@ _ENDS_WORKER = (Verdict.CRASH, Verdict.TIMEOUT)
 
 def _urgency(cause: Cause) -> float:
     """The share of the time up to which shrinking goes on for this cause's sake."""
-    if not cause.shrinker.is_cut:
+    known = cause.finding.result.known_as is not None
+    if not cause.shrinker.is_cut and (cause.size[0] > 1 or not known):
         return 0.5
-    return _SPARE if cause.finding.result.known_as else 0.35
+    return _SPARE if known else 0.35
+
+
+def _joined(kept: Finding, other: Finding) -> Finding:
+    first = min(kept, other, key=lambda each: each.number)
+    return replace(kept, original=first.original, number=first.number, hits=kept.hits + other.hits)
 
 
 class _Hunt:
@@ -86,8 +92,8 @@ class _Hunt:
             findings: dict[object, Finding] = {}
             for cause in sorted(self._causes, key=lambda each: each.size):
                 key = cause.finding.result.known_as or cause
-                first = findings.get(key, replace(cause.finding, hits=0))
-                findings[key] = replace(first, hits=first.hits + cause.hits)
+                own = replace(cause.finding, hits=cause.hits)
+                findings[key] = _joined(findings[key], own) if key in findings else own
             return replace(
                 self._blank,
                 findings=tuple(sorted(findings.values(), key=lambda each: each.number)),
@@ -119,6 +125,7 @@ class _Hunt:
             if any(a.explains(b.expectation, b.finding.result) for a, b in pairs):
                 cause, gone = pairs[0]
                 cause.absorb(gone.hits, gone.common)
+                cause.finding = _joined(cause.finding, gone.finding)
                 self._causes.remove(gone)
 
     # Asking the backend
@@ -151,50 +158,62 @@ class _Hunt:
             if self._steering.skips(number, expectation, self._causes):
                 self._skipped += 1
                 return
-        outcome, cause = session.run(expectation, self._patience), None
+        outcome, old, new = session.run(expectation, self._patience), None, None
         if outcome.verdict.is_failure:
-            outcome, cause = self._triage(session, number, expectation, outcome)
+            old = self._explained_by(expectation, self._result(session, expectation, outcome))
+            if old and not self._doubts(outcome):
+                self._count_repeat(session, old, expectation, outcome)
+            else:
+                outcome = self._second_look(session, expectation, outcome)
+                if outcome.verdict.is_failure:
+                    new = self._cause(session, number, expectation, outcome)
         seconds = time.monotonic() - started
         with self._lock:
             self._verdicts[outcome.verdict] += 1
             self._searching += seconds
             self._passing += seconds * (outcome.verdict is Verdict.PASS)
-            self._steering.note(expectation, seconds, cause)
+            self._steering.note(expectation, seconds, old)
         del session.history[:-_HISTORY]
+        if new and old:  # it is listed only if it still looks different with fewer ops
+            self._shrink(session, new)
+        elif new:
+            self._record(session, new)
         self._publish()
 
-    def _triage(
-        self, session: Session, number: int, expectation: Expectation, outcome: Outcome
-    ) -> tuple[Outcome, Cause | None]:
-        """Puts a failure down to a cause, old or new, unless a second look clears the backend."""
-        cause = self._explained_by(expectation, self._result(session, expectation, outcome))
+    def _doubts(self, outcome: Outcome) -> bool:
+        """Whether to look behind a failure that seems a repeat. It may hide another defect."""
         cheap = outcome.verdict not in _ENDS_WORKER
-        doubted = cheap and not names_its_cause(outcome) and self._share < _SPARE
-        if cause and not doubted:
-            if not cheap:
-                session.start()  # now, so that its cost falls on this cause
-            with self._lock:
-                cause.absorb(1, expectation.features)
-            return outcome, cause
+        return cheap and not names_its_cause(outcome) and self._share < _SPARE
+
+    def _count_repeat(
+        self, session: Session, cause: Cause, expectation: Expectation, outcome: Outcome
+    ) -> None:
+        with self._lock:
+            cause.absorb(1, expectation.features)
+        if outcome.verdict in _ENDS_WORKER:
+            session.start()  # now, so that its cost falls on this cause
+
+    def _second_look(self, session: Session, expectation: Expectation, outcome: Outcome) -> Outcome:
         if outcome.verdict is Verdict.TIMEOUT and self._patience < self._launch.timeout:
             outcome = session.run(expectation)
-        outcome = second_opinion(session, expectation, outcome)
-        if not outcome.verdict.is_failure:
-            return outcome, None
+        return second_opinion(session, expectation, outcome)
+
+    def _cause(
+        self, session: Session, number: int, expectation: Expectation, outcome: Outcome
+    ) -> Cause:
         result, case = self._result(session, expectation, outcome), expectation.case
         finding = Finding(result, ops_of(case), None, case.id, number)
-        new = Cause(Shrinker(expectation, self._generator), expectation, finding, frozenset())
-        new.common, new.busy = expectation.features, True
-        if cause is None:  # it is saved at once, and its script as soon as there is a worker
-            with self._lock:
-                self._causes.append(new)
-            self._publish(changed=True)
-            new.finding = replace(finding, script=self._script(session, expectation, outcome))
-            new.busy = False
-            self._publish(changed=True)
-        else:
-            self._shrink(session, new)
-        return outcome, cause or new
+        shrinker = Shrinker(expectation, self._generator)
+        return Cause(shrinker, expectation, finding, expectation.features, busy=True)
+
+    def _record(self, session: Session, cause: Cause) -> None:
+        """It is saved at once, and its script as soon as there is a worker to write it."""
+        with self._lock:
+            self._causes.append(cause)
+        self._publish(changed=True)
+        script = self._script(session, cause.expectation, cause.finding.result.outcome)
+        cause.finding, cause.busy = replace(cause.finding, script=script), False
+        self._publish(changed=True)
 
     # Shrinking
 
@@ -243,8 +262,13 @@ class _Hunt:
 
     def _settled(self, session: Session, cause: Cause, outcome: Outcome, done: bool) -> Finding:
         """The finding for the smallest case so far. The last one is checked as `conform` would."""
-        best, finding = cause.shrinker.best, cause.finding
-        if best is not cause.expectation or finding.script is None:
+        shrinker, finding = cause.shrinker, cause.finding
+        if done and outcome.verdict is Verdict.TIMEOUT and shrinker.best is not shrinker.first:
+            outcome = session.run(shrinker.best)  # it may only have outlasted our patience
+            if outcome.verdict is not Verdict.TIMEOUT:
+                shrinker.best, outcome = shrinker.first, session.run(shrinker.first)
+        best = shrinker.best
+        if done or best is not cause.expectation or finding.script is None:
             result = self._result(session, best, second_opinion(session, best, outcome))
             script = self._script(session, best, outcome)
             finding = replace(finding, result=result, ops=ops_of(best.case), script=script)

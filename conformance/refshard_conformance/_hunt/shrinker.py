@@ -365,7 +365,7 @@ class Shrinker:
     """
 
     def __init__(self, failing: Expectation, generator: Generator) -> None:
-        self.best = failing
+        self.first = self.best = failing
         self.runs = 0
         self.is_cut = self.is_done = False
         self._generator = generator

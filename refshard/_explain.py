@@ -34,6 +34,7 @@ from refshard._report import (
     chosen,
     counted,
     findings_of,
+    first_numbers,
     labelled,
     settled_dtype,
     size_text,
@@ -189,12 +190,8 @@ class Explanation:
         ]
         ids = placed_ids(self.sharding).reshape([part.size for part in grid])
         at = np.argwhere(ids == layout.device_ids[row])[0]
-        same = ids[
-            (
-                *(slice(None) if p in summary.spare else n for p, n in zip(grid, at, strict=True)),
-                ...,
-            )
-        ]
+        along = [slice(None) if p in summary.spare else n for p, n in zip(grid, at, strict=True)]
+        same = ids[(*along, ...)]
         return np.sort(same[same != layout.device_ids[row]])
 
     def _device_row(self) -> list[tuple[str, str]]:
@@ -219,23 +216,22 @@ class Explanation:
             return f"device {ids[0]} alone"
         if not sharding._named:
             return f"{mesh.size:,}" + ("" if ids.max() < len(ids) else f": {device_text(ids, 40)}")
-        order = (
-            f", in the order {', '.join(map(str, ids[:16].tolist()))}{', ...' * (len(ids) > 16)}"
-        )
-        return f"{mesh.size:,}, as mesh {mesh_text(mesh)}{'' if counts_up(ids) else order}"
+        order = "" if counts_up(ids) else f", in the order {first_numbers(ids, 16)}"
+        return f"{mesh.size:,}, as mesh {mesh_text(mesh)}{order}"
 
     def text(self, width: int = 100, colour: bool = False, unicode: bool = True) -> str:
         """The words and the picture, for a terminal of ``width`` columns."""
         sharding = self.sharding
         notation = _NOTATIONS.get(sharding.notation, sharding.notation)
         rows = [("Sharding", f"{shortened(sharding.text, 200)} ({notation})")]
-        rows += [("Value", sharding.name or "")] * bool(sharding.name)
-        rows += [("Devices", self._devices())] if sharding.mesh else []
+        if sharding.name:
+            rows.append(("Value", sharding.name))
+        if sharding.mesh:
+            rows.append(("Devices", self._devices()))
         rows += [(f"Dim {n}", self._dimension(n, dim)) for n, dim in enumerate(self._summary.dims)]
         rows += self._roles() + self._sizes()
-        rows += [("Memory", sharding.memory_kind or "")] * (
-            sharding.memory_kind not in (None, "device")
-        )
+        if sharding.memory_kind and sharding.memory_kind != "device":
+            rows.append(("Memory", sharding.memory_kind))
         rows += self._device_row() + [("Assumed", doubt) for doubt in self.assumptions]
         picture = self._picture.text(width, colour, unicode) if self._picture else ""
         return f"{labelled(rows, width, colour)}\n\n{picture}".rstrip()

@@ -28,6 +28,7 @@ from refshard._report import (
     Textual,
     box_text,
     findings_of,
+    first_numbers,
     labelled,
     settled_dtype,
     size_text,
@@ -90,10 +91,7 @@ class ReshardExplanation:
             yield "Collective", str(plan.collective or "no single one does this move")
         if plan.collective:
             groups = plan.collective.groups
-            shown = (
-                f"{{{','.join(map(str, g[:8].tolist()))}{',...' * (len(g) > 8)}}}"
-                for g in groups[:8]
-            )
+            shown = (f"{{{first_numbers(group, 8, ',')}}}" for group in groups[:8])
             yield "Collective", " ".join(shown) + " ..." * (len(groups) > 8)
         if self._from_warning and not plan.source.reduction:
             held = np.prod(plan.source.stops - plan.source.starts, axis=1, dtype=object).sum()

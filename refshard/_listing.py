@@ -8,13 +8,11 @@ from refshard._mesh import Mesh
 from refshard._notation.axes import mesh_text
 from refshard._notation.find import Findings, Unreadable
 from refshard._notation.meshes import counts_up, flattened
-from refshard._notation.parsed import (
-    ParsedSharding,
-    ids_of,
-)
+from refshard._notation.parsed import ParsedSharding, ids_of
 from refshard._report import (
     SCHEMA,
     counted,
+    first_numbers,
     labelled,
     settled_dtype,
     size_text,
@@ -49,22 +47,26 @@ class Listing:
             mesh, text = found.mesh, "empty"
             if not mesh.empty:
                 ids = ids_of(flattened(found))
-                listed = ", ".join(map(str, ids[:16].tolist())) + ", ..." * (len(ids) > 16)
                 text = f"{mesh_text(mesh)}: " * bool(mesh.axis_sizes) + counted(mesh.size, "device")
-                text += f" ({listed})" * (not counts_up(ids) or mesh.size == 1)
+                if not counts_up(ids) or mesh.size == 1:
+                    text += f" ({first_numbers(ids, 16)})"
             rows.append(("Mesh", f"{key} is " * key.startswith("@") + text))
         return rows
+
+    def _group_rows(self) -> list[tuple[str, str]]:
+        if (groups := self._findings.groups) is None:
+            return []
+        lines = [counted(len(groups), "group") if groups else "one, of all devices"]
+        lines += [f"{{{first_numbers(group, 32)}}}" for group in groups[:16]]
+        if len(groups) > 16:
+            lines.append("...")
+        return [("Groups", line) for line in lines]
 
     def _table_row(self, number: int, entry: ParsedSharding | Unreadable) -> list[str]:
         place = [str(number), str(entry.line or ""), entry.name or ""]
         if isinstance(entry, Unreadable):
-            return [
-                *place,
-                "",
-                "",
-                "",
-                f"not read: {entry.error.message.splitlines()[0].rstrip(':')}",
-            ]
+            fault = entry.error.message.splitlines()[0].rstrip(":")
+            return [*place, "", "", "", f"not read: {fault}"]
         summary = self._summary(entry)
         size, known = summary.bytes_of(summary.shard_shape), summary.shape is not None
         shard = type_text(None, summary.shard_shape) * known
@@ -79,16 +81,7 @@ class Listing:
 
     def text(self, width: int = 100, colour: bool = False, unicode: bool = True) -> str:
         """A table for a terminal of ``width`` columns."""
-        findings, rows = self._findings, self._mesh_rows()
-        if (groups := findings.groups) is not None:
-            rows.append(
-                ("Groups", counted(len(groups), "group") if groups else "one, of all devices")
-            )
-            rows += [
-                ("Groups", f"{{{', '.join(map(str, g[:32]))}{', ...' * (len(g) > 32)}}}")
-                for g in groups[:16]
-            ]
-            rows += [("Groups", "...")] * (len(groups) > 16)
+        findings, rows = self._findings, self._mesh_rows() + self._group_rows()
         if not findings.entries:
             return labelled([*rows, ("Values", "none has a sharding")], width, colour)
         head = ["#", "Line", "Value", "Array", "Shard", "Each", "Sharding"]
@@ -101,10 +94,10 @@ class Listing:
         ]
         doubts = list(dict.fromkeys(doubt for each in self.shardings for doubt in each.assumptions))
         rows += [("Assumed", doubt) for doubt in doubts[:4]]
-        rows += [("Assumed", f"... and {len(doubts) - 4:,} more, as each value says")] * (
-            len(doubts) > 4
-        )
-        rows += [("Not read", counted(len(self.problems), "sharding"))] * bool(self.problems)
+        if len(doubts) > 4:
+            rows.append(("Assumed", f"... and {len(doubts) - 4:,} more, as each value says"))
+        if self.problems:
+            rows.append(("Not read", counted(len(self.problems), "sharding")))
         plan = ", and `refshard plan` tells what the move costs" * findings.is_warning
         rows.append(("Next", f"--value with a number or a name explains one{plan}"))
         return f"{table(kept, width, colour)}\n\n{labelled(rows, width, colour)}"

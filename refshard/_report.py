@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from refshard._array import ShardedArray
+from refshard._device import Ints
 from refshard._errors import ShardingError, listing, wrong_type
 from refshard._notation.find import Findings, Unreadable, find, shardings_of
 from refshard._notation.jax import from_named
@@ -86,11 +88,9 @@ def settled_dtype(given: Any, *shown: str | None) -> tuple[str, list[str]]:
     dtype = next(filter(None, shown), None) if given is None else parse_dtype(given)
     if dtype is None:
         return "float32", ["No dtype is known, so bytes are counted for float32."]
-    narrow = dtype.removeprefix("u").startswith(("int1", "int2", "int4", "float4", "float6"))
-    packed = narrow and dtype[-2:] != "16"
-    return dtype, [
-        f"An element of {dtype} is counted as one byte; a backend may pack them."
-    ] * packed
+    if re.fullmatch(r"u?int[124]|float[46]_\w+", dtype):
+        return dtype, [f"An element of {dtype} is counted as one byte; a backend may pack them."]
+    return dtype, []
 
 
 def size_text(count: int) -> str:
@@ -108,6 +108,10 @@ def type_text(dtype: str | None, shape: Sequence[int] | None) -> str:
 
 def box_text(start: Iterable[int], stop: Iterable[int]) -> str:
     return f"[{', '.join(map('{}:{}'.format, start, stop))}]"
+
+
+def first_numbers(numbers: Sequence[int] | Ints, most: int, joint: str = ", ") -> str:
+    return joint.join([*map(str, numbers[:most]), *(["..."] if len(numbers) > most else [])])
 
 
 def counted(count: int, noun: str) -> str:

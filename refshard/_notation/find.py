@@ -32,6 +32,10 @@ _PLACEMENT = (
     r"(?:_?(?:Strided)?Shard|Replicate|_?(?:Mask|Norm)?Partial|_?MaskP|_?NormP)\("
     r"|R{0,64}+(?:_?S\((?=\s*+-?[0-9])|P\(\s*+(?:sum|avg|max|min|product|b(?:and|or|xor))\s*+\))"
 )
+# Stands before "shape", which these words make the shape of something other than the array.
+_OF_THE_WHOLE = "".join(
+    rf"(?i:(?<!{word}[ .]))" for word in ("shard", "local", "block", "device", "mesh", r"\]\.data")
+)
 
 # What the text of a compiler can hold. Where two anchors match, the first counts.
 _COMPILER_ANCHORS = {
@@ -60,7 +64,7 @@ _ANCHORS = _COMPILER_ANCHORS | {
     "spec": r"\b(?:P|PartitionSpec)\s*+\(",
     "type": rf"\b{_DTYPE}(?:<\w{{1,20}}>)?\[[\w,\s*+]*+(?:@|\]\{{\s*+[^\W\d])",
     "array": rf"\b{_DTYPE}\[",
-    "shape": r"\b(?:full shape|(?<!shard )(?<!local )shape)\s*+[=:]\s*+(?=\([0-9,\s]{0,999}+\))",
+    "shape": rf"\b(?=shape){_OF_THE_WHOLE}shape\s*+[=:]\s*+(?=\([0-9,\s]{{0,999}}+\))",
     "dtype": r"\bdtype\s*+=\s*+[\w.]{1,40}+",
     "groups": r"replica_groups\s*+=",
 }

@@ -152,11 +152,13 @@ class Setting:
     manual: tuple[Ref, ...] = ()
     partitions: int | None = None
 
+    def _shown(self) -> TextMesh | None:
+        """The text's one mesh that stands apart from any sharding."""
+        return next(iter(self.meshes.values())) if len(self.meshes) == 1 else None
+
     def ambient(self) -> TextMesh | None:
         """The mesh of a sharding that names none."""
-        if len(self.meshes) == 1 and not self.given:
-            return next(iter(self.meshes.values()))
-        return self.given
+        return self.given or self._shown()
 
     def conflict(self, described: str) -> str:
         """Refuses the caller's mesh, or gives the assumption that sets it aside."""
@@ -171,16 +173,18 @@ class Setting:
 
     def mesh_for(self, own: TextMesh | None, needs: str) -> TextMesh:
         """The sharding's own mesh, completed by the caller's, or else the ambient one."""
+        shown = self._shown()
+        if own is None and shown and shown.mesh.axis_sizes:
+            own = shown
         if own is None:
             if ambient := self.ambient():
                 return ambient
             several = f", and the text shows {len(self.meshes)} meshes" * (len(self.meshes) > 1)
             raise ShardingError("PARSE-3", f"{needs}{several}; {NEEDS_MESH}")
-        if self.given is None and own.doubt:  # the text may list the devices elsewhere
-            shown = self.ambient()
-            if shown and not shown.doubt and isinstance(shown.mesh, Mesh):
-                same_axes = shown.mesh.shape_tuple == own.mesh.shape_tuple
-                return replace(self, given=shown).mesh_for(own, needs) if same_axes else own
+        lists_devices = shown and isinstance(shown.mesh, Mesh) and not shown.doubt
+        same_axes = shown and shown.mesh.shape_tuple == own.mesh.shape_tuple
+        if self.given is None and own.doubt and lists_devices and same_axes:
+            return replace(self, given=shown).mesh_for(own, needs)
         if self.given is None or not own.mesh.axis_sizes:
             return own
         given = flattened(self.given)

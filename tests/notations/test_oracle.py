@@ -292,3 +292,18 @@ def test_a_mesh_printed_beside_a_sharding_gives_its_devices():
     )
     other = rs.parse(f"{mesh}\n{sharding.replace('y', 'z')}")
     assert other.layout((2,)).device_ids.tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "text", ["Mesh('x': 4, 'y': 2) P('y')", "DeviceMesh((x=4, y=2), 'cpu', stride=(2, 1)) RS(0)"]
+)
+def test_a_mesh_beside_a_sharding_is_not_overruled_in_silence(text):
+    assert rs.parse(text, "x=4,y=2").layout((8,)).shard_shape == (4,)
+    with pytest.raises(rs.ShardingError, match="the text is for mesh x=4,y=2"):
+        rs.parse(text, "x=2,y=4")
+
+
+@pytest.mark.parametrize("label", ["mesh.", "Local ", "per-device ", "shards[0].data."])
+def test_the_shape_of_something_else_is_not_the_arrays(label):
+    assert rs.parse(f"{label}shape: (2, 4) P('x')", "x=2").shape is None
+    assert rs.parse(f"{label}shape: (2, 4) P('x') full shape: (4, 4)", "x=2").shape == (4, 4)

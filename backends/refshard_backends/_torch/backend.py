@@ -51,7 +51,8 @@ _LIMITS = {
     "unchecked-replicas": "from_local does not check that what it is told is replicated is so",
     "permutation": "permute_tensor takes whole permutations only",
     "dtype": "torch has no kernel or collective for this op in this dtype",
-    "simulation": "LocalTensorMode takes ascending ranks, and collectives along one dimension",
+    "simulation": "LocalTensorMode takes ascending ranks and collectives along one dimension, "
+    "and cannot branch on a size that differs between ranks",
     "planning": "DTensor searches for seconds to minutes: on a 4-D mesh before an op or a strided "
     "move, on a 3-D one before an op that is strided or has several operands, and on a 2-D one "
     "before a contraction that merges dimensions",
@@ -70,6 +71,7 @@ _REFUSAL = (
     "|Dimension out of range|Expected tensor.dim|must be a multiple of group_size"
 )
 _DECLINED = {
+    "simulation": "LocalIntNode",
     "dtype": "Invalid scalar type|not implemented for '|does not support bool",
     "strategy": "does not have a sharding strategy registered|does not support _StridedShard"
     "|Please redistribute the",

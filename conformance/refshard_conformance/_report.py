@@ -188,7 +188,8 @@ def outcome_from_json(data: dict[str, Any]) -> Outcome:
         for view in data.get("devices", ())
     )
     given = {name: data[name] for name in Outcome.__dataclass_fields__ if name in data}
-    return Outcome(**given | {"verdict": Verdict(data["verdict"]), "devices": views})
+    given.update(verdict=Verdict(data["verdict"]), devices=views)
+    return Outcome(**given)
 
 
 def _result_from_json(data: dict[str, Any]) -> Result:

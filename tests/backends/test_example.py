@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 from hatchling.builders.wheel import WheelBuilder
-from planted import REFERENCE
 
 from command import refshard
+from planted import REFERENCE
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "toy_backend"
 

@@ -147,7 +147,10 @@ def test_the_model_gives_each_regression_its_literal_value(entry):
         assert expectation.value == right
     else:
         value = whole(expectation.value)
-        np.testing.assert_array_equal(value, np.array(right).astype(value.dtype), strict=True)
+        literal = np.array(right).astype(value.dtype)
+        # Nested lists cannot show the dimensions that follow an empty one.
+        assert literal.shape == np.shape(value.tolist())
+        np.testing.assert_array_equal(value.ravel(), literal.ravel())
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,10 @@ def test_shrinking_leaves_only_what_the_failure_needs():
     )
     needed = {"pad:negative-padding", "corner:odd-mesh"}
     best = shrunk(expect(case), lambda each: needed <= each.features).case
-    assert best.id == "hunt/y=3/f32[1]@P(_)/pad(v0,padding_config=((-1,1,0)),padding_value=0)/jit"
+    assert best.id in {  # either is least, short of an empty result
+        "hunt/y=3/f32[2]@P(_)/pad(v0,padding_config=((-1,0,0)),padding_value=0)/jit",
+        "hunt/y=3/f32[1]@P(_)/pad(v0,padding_config=((-1,1,0)),padding_value=0)/jit",
+    }
 
 
 def test_a_collective_is_fitted_to_a_smaller_mesh():

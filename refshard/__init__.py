@@ -21,15 +21,7 @@ from refshard._host_local import (
 )
 from refshard._layout import Layout
 from refshard._mesh import AbstractMesh, AxisType, Mesh, make_mesh
-from refshard._placement import (
-    device_put,
-    make_array_from_callback,
-    make_array_from_single_device_arrays,
-    reshard,
-)
-from refshard._sdy import SdyArray, SdyDim
-from refshard._sharding import NamedSharding
-from refshard._sharding_spec import (
+from refshard._per_device.sharding_spec import (
     Chunked,
     NoSharding,
     Replicated,
@@ -38,6 +30,14 @@ from refshard._sharding_spec import (
     Unstacked,
     spec_to_indices,
 )
+from refshard._placement import (
+    device_put,
+    make_array_from_callback,
+    make_array_from_single_device_arrays,
+    reshard,
+)
+from refshard._sdy import SdyArray, SdyDim
+from refshard._sharding import NamedSharding
 from refshard._spec import (
     AUTO,
     UNCONSTRAINED,
@@ -50,50 +50,54 @@ from refshard._spec import (
 
 if TYPE_CHECKING:
     from refshard import lax, replica, sharding
-    from refshard._convert import Conversion, convert
-    from refshard._explain import Explanation, explain
-    from refshard._explain_reshard import ReshardExplanation, explain_reshard
-    from refshard._listing import Listing
-    from refshard._lockstep import DisagreementError
     from refshard._notation.find import parse, parse_mesh
     from refshard._notation.hlo import parse_replica_groups
     from refshard._notation.parsed import ParsedSharding, ShardingList
     from refshard._notation.scanner import MAX_TEXT
     from refshard._notation.values import ArrayType, parse_dtype, parse_hlo_shape, parse_shape
     from refshard._operations import apply_op, explicit_sharding
-    from refshard._picture import layout_svg
-    from refshard._plan import ReshardPlan, Transfer, plan_reshard
-    from refshard._plan_collective import Collective
-    from refshard._pmap import PmapFunction, PmapLowering, pmap
-    from refshard._shard_map import shard_map
-    from refshard._sharded_device_array import (
+    from refshard._oracle.convert import Conversion, convert
+    from refshard._oracle.explain import Explanation, explain
+    from refshard._oracle.explain_reshard import ReshardExplanation, explain_reshard
+    from refshard._oracle.listing import Listing
+    from refshard._oracle.picture import layout_svg
+    from refshard._per_device.lockstep import DisagreementError
+    from refshard._per_device.pmap import PmapFunction, PmapLowering, pmap
+    from refshard._per_device.shard_map import shard_map
+    from refshard._per_device.sharded_device_array import (
         ShardedDeviceArray,
         device_put_replicated,
         device_put_sharded,
     )
-    from refshard._trace import CollectiveRecord, CollectiveTrace, trace_collectives
+    from refshard._per_device.trace import CollectiveRecord, CollectiveTrace, trace_collectives
+    from refshard._plan import ReshardPlan, Transfer, plan_reshard
+    from refshard._plan_collective import Collective
 
 # These load on first use, so that a command starts quickly. Each also stands above, for its type.
 _SUBMODULES = ("lax", "replica", "sharding")
 _LAZY = {
-    "_convert": ("Conversion", "convert"),
-    "_explain": ("Explanation", "explain"),
-    "_explain_reshard": ("ReshardExplanation", "explain_reshard"),
-    "_listing": ("Listing",),
-    "_lockstep": ("DisagreementError",),
+    "_oracle.convert": ("Conversion", "convert"),
+    "_oracle.explain": ("Explanation", "explain"),
+    "_oracle.explain_reshard": ("ReshardExplanation", "explain_reshard"),
+    "_oracle.listing": ("Listing",),
+    "_per_device.lockstep": ("DisagreementError",),
     "_notation.find": ("parse", "parse_mesh"),
     "_notation.hlo": ("parse_replica_groups",),
     "_notation.parsed": ("ParsedSharding", "ShardingList"),
     "_notation.scanner": ("MAX_TEXT",),
     "_notation.values": ("ArrayType", "parse_dtype", "parse_hlo_shape", "parse_shape"),
     "_operations": ("apply_op", "explicit_sharding"),
-    "_picture": ("layout_svg",),
+    "_oracle.picture": ("layout_svg",),
     "_plan": ("ReshardPlan", "Transfer", "plan_reshard"),
     "_plan_collective": ("Collective",),
-    "_pmap": ("PmapFunction", "PmapLowering", "pmap"),
-    "_shard_map": ("shard_map",),
-    "_sharded_device_array": ("ShardedDeviceArray", "device_put_replicated", "device_put_sharded"),
-    "_trace": ("CollectiveRecord", "CollectiveTrace", "trace_collectives"),
+    "_per_device.pmap": ("PmapFunction", "PmapLowering", "pmap"),
+    "_per_device.shard_map": ("shard_map",),
+    "_per_device.sharded_device_array": (
+        "ShardedDeviceArray",
+        "device_put_replicated",
+        "device_put_sharded",
+    ),
+    "_per_device.trace": ("CollectiveRecord", "CollectiveTrace", "trace_collectives"),
 }
 
 __version__ = "0.1.0"

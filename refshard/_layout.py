@@ -141,7 +141,7 @@ class Layout(Frozen):
         return Layout, (self.shape, self.tiles, *rows, self.reduction)
 
     def _repr_svg_(self) -> str | None:
-        from refshard._picture import layout_svg
+        from refshard._oracle.picture import layout_svg
 
         return layout_svg(self, repr(self))
 

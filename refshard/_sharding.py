@@ -312,7 +312,7 @@ class NamedSharding(Frozen):
         return partial(NamedSharding, **self._arguments), ()
 
     def _repr_svg_(self) -> str | None:
-        from refshard._explain import picture_in_notebook
+        from refshard._oracle.explain import picture_in_notebook
 
         return picture_in_notebook(self)
 

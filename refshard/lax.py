@@ -15,14 +15,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from refshard._collectives import REDUCTIONS, CollectiveCall, axis_numbers
 from refshard._dtypes import Array
 from refshard._errors import ShardingError, listing, wrong_type
 from refshard._limits import as_integers
-from refshard._lockstep import Blocks, Request, Seat, caller_line, current_seat, own_blocks
 from refshard._mesh import AxisName
+from refshard._per_device.collectives import REDUCTIONS, CollectiveCall, axis_numbers
+from refshard._per_device.lockstep import (
+    Blocks,
+    Request,
+    Seat,
+    caller_line,
+    current_seat,
+    own_blocks,
+)
+from refshard._per_device.weak import is_python_number
 from refshard._tree import Path, map_with_path
-from refshard._weak import is_python_number
 
 __all__ = [
     "all_gather",

@@ -190,7 +190,9 @@ class Evaluation:
             self.test("UNRED-3")
             if placed.layout.num_terms.bit_count() > 1 and kind_of(placed.dtype) in "fc":
                 self.compare(within_ulps(placed.layout.num_terms))  # equal shares are rounded
-            self.tag("unreduced:split", *["unreduced:split-scalar"] * (not value.shape))
+            self.tag("unreduced:split")
+            if not value.shape:
+                self.tag("unreduced:split-scalar")
         return placed
 
     def move(self, value: rs.ShardedArray | Array, sharding: Sharding) -> rs.ShardedArray:
@@ -215,7 +217,8 @@ class Evaluation:
             if each.op not in STEPS:
                 raise InvalidCase(f"there is no op {each.op!r}")
             values.append(STEPS[each.op](self, *(values[arg] for arg in each.args), **each.params))
-        self.tag(*{"rank:4-or-more" for value in values if getattr(value, "ndim", 0) > 3})
+        if any(getattr(value, "ndim", 0) > 3 for value in values):
+            self.tag("rank:4-or-more")
         return values[-1]
 
     def result(self) -> Value:
@@ -233,5 +236,6 @@ class Evaluation:
                 self.cite("ARRAY-1")
             inputs.append(value if each.sharding is None else self.place(value, each.sharding))
         result = self.run(question.steps, inputs)
-        self.tag(*["computes"] * self.computes)
+        if self.computes:
+            self.tag("computes")
         return result if question.out is None else self.move(result, question.out)

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from refshard._collectives import KERNELS, REDUCTIONS
 from refshard._dtypes import kind_of
+from refshard._per_device.collectives import KERNELS, REDUCTIONS
 from refshard_backends import Body, Mesh, Sharding, Step
 from refshard_conformance._sampling import sharding_for
 from refshard_conformance._steps.collectives import (

@@ -105,7 +105,7 @@ class ParsedSharding:
         return take_rows(layout, np.argsort(listed(self._order)), layout.device_ids)
 
     def _repr_svg_(self) -> str | None:
-        from refshard._explain import picture_in_notebook
+        from refshard._oracle.explain import picture_in_notebook
 
         return picture_in_notebook(self)
 

@@ -8,7 +8,7 @@ from refshard._notation.jax import read_devices
 from refshard._notation.meshes import Draft, Setting, on_mesh, text_mesh
 from refshard._notation.parsed import Dim, ParsedSharding, Roles, ids_of
 from refshard._notation.scanner import Scanner
-from refshard._sharding_spec import (
+from refshard._per_device.sharding_spec import (
     Chunked,
     NoSharding,
     Replicated,

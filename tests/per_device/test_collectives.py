@@ -1,11 +1,12 @@
-"""Each collective against values worked out by hand from docs/spec/collectives.md."""
+"""Each collective against values worked out from docs/spec/collectives.md."""
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import refshard as rs
-from refshard import _collectives, lax
+from refshard import lax
+from refshard._per_device import collectives
 
 # Device ids are out of order, to show that only coordinates count.
 MESH = rs.Mesh([[5, 2], [0, 7]], ("x", "y"))
@@ -214,12 +215,12 @@ def test_a_collective_needs_per_device_code():
 
 @pytest.mark.parametrize("name", ["psum", "all_gather"])
 def test_a_collective_is_computed_once_for_each_group(name, monkeypatch):
-    kernel, sizes = _collectives.KERNELS[name], []
+    kernel, sizes = collectives.KERNELS[name], []
 
     def counted(blocks, **options):
         sizes.append(len(blocks))
         return kernel(blocks, **options)
 
-    monkeypatch.setitem(_collectives.KERNELS, name, counted)
+    monkeypatch.setitem(collectives.KERNELS, name, counted)
     each_device(lambda v: getattr(lax, name)(v, "x"), ONE)
     assert sizes == [2, 2]

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from planted import first_catch
-from refshard._collectives import REDUCTIONS
 from refshard._dtypes import kind_of, widened
+from refshard._per_device.collectives import REDUCTIONS
 from refshard_backends import Sharding
 from refshard_conformance._sampling import ALL_DTYPES
 from refshard_conformance._sampling_per_device import COLLECTIVES, accepts

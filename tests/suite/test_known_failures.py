@@ -145,3 +145,9 @@ def test_files_of_schema_1_still_open():
     assert report.results[1].outcome.devices[1].actual.values[:2] == ("1.0", "3.0")
     entries = load_known_failures([TESTS / "stored" / "known-failures-1.toml"], shipped=False)
     assert [entry.witness for entry in entries] == [case("wrong"), case("abort")]
+
+
+def test_the_page_of_defects_names_every_shipped_entry():
+    page = (TESTS.parent / "docs" / "defects.md").read_text()
+    names = [entry.name.removeprefix(f"{entry.backend}-") for entry in load_known_failures()]
+    assert [name for name in names if f"`{name}`" not in page] == []

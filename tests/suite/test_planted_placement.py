@@ -166,7 +166,7 @@ FAULTS = {
     "value in every term": (
         "unreduced",
         each_sharding(lambda s: replace(s, unreduced=())),
-        "as numbers",
+        "devices wrong",
     ),
     "uneven accepted": (
         "rejection",

@@ -10,8 +10,8 @@ from random import Random
 
 import numpy as np
 
-from refshard._collectives import REDUCTIONS
 from refshard._dtypes import kind_of
+from refshard._per_device.collectives import REDUCTIONS
 from refshard_backends import Body, Mesh, Sharding, Step
 from refshard_conformance._case import Case, Operand
 from refshard_conformance._family import Family, Target

@@ -15,9 +15,9 @@ import ml_dtypes
 import numpy as np
 
 import refshard as rs
-from refshard import _collectives as model
-from refshard._collectives import REDUCTIONS, CollectiveCall, Grid
 from refshard._dtypes import Array, kind_of, widened
+from refshard._per_device import collectives as model
+from refshard._per_device.collectives import REDUCTIONS, CollectiveCall, Grid
 from refshard_backends import Body
 from refshard_conformance import _features as features
 from refshard_conformance._comparison import NUMBERS, within_ulps

@@ -199,7 +199,8 @@ def vjp(run: Evaluation, cotangent: Operand, *operands: Operand, body: Body, wrt
         run.allow_refusal(UNSETTLED)
     reduced = operand.sharding.spec.reduced
     pending = tuple(str(axis) for axis in run.meshes[0].axis_names if axis in reduced)
-    run.tag(*["vjp:unreduced"] * bool(pending))
+    if pending:
+        run.tag("vjp:unreduced")
     sharding = _sharding(_type(operand).dims, pending)
     return _as_asked(run, gradient, sharding, "OP-20" if pending else "OP-17")
 

@@ -10,7 +10,7 @@ import numpy as np
 import refshard as rs
 from refshard._array import buffers_of, check_replicas
 from refshard._dtypes import Array
-from refshard._shard_map import Region
+from refshard._per_device.shard_map import Region
 from refshard_backends import Body, Sharding
 from refshard_conformance._comparison import NUMBERS
 from refshard_conformance._errors import InvalidCase

@@ -13,7 +13,6 @@ from refshard._device import Ints
 from refshard._errors import IndivisibleError, ShardingError
 from refshard._layout import Layout, Uneven, row_of
 from refshard._limits import Shape
-from refshard._listing import Listing
 from refshard._notation.axes import factors, mesh_text, ways
 from refshard._notation.find import Unreadable
 from refshard._notation.meshes import counts_up
@@ -26,8 +25,9 @@ from refshard._notation.parsed import (
     required_mesh,
 )
 from refshard._notation.scanner import shortened
-from refshard._picture import Picture, device_text
-from refshard._report import (
+from refshard._oracle.listing import Listing
+from refshard._oracle.picture import Picture, device_text
+from refshard._oracle.report import (
     SCHEMA,
     Source,
     box_text,
@@ -40,8 +40,8 @@ from refshard._report import (
     size_text,
     type_text,
 )
+from refshard._oracle.summary import Summary
 from refshard._sharding import NamedSharding
-from refshard._summary import Summary
 
 _NOTATIONS = {"hlo": "HLO", "sdy": "Shardy", "jax": "JAX", "tensorflow": "TensorFlow"}
 _MOST_LISTED = 4096  # devices whose boxes `to_json` lists

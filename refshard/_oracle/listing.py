@@ -9,7 +9,7 @@ from refshard._notation.axes import mesh_text
 from refshard._notation.find import Findings, Unreadable
 from refshard._notation.meshes import counts_up, flattened
 from refshard._notation.parsed import ParsedSharding, ids_of
-from refshard._report import (
+from refshard._oracle.report import (
     SCHEMA,
     counted,
     first_numbers,
@@ -19,7 +19,7 @@ from refshard._report import (
     table,
     type_text,
 )
-from refshard._summary import Summary
+from refshard._oracle.summary import Summary
 
 
 class Listing:

@@ -8,7 +8,7 @@ from typing import Any
 
 from refshard._notation.find import shardings_of
 from refshard._notation.write import notation_named, write
-from refshard._report import SCHEMA, Source, chosen, findings_of
+from refshard._oracle.report import SCHEMA, Source, chosen, findings_of
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,10 @@ from refshard._dtypes import Array
 from refshard._errors import ShardingError, listing, wrong_type
 from refshard._host_local import HostLocal
 from refshard._limits import Shape, as_integers
-from refshard._lockstep import check_run_size, current_seat
 from refshard._mesh import AxisName, Mesh
-from refshard._shard_map import PerDevice, Region, region_of
-from refshard._sharded_device_array import with_pmap_view
+from refshard._per_device.lockstep import check_run_size, current_seat
+from refshard._per_device.shard_map import PerDevice, Region, region_of
+from refshard._per_device.sharded_device_array import with_pmap_view
 from refshard._spec import PartitionSpec
 from refshard._tree import (
     Path,

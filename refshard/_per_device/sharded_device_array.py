@@ -11,8 +11,7 @@ from numpy.typing import ArrayLike
 from refshard._array import ShardedArray, buffers_of
 from refshard._dtypes import Array
 from refshard._errors import ShardingError, wrong_type
-from refshard._placement import make_array_from_single_device_arrays
-from refshard._sharding_spec import (
+from refshard._per_device.sharding_spec import (
     Chunked,
     LegacyIndex,
     NoSharding,
@@ -21,6 +20,7 @@ from refshard._sharding_spec import (
     Unstacked,
     spec_to_indices,
 )
+from refshard._placement import make_array_from_single_device_arrays
 from refshard._tree import leaves_by_path, map_with_path, tree_map
 
 

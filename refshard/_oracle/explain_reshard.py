@@ -12,7 +12,6 @@ import numpy as np
 
 from refshard._dtypes import Array
 from refshard._errors import ShardingError
-from refshard._explain import laid_out
 from refshard._layout import Uneven, row_of
 from refshard._notation.axes import ways
 from refshard._notation.find import Findings, shardings_of
@@ -20,9 +19,9 @@ from refshard._notation.meshes import TextMesh, flattened
 from refshard._notation.parsed import NEEDS_SHAPE, ParsedSharding, changed, required_mesh
 from refshard._notation.scanner import shortened
 from refshard._notation.values import itemsize
-from refshard._picture import device_text
-from refshard._plan import ReshardPlan, Transfer, plan_reshard
-from refshard._report import (
+from refshard._oracle.explain import laid_out
+from refshard._oracle.picture import device_text
+from refshard._oracle.report import (
     SCHEMA,
     Source,
     Textual,
@@ -35,7 +34,8 @@ from refshard._report import (
     table,
     type_text,
 )
-from refshard._summary import Summary
+from refshard._oracle.summary import Summary
+from refshard._plan import ReshardPlan, Transfer, plan_reshard
 
 
 class ReshardExplanation:

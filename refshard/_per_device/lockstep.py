@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refshard._baton import Relay, Returned
-from refshard._collectives import CollectiveCall, Grid, apply, groups_of
 from refshard._dtypes import Array
 from refshard._errors import ShardingError, listing, wrong_type
 from refshard._mesh import Mesh
-from refshard._trace import CollectiveRecord, open_traces
+from refshard._per_device.baton import Relay, Returned
+from refshard._per_device.collectives import CollectiveCall, Grid, apply, groups_of
+from refshard._per_device.trace import CollectiveRecord, open_traces
 from refshard._tree import Path, leaves_by_path, path_text
 
 MAX_RUN_DEVICES = 4096
@@ -81,7 +81,7 @@ def own_blocks(tree: Any) -> Blocks:
 def caller_line() -> str:
     """The file and line from which user code called into this package."""
     frame: FrameType = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+    while frame.f_back and frame.f_globals.get("__package__") in ("refshard", __package__):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 

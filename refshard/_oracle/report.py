@@ -16,9 +16,9 @@ from refshard._notation.find import Findings, Unreadable, find, shardings_of
 from refshard._notation.jax import from_named
 from refshard._notation.parsed import ParsedSharding, ShardingList, changed, reshaped
 from refshard._notation.values import parse_dtype, parse_shape
-from refshard._picture import printable
+from refshard._oracle.picture import printable
+from refshard._per_device.sharding_spec import ShardingSpec
 from refshard._sharding import NamedSharding
-from refshard._sharding_spec import ShardingSpec
 from refshard._spec import PartitionSpec
 
 SCHEMA = 1

@@ -1,0 +1,1 @@
+"""Per-device programs: `shard_map`, `pmap`, their collectives and their scheduler."""

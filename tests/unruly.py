@@ -102,6 +102,11 @@ class Unruly(ReferenceBackend):
         self.ballast = b"x" * 2**26
 
 
+class NeverReady(Unruly):
+    def describe(self):
+        self._hang(None)
+
+
 class OneDevice(ReferenceBackend):
     def describe(self):
         description = super().describe()

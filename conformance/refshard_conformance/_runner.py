@@ -146,8 +146,12 @@ def conform(
     launch = launch or Launch()
     started = time.monotonic()
     with Session(launch) as first:
-        cases, known = plan_run(first, profile, seed, select, known)
-        backend = first.description
+        backend = Description(launch.backend, "", launch.options.platform, (), frozenset())
+        try:
+            backend = first.description
+            cases, known = plan_run(first, profile, seed, select, known)
+        except KeyboardInterrupt:
+            return Report(backend, tuple(launch.flags), profile, seed, (), stopped=INTERRUPTED)
         waiting = deque(enumerate(cases))
         results: dict[int, Result] = {}
 

@@ -116,24 +116,38 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_no_process_outlives_the_command(tmp_path, ending):
+@pytest.mark.parametrize(
+    ("backend", "ending", "reported"),
+    [
+        ("Unruly", signal.SIGINT, [case("behave")]),
+        ("Unruly", signal.SIGTERM, [case("behave")]),
+        ("Unruly", signal.SIGKILL, None),
+        ("NeverReady", signal.SIGINT, []),
+    ],
+)
+def test_no_process_outlives_the_command(tmp_path, backend, ending, reported):
     pids, report = tmp_path / "pids", tmp_path / "r.json"
+    files = ["--json", report, "--junit", tmp_path / "r.xml", "--html", tmp_path / "r.html"]
+    flags = ["--backend", f"unruly:{backend}", *selecting("behave", "hang"), *files]
     command = subprocess.Popen(
-        [*COMMAND, "conform", *UNRULY, *selecting("behave", "hang"), "--json", str(report)],
+        [*COMMAND, "conform", *flags],
         cwd=TESTS,
         env={**os.environ, "UNRULY_PIDS": str(pids)},
         stdout=subprocess.DEVNULL,
+        # A shell starts background jobs with Ctrl-C ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     wait_until(pids.exists)
     command.send_signal(ending)
     status = command.wait(60)
     wait_until(lambda: not any(map(is_running, pids.read_text().split())))
-    if ending != signal.SIGKILL:
+    if reported is not None:
         assert status == 130
         saved = load_report(report)
         assert saved.interrupted
-        assert [result.id for result in saved.results] == [case("behave")]
+        assert [result.id for result in saved.results] == reported
+        assert ElementTree.parse(tmp_path / "r.xml").find("testsuite").get("errors") == "1"
+        assert "interrupted" in (tmp_path / "r.html").read_text()
 
 
 @pytest.mark.parametrize(

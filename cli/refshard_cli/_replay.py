@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+import difflib
 from typing import Annotated
 
 import typer
 
 import refshard_conformance as suite
-from refshard_cli._errors import CommandError
+from refshard_cli._errors import CommandError, printable
 from refshard_cli._report_view import backend_title, new_console, show_result
 from refshard_cli._run_options import starts_backend
 
 
+def _named(name: str, known: list[suite.KnownFailure]) -> suite.KnownFailure:
+    entries = {entry.name: entry for entry in known}
+    if name in entries:
+        return entries[name]
+    close = difflib.get_close_matches(name, entries, n=1)
+    hint = f"; did you mean {close[0]}?" if close else ""
+    raise CommandError(f"{name!r:.80} is not a case id or the name of a known failure{hint}")
+
+
 @starts_backend
 def replay(
-    case: Annotated[str, typer.Argument(metavar="ID", help="A case id, in quotes.")],
+    case: Annotated[
+        str, typer.Argument(metavar="ID", help="A case id, in quotes, or a known failure's name.")
+    ],
     launch: suite.Launch,
     known: list[suite.KnownFailure],
     after: Annotated[
@@ -29,11 +41,14 @@ def replay(
     """Run one case again. Its id is all that is needed.
 
     \b
-    Example:
+    Examples:
       refshard replay 'case/x=2,y=4/f32[8,4]@P((y,x),_)/reshard(v0,to=P(x,y))'
+      refshard replay jax-update-slice-not-clamped --script
 
     Exits as `conform` does: a known failure is shown in full, and gives 0.
     """
+    entry = None if "/" in case else _named(case.strip(), known)
+    case = entry.witness if entry else case
     if script:
         if after:
             raise CommandError("a script runs one case; give --script or --after, not both")
@@ -43,4 +58,8 @@ def replay(
     console = new_console()
     console.print(backend_title(report.backend), style="bold")
     show_result(console, report, report.results[0])
+    if entry and not entry.holds_for(report.backend):
+        where = " ".join([entry.backend, " or ".join(entry.versions), entry.platform, entry.mode])
+        note = f"{entry.name} is recorded for {' '.join(where.split())}, not for this backend"
+        console.print(printable(note))
     return report.exit_status

@@ -102,6 +102,20 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, old, new, says):
         read(tmp_path, FILE.replace(old, new))
 
 
+def test_replay_takes_the_name_of_an_entry(tmp_path):
+    (tmp_path / "known.toml").write_text(FILE)
+    flags = ["--known-failures", tmp_path / "known.toml", "--backend"]
+    shown = refshard("replay", "copied-block", *flags, "unruly:Unruly")
+    assert shown.returncode == 0
+    assert f"WRONG {case('wrong')}" in shown.stdout
+    assert "recorded for" not in shown.stdout
+    elsewhere = refshard("replay", "copied-block", *flags, "reference")
+    assert "copied-block is recorded for unruly >=0.1, not for this backend" in elsewhere.stdout
+    mistyped = refshard("replay", "copied-blocks", *flags, "reference")
+    assert mistyped.returncode == 2
+    assert "did you mean copied-block?" in mistyped.stderr
+
+
 def test_a_file_written_from_a_run_makes_that_run_pass(tmp_path):
     flags = ["--backend", "unruly:Unruly", "--select", case("wrong"), "--select", case("markup")]
     written = tmp_path / "known.toml"

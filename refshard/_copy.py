@@ -41,6 +41,8 @@ def copy_blocks(pairs: Sequence[tuple[Array, Array]]) -> None:
 
 def private_copy(value: Array) -> Array:
     """A row-major copy that nobody can write to."""
+    if value.nbytes < _LARGE:
+        return read_only(value.copy())
     copy = np.empty(value.shape, value.dtype)
     copy_blocks([(copy, value)])
     return read_only(copy)

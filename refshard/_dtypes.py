@@ -14,6 +14,7 @@ from refshard._errors import ShardingError, wrong_type
 Array = NDArray[Any]
 
 _CHUNK = 2**14  # elements: temporaries of this size stay in the cache
+_WIDEST = {"i": np.int64, "u": np.uint64, "f": np.float64, "c": np.complex128}
 
 
 def as_dtype(given: DTypeLike) -> np.dtype[Any]:
@@ -32,6 +33,8 @@ def as_dtype(given: DTypeLike) -> np.dtype[Any]:
 def as_array(value: ArrayLike, dtype: DTypeLike | None = None) -> Array:
     """``np.asarray``, which may share memory with ``value``."""
     wanted = None if dtype is None else as_dtype(dtype)
+    if type(value).__name__ == "MaskedArray":  # by name, as `np.ma` is slow to import
+        raise wrong_type("data", "an array without a mask (call its `filled`)", value)
     try:
         return np.asarray(value, wanted)
     except ShardingError:
@@ -40,12 +43,12 @@ def as_array(value: ArrayLike, dtype: DTypeLike | None = None) -> Array:
         raise wrong_type("data", f"an array ({error})", value) from None
 
 
-def chunks(shape: Sequence[int]) -> Iterator[tuple[Any, ...]]:
+def chunks(shape: Sequence[int], size: int = _CHUNK) -> Iterator[tuple[Any, ...]]:
     """Indices that cover an array in small pieces, which bounds the memory of work on it."""
     inner = 1
     for dim in reversed(range(len(shape))):
-        if inner * shape[dim] > _CHUNK:
-            step = _CHUNK // inner
+        if inner * shape[dim] > size:
+            step = size // inner
             for *outer, at in itertools.product(
                 *map(range, shape[:dim]), range(0, shape[dim], step)
             ):
@@ -63,14 +66,18 @@ def kind_of(dtype: np.dtype[Any]) -> str:
     return name[0] if name.startswith(("int", "uint")) else "c" if "complex" in name else "f"
 
 
+def widest(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The widest NumPy type of this kind of number; other kinds as they are."""
+    wide = np.dtype(_WIDEST.get(kind_of(dtype), dtype))
+    return wide if wide.itemsize > dtype.itemsize else dtype
+
+
 def widened(array: Array) -> Array:
-    """The same numbers in the widest NumPy type of their kind; other kinds as they are."""
-    wide = {"i": np.int64, "u": np.uint64, "f": np.float64, "c": np.complex128}
-    kind = kind_of(array.dtype)
-    if kind not in wide or array.dtype.itemsize >= np.dtype(wide[kind]).itemsize:
+    """The same numbers in their `widest` type."""
+    if (wide := widest(array.dtype)) is array.dtype:
         return array
     with np.errstate(invalid="ignore"):  # signalling NaNs
-        return array.astype(wide[kind])
+        return array.astype(wide)
 
 
 def _same_object(a: Any, b: Any) -> bool:
@@ -79,12 +86,19 @@ def _same_object(a: Any, b: Any) -> bool:
     return a is b or bool(a == b) or bool(a != a and b != b)
 
 
+def _same_bytes(a: Array, b: Array) -> bool:
+    if a.size < _CHUNK or a.itemsize not in (1, 2, 4, 8):
+        return a.tobytes() == b.tobytes()
+    word = f"u{a.itemsize}"  # slower to start, but it copies nothing
+    return bool((a.view(word) == b.view(word)).all())
+
+
 def all_same_bits(a: Array, b: Array) -> bool:
     """``same_bits(a, b).all()``, quickly and in little memory."""
     plain = not a.dtype.hasobject  # else the bytes are references
     return a is b or all(
-        (plain and a[at].tobytes() == b[at].tobytes()) or same_bits(a[at], b[at]).all()
-        for at in chunks(a.shape)
+        (plain and _same_bytes(a[at], b[at])) or same_bits(a[at], b[at]).all()
+        for at in chunks(a.shape, 8 * _CHUNK)
     )
 
 

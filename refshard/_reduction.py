@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from refshard._dtypes import Array, chunks, kind_of, widened
+from refshard._dtypes import Array, chunks, kind_of, widest
 from refshard._errors import ShardingError
 from refshard._frozen import read_only, repeated
 
@@ -31,25 +31,39 @@ def _check_numeric(array: Array, reduction: Reduction) -> None:
         )
 
 
+def _working_dtype(dtype: np.dtype[Any], reduction: Reduction) -> np.dtype[Any]:
+    """The widest type, unless NumPy gets the same answer in the type itself."""
+    wraps = dtype.kind in "iu" and reduction != "mean"
+    selects = dtype == np.float32 and reduction in ("max", "min")
+    return dtype if wraps or selects else widest(dtype)
+
+
 def combine(terms: Array, reduction: Reduction, axis: int | tuple[int, ...] = 0) -> Array:
     """Reduces along ``axis`` in the terms' dtype: integers wrap, floats are rounded once."""
     _check_numeric(terms, reduction)
     with np.errstate(all="ignore"):
-        result = np.asarray(_UFUNCS[reduction].reduce(widened(terms), axis=axis))
+        working = terms.astype(_working_dtype(terms.dtype, reduction), copy=False)
+        total = working.dtype.type if working.dtype.kind in "iu" else None  # or NumPy widens it
+        result = np.asarray(_UFUNCS[reduction].reduce(working, axis, total))
         if reduction == "mean" and result.size:
             result = np.asarray(result / (terms.size // result.size))
-        return result.astype(terms.dtype)
+        return result.astype(terms.dtype, copy=False)
+
+
+def combine_apart(terms: Sequence[Array], reduction: Reduction) -> Array:
+    """`combine` for terms that are separate arrays, without stacking them whole."""
+    result = np.empty(terms[0].shape, terms[0].dtype)
+    working = _working_dtype(result.dtype, reduction)
+    with np.errstate(all="ignore"):
+        for at in chunks(result.shape):
+            stacked = np.array([term[at].ravel() for term in terms], working)
+            result[at] = combine(stacked, reduction).reshape(result[at].shape)
+    return result
 
 
 def reduced(terms: Sequence[Array], reduction: Reduction) -> Array:
-    """`combine` for read-only terms that are separate arrays, without stacking them whole."""
-    if len(terms) == 1:
-        return terms[0]
-    result = np.empty(terms[0].shape, terms[0].dtype)
-    for at in chunks(result.shape):
-        stacked = np.stack([term[at].ravel() for term in terms])
-        result[at] = combine(stacked, reduction).reshape(result[at].shape)
-    return read_only(result)
+    """The read-only value of read-only terms."""
+    return terms[0] if len(terms) == 1 else read_only(combine_apart(terms, reduction))
 
 
 def filler(value: Array, reduction: Reduction) -> Array:

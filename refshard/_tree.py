@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from refshard._errors import ShardingError
@@ -12,23 +13,26 @@ Path = tuple[Any, ...]
 
 
 def children(tree: Any) -> dict[Any, Any] | None:
-    """A node's children by key or position, or None for a leaf."""
+    """A node's children by key or position, or None for a leaf. As in JAX, keys are sorted."""
     if tree is None:
         return {}
     if isinstance(tree, dict):
+        if not isinstance(tree, OrderedDict):
+            with suppress(TypeError):  # keys that have no order keep the one they came in
+                return {key: tree[key] for key in sorted(tree)}
         return tree
     return dict(enumerate(tree)) if isinstance(tree, tuple | list) else None
 
 
-def rebuilt(node: Any, values: Iterable[Any]) -> Any:
-    """A node like ``node`` with these children, in the order of `children`."""
+def rebuilt(node: Any, nested: dict[Any, Any]) -> Any:
+    """A node like ``node`` with these `children`."""
     if node is None:
         return None
+    if isinstance(node, defaultdict):
+        return defaultdict(node.default_factory, nested)
     if isinstance(node, dict):
-        pairs = zip(node, values, strict=True)
-        if isinstance(node, defaultdict):
-            return defaultdict(node.default_factory, pairs)
-        return type(node)(pairs)
+        return type(node)(nested)
+    values = nested.values()
     return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
 
 
@@ -36,7 +40,7 @@ def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
     nested = children(tree)
     if nested is None:
         return function(tree)
-    return rebuilt(tree, [tree_map(function, child) for child in nested.values()])
+    return rebuilt(tree, {key: tree_map(function, child) for key, child in nested.items()})
 
 
 def map_with_prefix(function: Callable[[Any, Any], Any], tree: Any, prefix: Any, what: str) -> Any:
@@ -52,10 +56,10 @@ def map_with_prefix(function: Callable[[Any, Any], Any], tree: Any, prefix: Any,
             f"{what} has entries {list(settings)} where the value has {found}; "
             "give it the value's structure, or a prefix of it",
         )
-    mapped = [
-        map_with_prefix(function, child, settings[key], f"{what}[{key!r}]")
+    mapped = {
+        key: map_with_prefix(function, child, settings[key], f"{what}[{key!r}]")
         for key, child in nested.items()
-    ]
+    }
     return rebuilt(tree, mapped)
 
 
@@ -64,7 +68,7 @@ def map_with_path(function: Callable[[Path, Any], Any], tree: Any, path: Path = 
     nested = children(tree)
     if nested is None:
         return function(path, tree)
-    return rebuilt(tree, [map_with_path(function, c, (*path, key)) for key, c in nested.items()])
+    return rebuilt(tree, {k: map_with_path(function, c, (*path, k)) for k, c in nested.items()})
 
 
 def leaves_by_path(tree: Any) -> dict[Path, Any]:

@@ -15,21 +15,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from refshard._dtypes import Array
+from refshard._dtypes import Array, as_array
 from refshard._errors import ShardingError, listing, wrong_type
 from refshard._limits import as_integers
 from refshard._mesh import AxisName
-from refshard._per_device.collectives import REDUCTIONS, CollectiveCall, axis_numbers
+from refshard._per_device.collectives import (
+    KERNELS,
+    CollectiveCall,
+    axis_numbers,
+    reduce_dimensions,
+)
 from refshard._per_device.lockstep import (
     Blocks,
     Request,
     Seat,
     caller_line,
     current_seat,
+    own_block,
     own_blocks,
 )
-from refshard._per_device.weak import is_python_number
-from refshard._tree import Path, map_with_path
+from refshard._per_device.weak import is_python_number, is_weak, weak
+from refshard._tree import Path, map_with_path, tree_map
 
 __all__ = [
     "all_gather",
@@ -91,37 +97,72 @@ def _exchange(name: str, x: Any, axis_name: _Axes, groups: _Groups, **options: A
     return seat.exchange(Request(collective, own_blocks(x), caller_line()))
 
 
+def _own(result: Array, operand: Any) -> Any:
+    """The result as the device's own: a copy if it is shared, and weak if the operand was."""
+    if is_weak(operand) and not result.ndim:
+        return weak(result)
+    return result if result.flags.writeable and result.flags.c_contiguous else result.copy()
+
+
+def _copy(leaf: Any) -> Any:
+    if not isinstance(leaf, np.ndarray):
+        return leaf
+    return weak(leaf) if is_weak(leaf) else leaf.copy()
+
+
 def _each_leaf(name: str, x: Any, axis_name: _Axes, groups: _Groups = None, **options: Any) -> Any:
-    if not _axes(axis_name):  # as in JAX, not even a stacking all_gather adds a dimension
-        return x
+    if name in ("all_gather", "psum_scatter") and not _axes(axis_name):
+        return tree_map(_copy, x)  # as in JAX, not even a dimension is added or dropped
     results = _exchange(name, x, axis_name, groups, **options)
+    return map_with_path(lambda path, leaf: _own(results[path][0], leaf), x)
+
+
+def _reduce(name: str, x: Any, axis_name: _Axes, groups: _Groups) -> Any:
+    axes, seat = _axes(axis_name), current_seat.get()
+    manual = dict(seat.run.grid) if seat else {}
+    dims = [axis for axis in axes if type(axis) is int and axis not in manual]
+    if dims and (name == "pmean" or groups is not None):
+        raise ShardingError(
+            "COLL-25",
+            f"{listing(dims)} is a dimension, not an axis, which neither pmean nor "
+            "axis_index_groups can take; reduce over it with NumPy",
+        )
+    if dims:
+        x = tree_map(lambda leaf: reduce_dimensions(name, own_block(leaf), dims), x)
+        axes = tuple(axis for axis in axes if axis not in dims)
+    if not axes and name != "pmean":
+        return tree_map(_copy, x)
+    results = _exchange(name, x, axes, groups) if axes else None
 
     def own(path: Path, leaf: Any) -> Any:
+        result = results[path][0] if results else KERNELS[name]([own_block(leaf)])[0]
         # A Python number stays one, so that `x / psum(1, "i")` keeps the dtype of x, as in JAX.
-        result = results[path][0]
-        return result.item() if name in REDUCTIONS and is_python_number(leaf) else result.copy()
+        return result.item() if is_python_number(leaf) else _own(result, leaf)
 
     return map_with_path(own, x)
 
 
 def psum(x: Any, axis_name: _Axes, *, axis_index_groups: _Groups = None) -> Any:
-    """The sum over the group. Integers wrap, and bool is counted in int32."""
-    return _each_leaf("psum", x, axis_name, axis_index_groups)
+    """The sum over the group. Integers wrap, and bool is counted in int32.
+
+    Here and in `pmax` and `pmin`, an integer among the axes is a dimension of ``x`` to reduce.
+    """
+    return _reduce("psum", x, axis_name, axis_index_groups)
 
 
 def pmean(x: Any, axis_name: _Axes, *, axis_index_groups: _Groups = None) -> Any:
     """`psum` divided by the size of the group. Integers give floats."""
-    return _each_leaf("pmean", x, axis_name, axis_index_groups)
+    return _reduce("pmean", x, axis_name, axis_index_groups)
 
 
 def pmax(x: Any, axis_name: _Axes, *, axis_index_groups: _Groups = None) -> Any:
     """The maximum over the group; NaN if any member has NaN."""
-    return _each_leaf("pmax", x, axis_name, axis_index_groups)
+    return _reduce("pmax", x, axis_name, axis_index_groups)
 
 
 def pmin(x: Any, axis_name: _Axes, *, axis_index_groups: _Groups = None) -> Any:
     """The minimum over the group; NaN if any member has NaN."""
-    return _each_leaf("pmin", x, axis_name, axis_index_groups)
+    return _reduce("pmin", x, axis_name, axis_index_groups)
 
 
 def _check_choice(to: str, choices: Sequence[str]) -> None:
@@ -201,8 +242,8 @@ def ragged_all_to_all(
     ``send_sizes[i]`` rows from ``input_offsets[i]``, to row ``output_offsets[i]`` of its receiver.
     """
     given = operand, output, input_offsets, send_sizes, output_offsets, recv_sizes
-    operands = tuple(map(np.asarray, given))
-    return _exchange("ragged_all_to_all", operands, axis_name, axis_index_groups)[()][0].copy()
+    operands = tuple(map(as_array, given))
+    return _exchange("ragged_all_to_all", operands, axis_name, axis_index_groups)[()][0]
 
 
 def ppermute(x: Any, axis_name: _Axes, perm: Iterable[Iterable[int]]) -> Any:
@@ -222,16 +263,16 @@ def pbroadcast(x: Any, axis_name: _Axes, source: int) -> Any:
 
 
 def pcast(x: Any, axis_name: _Axes, *, to: str) -> Any:
-    """Returns ``x``. In JAX it changes how the type of ``x`` varies, and the model has no types."""
+    """A copy of ``x``. In JAX it changes how the type varies, and the model has no types."""
     _check_choice(to, ("varying", "unreduced", "reduced"))
     axis_numbers(_seat("pcast").run.grid, _axes(axis_name))
-    return x
+    return tree_map(_copy, x)
 
 
 def pvary(x: Any, axis_name: _Axes) -> Any:
     """The older spelling of ``pcast(x, axis_name, to="varying")``."""
     axis_numbers(_seat("pvary").run.grid, _axes(axis_name))
-    return x
+    return tree_map(_copy, x)
 
 
 def axis_index(axis_name: _Axes) -> np.int32:

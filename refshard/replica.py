@@ -222,7 +222,8 @@ def _map_structure(function: Callable[..., Any], *nests: Any) -> Any:
         return function(*nests)
     if len(inner) < len(nests) or any(each.keys() != inner[0].keys() for each in inner):
         raise ShardingError("USE-2", "the replicas' values differ in structure; give them one")
-    mapped = [_map_structure(function, *(each[key] for each in inner)) for key in inner[0]]
+    keys = nests[0] if isinstance(nests[0], dict) else inner[0]  # TensorFlow keeps their order
+    mapped = {key: _map_structure(function, *(each[key] for each in inner)) for key in keys}
     return rebuilt(nests[0], mapped)
 
 

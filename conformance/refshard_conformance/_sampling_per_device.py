@@ -137,7 +137,7 @@ class BodyBuilder:
             dull = count == 1 or self.differing.isdisjoint(axes)
             if options is None or (dull and rng.random() < 0.7):
                 continue
-            result = KERNELS[op](np.zeros((count, *self.shape), self.dtype), **options)[0, ...]
+            result = KERNELS[op]([np.zeros(self.shape, self.dtype)] * count, **options)[0]
             if result.size <= max(_LARGEST_BLOCK, math.prod(self.shape)):
                 self._append(op, axes, groups, options)
                 self.shape, self.dtype = result.shape, result.dtype.name

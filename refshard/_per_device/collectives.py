@@ -1,7 +1,8 @@
 """Collectives, as pure functions.
 
-A kernel takes the blocks of one group, stacked in group order along a new leading dimension, and
-returns the members' results stacked likewise. `apply` runs it once for each group.
+A kernel takes the blocks of one group, in group order, and returns the members' results likewise.
+`apply` runs it once for each group. A kernel changes no block, but may pass one on. Results that
+share elements are read-only, so a writable one can be handed to its device without a copy.
 """
 
 from __future__ import annotations
@@ -18,10 +19,13 @@ from refshard._device import Ints
 from refshard._dtypes import Array, kind_of, widened
 from refshard._errors import ShardingError, listing
 from refshard._mesh import AxisName
-from refshard._reduction import Reduction, combine
+from refshard._reduction import Reduction, combine, combine_apart
 
 Grid = tuple[tuple[AxisName, int], ...]
 """The axes along which code runs per device, with their sizes. Its points count row-major."""
+
+Group = Sequence[Array]
+"""A block for each member, all of one shape and dtype."""
 
 
 @dataclass(frozen=True)
@@ -100,51 +104,82 @@ def groups_of(grid: Grid, collective: CollectiveCall) -> list[list[int]]:
 
 
 def apply(grid: Grid, collective: CollectiveCall, *operands: Sequence[Array]) -> list[Array]:
-    """Each point's result, given each point's block of every operand. Results may share memory."""
+    """Each point's result, given each point's block of every operand."""
     kernel = KERNELS[collective.name]
     results: dict[int, Array] = {}
     for group in groups_of(grid, collective):
-        stacks = (np.array([blocks[point] for point in group]) for blocks in operands)
-        stacked = kernel(*stacks, **collective.options)
-        results.update((point, stacked[member, ...]) for member, point in enumerate(group))
+        given = ([blocks[point] for point in group] for blocks in operands)
+        results.update(zip(group, kernel(*given, **collective.options), strict=True))
     return [results[point] for point in range(len(results))]
 
 
 # Kernels
 
+_REDUCED_BY: dict[str, tuple[Reduction, str]] = {  # and the kinds of dtype that it takes
+    "psum": ("sum", "biufc"),
+    "pmean": ("sum", "biufc"),
+    "psum_scatter": ("sum", "iufc"),
+    "pmax": ("max", "biuf"),
+    "pmin": ("min", "biuf"),
+}
 
-def _to_all(result: Array, blocks: Array) -> Array:
-    return np.broadcast_to(result, (len(blocks), *result.shape))
+
+def _to_all(result: Array, blocks: Group) -> Group:
+    shared = result.view()
+    shared.setflags(write=False)
+    return [shared] * len(blocks)
 
 
-def _reduced(blocks: Array, reduction: Reduction, name: str, kinds: str) -> Array:
-    if kind_of(blocks.dtype) not in kinds:
+def _rows(array: Array) -> Group:
+    return [array[row, ...] for row in range(len(array))]  # arrays, even those of rank 0
+
+
+def _operand(name: str, block: Array) -> Array:
+    """The block as the reduction ``name`` takes it."""
+    reduction, kinds = _REDUCED_BY[name]
+    if kind_of(block.dtype) not in kinds:
         raise ShardingError(
-            "COLL-20", f"{name} is not defined for {blocks.dtype}; cast to an integer or float type"
+            "COLL-20", f"{name} is not defined for {block.dtype}; cast to an integer or float type"
         )
-    if reduction == "sum" and blocks.dtype == np.bool_:
-        blocks = blocks.astype(np.int32)
-    return combine(blocks, reduction)
+    return block.astype(np.int32) if reduction == "sum" and block.dtype == np.bool_ else block
 
 
-def psum(blocks: Array) -> Array:
-    return _to_all(_reduced(blocks, "sum", "psum", "biufc"), blocks)
+def _reduced(name: str, blocks: Group) -> Array:
+    if _operand(name, blocks[0]) is not blocks[0]:
+        blocks = [_operand(name, block) for block in blocks]
+    return combine_apart(blocks, _REDUCED_BY[name][0])
 
 
-def pmean(blocks: Array) -> Array:
-    total = _reduced(blocks, "sum", "pmean", "biufc")
+def reduce_dimensions(name: str, block: Array, dims: Sequence[int]) -> Array:
+    """`psum`, `pmax` or `pmin` over dimensions of one block, which JAX calls positional axes."""
+    axes = tuple(_dimension(dim, block.ndim, "the positional axis") for dim in dims)
+    if len(set(axes)) < len(axes):
+        raise ShardingError("COLL-3", f"{tuple(dims)} repeats a dimension; name each once")
+    if name != "psum" and not all(block.shape[axis] for axis in axes):
+        raise ShardingError(
+            "COLL-25", f"{name} needs elements, but {block.shape} is empty along {tuple(dims)}"
+        )
+    return combine(_operand(name, block), _REDUCED_BY[name][0], axes)
+
+
+def psum(blocks: Group) -> Group:
+    return _to_all(_reduced("psum", blocks), blocks)
+
+
+def pmean(blocks: Group) -> Group:
+    total = _reduced("pmean", blocks)
     if kind_of(total.dtype) in "iu":
         total = total.astype(np.float64 if total.dtype.itemsize == 8 else np.float32)
     with np.errstate(all="ignore"):
         return _to_all(np.asarray(widened(total) / len(blocks)).astype(total.dtype), blocks)
 
 
-def pmax(blocks: Array) -> Array:
-    return _to_all(_reduced(blocks, "max", "pmax", "biuf"), blocks)
+def pmax(blocks: Group) -> Group:
+    return _to_all(_reduced("pmax", blocks), blocks)
 
 
-def pmin(blocks: Array) -> Array:
-    return _to_all(_reduced(blocks, "min", "pmin", "biuf"), blocks)
+def pmin(blocks: Group) -> Group:
+    return _to_all(_reduced("pmin", blocks), blocks)
 
 
 def _dimension(dim: int, rank: int, what: str) -> int:
@@ -154,13 +189,16 @@ def _dimension(dim: int, rank: int, what: str) -> int:
     return dim % rank
 
 
-def _joined(parts: Array, at: int, dim: int, tiled: bool) -> Array:
-    """Stacks or concatenates, at dimension ``dim``, the parts numbered by dimension ``at``."""
-    stacked = np.moveaxis(parts, at, dim)
-    if not tiled:
-        return stacked
-    shape = stacked.shape
-    return stacked.reshape(*shape[:dim], shape[dim] * shape[dim + 1], *shape[dim + 2 :])
+def _joined(parts: Group, dim: int, tiled: bool) -> Array:
+    """The parts, concatenated along dimension ``dim`` or stacked there, in row-major order."""
+    shape = list(parts[0].shape)
+    if tiled:
+        shape[dim] *= len(parts)
+    else:
+        shape.insert(dim, len(parts))
+    join = np.concatenate if tiled else np.stack
+    joined: Array = join(parts, dim, out=np.empty(shape, parts[0].dtype))
+    return joined
 
 
 def _parts(array: Array, dim: int, count: int, tiled: bool, what: str) -> Array:
@@ -172,30 +210,30 @@ def _parts(array: Array, dim: int, count: int, tiled: bool, what: str) -> Array:
         wanted = "a multiple of that" if tiled else "that size, or a multiple with tiled=True"
         raise ShardingError(
             "COLL-18",
-            f"{what} has extent {extent}, but the group has {count} devices; use {wanted}",
+            f"{what} {dim} has extent {extent}, but the group has {count} devices; use {wanted}",
         )
-    return np.moveaxis(array, dim, 0)
+    return array.transpose(dim, *range(dim), *range(dim + 1, array.ndim))
 
 
-def all_gather(blocks: Array, axis: int = 0, tiled: bool = False) -> Array:
-    dim = _dimension(axis, blocks.ndim - tiled, "axis")
-    return _to_all(_joined(blocks, 0, dim, tiled), blocks)
+def all_gather(blocks: Group, axis: int = 0, tiled: bool = False) -> Group:
+    dim = _dimension(axis, blocks[0].ndim + (not tiled), "axis")
+    return _to_all(_joined(blocks, dim, tiled), blocks)
 
 
-def psum_scatter(blocks: Array, scatter_dimension: int = 0, tiled: bool = False) -> Array:
-    dim = _dimension(scatter_dimension, blocks.ndim - 1, "scatter_dimension")
-    total = _reduced(blocks, "sum", "psum_scatter", "iufc")
-    return _parts(total, dim, len(blocks), tiled, f"scatter_dimension {dim}")
+def psum_scatter(blocks: Group, scatter_dimension: int = 0, tiled: bool = False) -> Group:
+    dim = _dimension(scatter_dimension, blocks[0].ndim, "scatter_dimension")
+    total = _reduced("psum_scatter", blocks)
+    return _rows(_parts(total, dim, len(blocks), tiled, "scatter_dimension"))
 
 
-def all_to_all(blocks: Array, split_axis: int, concat_axis: int, tiled: bool = False) -> Array:
-    split = _dimension(split_axis, blocks.ndim - 1, "split_axis")
-    concat = _dimension(concat_axis, blocks.ndim - 1, "concat_axis")
-    by_receiver = _parts(blocks, split + 1, len(blocks), tiled, f"split_axis {split}")
-    return _joined(by_receiver, 1, concat + 1, tiled)
+def all_to_all(blocks: Group, split_axis: int, concat_axis: int, tiled: bool = False) -> Group:
+    split = _dimension(split_axis, blocks[0].ndim, "split_axis")
+    concat = _dimension(concat_axis, blocks[0].ndim, "concat_axis")
+    by_receiver = [_parts(block, split, len(blocks), tiled, "split_axis") for block in blocks]
+    return _rows(_joined(by_receiver, concat + 1, tiled))
 
 
-def pswapaxes(blocks: Array, axis: int) -> Array:
+def pswapaxes(blocks: Group, axis: int) -> Group:
     return all_to_all(blocks, axis, axis)
 
 
@@ -206,7 +244,7 @@ def _check_members(indices: Sequence[int], count: int, what: str) -> None:
         )
 
 
-def ppermute(blocks: Array, perm: Sequence[Sequence[int]]) -> Array:
+def ppermute(blocks: Group, perm: Sequence[Sequence[int]]) -> Group:
     if any(len(pair) != 2 for pair in perm):
         raise ShardingError(
             "COLL-14", f"perm [{listing(perm)}] must hold (source, destination) pairs"
@@ -218,12 +256,11 @@ def ppermute(blocks: Array, perm: Sequence[Sequence[int]]) -> Array:
             raise ShardingError(
                 "COLL-14", f"perm uses {listing(repeated)} twice as a {role}; use each at most once"
             )
-    results = np.zeros_like(blocks)
-    results[destinations] = blocks[sources]
-    return results
+    sent = {destination: blocks[source] for source, destination in perm}
+    return [sent[k] if k in sent else np.zeros_like(own) for k, own in enumerate(blocks)]
 
 
-def pshuffle(blocks: Array, perm: Sequence[int]) -> Array:
+def pshuffle(blocks: Group, perm: Sequence[int]) -> Group:
     if sorted(perm) != list(range(len(perm))):
         raise ShardingError(
             "COLL-15", f"perm [{listing(perm)}] must be a permutation of 0 to {len(perm) - 1}"
@@ -231,9 +268,9 @@ def pshuffle(blocks: Array, perm: Sequence[int]) -> Array:
     return ppermute(blocks, [(source, destination) for destination, source in enumerate(perm)])
 
 
-def pbroadcast(blocks: Array, source: int) -> Array:
+def pbroadcast(blocks: Group, source: int) -> Group:
     _check_members([source], len(blocks), "source")
-    return _to_all(blocks[source, ...], blocks)
+    return _to_all(blocks[source], blocks)
 
 
 def _ragged_fault(message: str) -> ShardingError:
@@ -257,12 +294,13 @@ def _check_ragged_types(operand: Array, output: Array, tables: Sequence[Array]) 
         )
 
 
-def ragged_all_to_all(operand: Array, output: Array, *tables: Array) -> Array:
-    """``tables`` are input_offsets, send_sizes, output_offsets and recv_sizes."""
+def ragged_all_to_all(*operands: Group) -> Group:
+    """Of the operand, the output, input_offsets, send_sizes, output_offsets and recv_sizes."""
+    operand, output, *tables = map(np.array, operands)  # a row for each member
     _check_ragged_types(operand, output, tables)
     reads, sizes, writes, expected = (table.tolist() for table in tables)
     per_peer = len(sizes[0]) // len(operand)
-    results, written = output.copy(), np.zeros(output.shape[:2], bool)
+    written = np.zeros(output.shape[:2], bool)
     for sender, entry in np.ndindex(len(sizes), len(sizes[0])):
         receiver, turn = divmod(entry, per_peer)
         read, size, write = (table[sender][entry] for table in (reads, sizes, writes))
@@ -274,14 +312,14 @@ def ragged_all_to_all(operand: Array, output: Array, *tables: Array) -> Array:
             raise _ragged_fault(f"{which}, runs outside the operand or the output")
         if written[receiver, write : write + size].any():
             raise _ragged_fault(f"{which}, overlaps another slice on member {receiver}")
-        results[receiver, write : write + size] = operand[sender, read : read + size]
+        output[receiver, write : write + size] = operand[sender, read : read + size]
         written[receiver, write : write + size] = True
-    return results
+    return list(output)
 
 
 REDUCTIONS = ("psum", "pmean", "pmax", "pmin")
 
-KERNELS: dict[str, Callable[..., Array]] = {
+KERNELS: dict[str, Callable[..., Group]] = {
     "psum": psum,
     "pmean": pmean,
     "pmax": pmax,

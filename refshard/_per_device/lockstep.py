@@ -11,9 +11,7 @@ from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from refshard._dtypes import Array
+from refshard._dtypes import Array, as_array
 from refshard._errors import ShardingError, listing, wrong_type
 from refshard._mesh import Mesh
 from refshard._per_device.baton import Relay, Returned
@@ -66,16 +64,16 @@ def _merged(parts: Sequence[Blocks]) -> Blocks:
     return {path: [block for part in parts for block in part[path]] for path in parts[0]}
 
 
-def _as_block(leaf: Any) -> Array:
-    block = np.array(leaf)
+def own_block(leaf: Any) -> Array:
+    block = as_array(leaf)
     if block.dtype.kind in "OSU":
         raise wrong_type("what a device sends or returns", "arrays or numbers", leaf)
-    return block
+    return block.copy()
 
 
 def own_blocks(tree: Any) -> Blocks:
-    """A private copy of what a device sends or returns."""
-    return {path: [_as_block(leaf)] for path, leaf in leaves_by_path(tree).items()}
+    """A private copy of what a device sends or returns, which the next might overwrite."""
+    return {path: [own_block(leaf)] for path, leaf in leaves_by_path(tree).items()}
 
 
 def caller_line() -> str:
@@ -109,7 +107,7 @@ class Seat(NamedTuple):
         return (*outer, *reversed(own))
 
     def exchange(self, request: Request) -> Blocks:
-        """Waits for the other devices, and returns this one's results. They may be shared."""
+        """Waits for the other devices, and returns this one's results, read-only if shared."""
         self.run.relay.pause(self.point, request)
         if isinstance(answer := self.run.answer, Exception):
             raise answer

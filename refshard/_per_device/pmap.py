@@ -232,7 +232,7 @@ def _map_axes(function: Callable[[int | None], Any], axes: Any) -> Any:
     nested = None if axes is None else children(axes)
     if nested is None:
         return function(axes)
-    return rebuilt(axes, [_map_axes(function, child) for child in nested.values()])
+    return rebuilt(axes, {key: _map_axes(function, child) for key, child in nested.items()})
 
 
 def _mapped_size(leaves: Sequence[_Input]) -> int:
@@ -326,7 +326,10 @@ def pmap(
         )
     if not isinstance(backend, str | None):
         raise wrong_type("backend", "a platform's name, such as 'cpu'", backend)
-    if devices is not None and not len(devices):
+    if not isinstance(devices, Iterable | None):
+        raise wrong_type("devices", "a sequence of devices or ids", devices)
+    listed = None if devices is None else tuple(map(as_device, devices))
+    if listed == ():
         raise ShardingError("PMAP-3", "devices is empty; list some, or leave it out")
     _check_axes(in_axes, "in_axes")
     _check_axes(out_axes, "out_axes")
@@ -336,7 +339,7 @@ def pmap(
         out_axes,
         _argnums(static_broadcasted_argnums, "static_broadcasted_argnums"),
         _argnums(donate_argnums, "donate_argnums"),
-        None if devices is None else tuple(map(as_device, devices)),
+        listed,
         None if axis_size is None else as_integers([axis_size], "axis_size")[0],
     )
     return PmapFunction(fun, settings)

@@ -21,7 +21,7 @@ from refshard._limits import Shape
 from refshard._mesh import AbstractMesh, AxisName, AxisType, Mesh, make_mesh
 from refshard._per_device.collectives import Grid, axis_indices, lines_of
 from refshard._per_device.lockstep import Blocks, Run, Seat, check_run_size, current_seat
-from refshard._per_device.weak import is_python_number, weak
+from refshard._per_device.weak import is_weak, weak
 from refshard._placement import as_sharding, device_put
 from refshard._sharding import NamedSharding, concrete_mesh
 from refshard._spec import PartitionSpec, entry_axes
@@ -144,7 +144,7 @@ class PerDevice:
     """A leaf of the arguments, ``source``, that stands for another block on each device."""
 
     def __init__(self, source: Any, blocks: Sequence[Array]) -> None:
-        self.blocks, self.is_weak = blocks, is_python_number(source)
+        self.blocks, self.is_weak = blocks, is_weak(source)
 
 
 def _own(leaf: Any, point: int) -> Any:

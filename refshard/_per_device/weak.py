@@ -32,6 +32,10 @@ def weak(number: Any) -> WeakScalar:
     return scalar
 
 
+def is_weak(value: object) -> bool:
+    return value.is_weak if isinstance(value, WeakScalar) else is_python_number(value)
+
+
 def _plain(value: Any) -> Any:
     return np.asarray(value) if isinstance(value, WeakScalar) else value
 

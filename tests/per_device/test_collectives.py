@@ -1,5 +1,7 @@
 """Each collective against values worked out from docs/spec/collectives.md."""
 
+from collections import OrderedDict
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -38,6 +40,14 @@ def grouped(*groups):
         (lambda v: lax.psum(v, "y"), ONE, [3, 3, 12, 12]),
         (lambda v: lax.psum(v, ["y", "x"]), ONE, [15] * 4),
         (lambda v: lax.psum(v, ()), ONE, ONE),
+        (lambda v: lax.all_gather(v, ()), ONE, ONE),
+        (lambda v: lax.ppermute(v, (), []), ONE, [0] * 4),
+        (lambda v: lax.all_to_all(v[None], (), 0, 1), TWO, np.reshape(TWO, (4, 2, 1))),
+        (lambda v: lax.psum(v, 0), TWO, [3, 7, 11, 15]),
+        (lambda v: lax.psum(v > 1, (0, "x")), TWO, [3, 4, 3, 4]),
+        (lambda v: lax.psum(v[:0], 0), TWO, [0] * 4),
+        (lambda v: lax.pmax(v, ("y", -1)), TWO, [4, 4, 8, 8]),
+        (lambda v: lax.pmin(v, 0), TWO, [1, 3, 5, 7]),
         (lambda v: lax.psum(v, XY, **grouped([3, 0], [1, 2])), ONE, [9, 6, 6, 9]),
         (lambda v: lax.psum(v, YX, **grouped([0, 1], [2, 3])), ONE, [5, 10, 5, 10]),
         (lambda v: lax.psum(v, "x"), [3] * 4, [6] * 4),
@@ -129,6 +139,85 @@ def test_a_python_number_stays_weak():
     assert (result.dtype, result.tolist()) == (np.float16, [0.5, 1, 2, 4])
 
 
+@pytest.mark.parametrize(
+    "passed",
+    [
+        lambda rate: lax.psum(rate, "x") / 2,
+        lambda rate: lax.pvary(rate, "x"),
+        lambda rate: lax.pbroadcast(rate, "x", 0),
+        lambda rate: lax.pshuffle(0.5, "x", [1, 0]),
+    ],
+)
+def test_a_weak_value_stays_weak_through_a_collective(passed):
+    scale = rs.shard_map(
+        lambda v, rate: v * passed(rate), mesh=MESH, in_specs=rs.P(), out_specs=rs.P()
+    )
+    result = scale(np.float16(ONE), 0.5)
+    assert (result.dtype, result.tolist()) == (np.float16, [0.5, 1, 2, 4])
+
+
+def test_reductions_over_no_axis_need_no_devices():
+    assert lax.psum(np.array(TWO), 0).tolist() == [16, 20]
+    assert lax.psum(np.array([True]), ()).dtype == bool
+    mean = lax.pmean(np.int32(ONE), ())
+    assert (mean.dtype, mean.tolist()) == (np.float32, ONE)
+
+
+@pytest.mark.parametrize(
+    "collective",
+    [
+        lambda v: lax.pcast(v, "x", to="varying"),
+        lambda v: lax.pvary(v, "x"),
+        lambda v: lax.psum(v, ()),
+        lambda v: lax.all_gather(v, ()),
+        lambda v: lax.pmax(v, XY),
+        lambda v: lax.all_gather(v, XY)[0],
+        lambda v: lax.psum_scatter(np.tile(v, 4), XY, tiled=True),
+        lambda v: lax.all_to_all(v, XY, 0, 0),
+        lambda v: lax.ppermute(v, XY, [(0, 0), (1, 2)]),
+        lambda v: lax.pbroadcast(v, XY, 3),
+    ],
+)
+def test_a_result_is_its_devices_own(collective):
+    zeros = np.zeros(4, int)
+
+    def body(v):
+        result = collective(zeros)
+        result += v
+        lax.psum(1, XY)  # by now every device has written
+        return result
+
+    assert each_device(body, ONE).tolist() == [[v] * 4 for v in ONE]
+    assert not zeros.any()
+
+
+def test_an_operand_counts_as_it_was_when_sent():
+    scratch = np.zeros(1, int)
+
+    def body(v):
+        scratch[0] = v
+        return lax.all_gather(scratch, XY, tiled=True)
+
+    assert each_device(body, ONE).tolist() == [ONE] * 4
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int8, ml_dtypes.bfloat16])
+def test_blocks_of_many_chunks_reduce_as_small_ones_do(dtype):
+    blocks = np.random.default_rng(0).integers(-100, 100, (4, 3, 7001))
+    for collective, expected in ((lax.psum, blocks.sum(0)), (lax.pmin, blocks.min(0))):
+        result = each_device(lambda v, f=collective: f(v, XY), blocks.astype(dtype))
+        assert (result == expected.astype(dtype)).all()
+
+
+def test_dicts_come_back_in_the_order_of_their_keys_as_in_jax():
+    result = each_device(lambda v: [*lax.psum({"b": v, "a": -v}, XY).values()], ONE)
+    assert result.tolist() == [[-15, 15]] * 4
+    mapped = rs.pmap(lambda tree: next(iter(tree.values())))
+    assert mapped({"b": np.ones(2), "a": np.zeros(2)}).tolist() == [0, 0]
+    assert mapped(OrderedDict(b=np.ones(2), a=np.zeros(2))).tolist() == [1, 1]
+    assert list(rs.device_put({"b": 1, 0: 2})) == ["b", 0]
+
+
 def test_a_pytree_is_one_collective():
     def body(v):
         summed = lax.psum({"a": v, "b": [None, np.stack([v, -v])]}, "x")
@@ -195,6 +284,12 @@ def test_inconsistent_ragged_slices_are_refused(which, table, words):
         (lambda v: lax.psum_scatter(v > 0, "x"), "COLL-20"),
         (lambda v: lax.ppermute(v, "x", [(0, -1)]), "COLL-21"),
         (lambda v: lax.pbroadcast(v, "x", 2), "COLL-21"),
+        (lambda v: lax.psum(v, 1), "COLL-18"),
+        (lambda v: lax.psum(v, (0, -1)), "COLL-3"),
+        (lambda v: lax.pmean(v, 0), "COLL-25"),
+        (lambda v: lax.pmax(v[:0], 0), "COLL-25"),
+        (lambda v: lax.psum(v, (0, "x"), **grouped([0], [1])), "COLL-25"),
+        (lambda v: lax.psum(np.ma.masked_less(v, 2), "x"), "USE-1"),
         (lambda v: lax.all_gather(v, "x", axis=0.5), "USE-1"),
         (lambda v: lax.psum(v, "x", axis_index_groups=[0, 1]), "USE-1"),
         (lambda v: lax.psum(v, {"x"}), "USE-1"),

@@ -322,6 +322,6 @@ def block_add(run: Evaluation, x: Blocks, y: Blocks) -> Blocks:
     for a, b in zip(x.blocks, y.blocks, strict=True):
         terms = [a, np.broadcast_to(b.astype(a.dtype), a.shape)]
         check_exact_sum(run, terms, [(0, 1)])
-        sums.append(model.psum(np.stack(terms))[0, ...])
+        sums.append(model.psum(terms)[0])
     run.compare(NUMBERS)
     return Blocks(sums, x.varying | y.varying)

@@ -102,6 +102,14 @@ class Unruly(ReferenceBackend):
         self.ballast = b"x" * 2**26
 
 
+class Sorting(Unruly):
+    """It also takes no notice of a mesh's order of devices."""
+
+    def run(self, question):
+        meshes = [dataclasses.replace(m, devices=tuple(sorted(m.devices))) for m in question.meshes]
+        return super().run(dataclasses.replace(question, meshes=tuple(meshes)))
+
+
 class NeverReady(Unruly):
     def describe(self):
         self._hang(None)

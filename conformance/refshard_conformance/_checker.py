@@ -8,9 +8,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from refshard_conformance._case import Case
+from refshard_conformance._controls import CONTROLS, unsharded
 from refshard_conformance._errors import InvalidCase
 from refshard_conformance._expectation import Expectation, expect
+from refshard_conformance._family import Target
 from refshard_conformance._known import KnownFailure
 from refshard_conformance._session import Session
 from refshard_conformance._verdict import Outcome, Verdict
@@ -51,15 +52,6 @@ class Result:
         return self.verdict.is_failure and self.known_as is None
 
 
-def unsharded(case: Case) -> Case:
-    """The same program on one device: every mesh axis has size 1."""
-    meshes = tuple(
-        dataclasses.replace(mesh, sizes=(1,) * len(mesh.sizes), devices=(0,))
-        for mesh in case.meshes
-    )
-    return case.replace(meshes=meshes)
-
-
 def second_opinion(session: Session, expectation: Expectation, outcome: Outcome) -> Outcome:
     """A failed computation is no sharding defect if the backend's unsharded run fails too."""
     if not (outcome.verdict.is_failure and expectation.computes) or expectation.refusal:
@@ -85,7 +77,22 @@ class Checker:
 
     def known_as(self, expectation: Expectation, outcome: Outcome) -> str | None:
         backend = self.session.description
-        return next((e.name for e in self.known if e.matches(expectation, outcome, backend)), None)
+        matching = (each for each in self.known if each.matches(expectation, outcome, backend))
+        return next((each.name for each in matching if self._is_cause(each, expectation)), None)
+
+    def _is_cause(self, entry: KnownFailure, expectation: Expectation) -> bool:
+        """Whether nothing new fails once the entry's cause is taken out of the case."""
+        if not entry.control:
+            return True
+        case = CONTROLS[entry.control](expectation.case)
+        if case == expectation.case:
+            return False
+        try:
+            control = expect(case, Target.of(self.session.description).processes)
+        except InvalidCase:
+            return True
+        outcome = second_opinion(self.session, control, self.session.run(control))
+        return not outcome.verdict.is_failure or self.known_as(control, outcome) is not None
 
     def check(self, expectation: Expectation, *, recheck: bool = True) -> Result:
         started, earlier = time.monotonic(), self.session.history

@@ -13,6 +13,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from refshard_backends import Description
+from refshard_conformance._controls import CONTROLS
 from refshard_conformance._errors import InvalidCase, SetupError
 from refshard_conformance._expectation import Expectation, expect
 from refshard_conformance._files import read_text
@@ -41,6 +42,7 @@ class KnownFailure:
     mode: str = ""
     config: Mapping[str, str] = field(default_factory=dict)
     upstream: str = ""
+    control: str = ""
 
     def holds_for(self, backend: Description) -> bool:
         return (
@@ -102,6 +104,8 @@ def known_failure_from(table: Any) -> KnownFailure:
     failing = [verdict.value for verdict in Verdict if verdict.is_failure]
     if not set(entry.verdicts) <= set(failing):
         raise ValueError(f"verdicts must be among {', '.join(failing)}")
+    if entry.control not in ("", *CONTROLS):
+        raise ValueError(f"control must be one of {', '.join(CONTROLS)}")
     try:
         re.compile(entry.signature)
         list(map(SpecifierSet, entry.versions))

@@ -9,7 +9,7 @@ import pytest
 from planted import quick_cases
 from refshard._ops import OPS
 from refshard_backends import Options
-from refshard_conformance._checker import unsharded
+from refshard_conformance._controls import unsharded
 from refshard_conformance._evaluation import whole
 from refshard_conformance._expectation import expect
 from refshard_conformance._ids import parse_id

@@ -70,6 +70,22 @@ def test_every_condition_narrows_an_entry(tmp_path):
         assert not dataclasses.replace(entry, **change).matches(*given), change
 
 
+def test_a_control_keeps_another_fault_from_hiding_behind_an_entry(tmp_path):
+    (copied,) = read(tmp_path, FILE)
+    broad = dataclasses.replace(copied, name="order", signature="^values")
+    narrow = dataclasses.replace(broad, control="sorted-devices")
+    permuted = [case(act).replace("x=2", "x=2@1,0") for act in ("behave", "wrong")]
+
+    def excuses(*known):
+        report = conform(Launch("unruly:Sorting"), select=[*permuted, case("wrong")], known=known)
+        assert [result.verdict for result in report.results] == ["wrong"] * 3
+        return [result.known_as for result in report.results]
+
+    assert excuses(broad) == ["order"] * 3
+    assert excuses(narrow) == ["order", None, None]
+    assert excuses(narrow, copied) == ["order", "order", "copied-block"]
+
+
 def test_an_entry_is_stale_only_when_its_witness_ran_and_passed(tmp_path):
     known = read(tmp_path, FILE.replace(case("wrong"), case("behave")))
     assert run(known, "flood").stale == ()
@@ -93,6 +109,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ('"Device 1 copies device 0."', '""', "failure 1: it needs reason"),
         ('">=0.1"', '"0.1"', "write versions like"),
         ('["wrong"]', '["pass"]', "verdicts must be among"),
+        ("reason =", 'control = "sorted"\nreason =', "control must be one of sorted-devices"),
         ("holds device", "(holds", "not a regular expression"),
         ("/f32", "/f33", "is not a case id"),
     ],

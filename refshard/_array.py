@@ -23,7 +23,7 @@ from refshard._reduction import reduced
 from refshard._sharding import NamedSharding, concrete_mesh
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Shard:
     """One device's part of an array. ``data`` is read-only."""
 
@@ -34,7 +34,10 @@ class Shard:
 
 
 class ShardedArray(HostView):
-    """An immutable array on a mesh, from `device_put` or a ``make_array_from_...`` function."""
+    """An immutable array on a mesh, from `device_put` or a ``make_array_from_...`` function.
+
+    The constructor is internal: it checks and copies nothing.
+    """
 
     def __init__(
         self,

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from refshard._errors import ShardingError, wrong_type
-from refshard._limits import MAX_EXTENT, check_device_count
+from refshard._limits import MAX_EXTENT, as_sequence, check_device_count
 
 Ints = NDArray[np.int64]
 
@@ -42,6 +42,10 @@ def as_device(device: Any) -> Device:
     if isinstance(device, Device):
         return device
     return Device(getattr(device, "id", device), getattr(device, "process_index", 0))
+
+
+def as_devices(devices: Any) -> tuple[Device, ...]:
+    return tuple(map(as_device, as_sequence(devices, "devices", "devices or ids")))
 
 
 def device_arrays(devices: Any) -> tuple[Ints, Ints]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 from refshard._array import ShardedArray, buffers_of
 from refshard._device import as_process
 from refshard._dtypes import Array, as_array
-from refshard._errors import ShardingError, listing, wrong_type
+from refshard._errors import ShardingError, listing
+from refshard._limits import as_sequence
 from refshard._mesh import Mesh
 from refshard._placement import as_sharding, device_put, make_array_from_single_device_arrays
 from refshard._sharding import NamedSharding, concrete_mesh
@@ -23,10 +24,9 @@ class HostLocal(Mapping[int, Array]):
     """One array for each process, by process index: what each would pass to JAX on its own."""
 
     def __init__(self, arrays: Mapping[int, ArrayLike] | Sequence[ArrayLike]) -> None:
-        if not isinstance(arrays, Iterable):
-            raise wrong_type("arrays", "a sequence, or a mapping from process indices", arrays)
-        pairs = arrays.items() if isinstance(arrays, Mapping) else enumerate(arrays)
-        self._arrays = {process: as_array(array) for process, array in pairs}
+        if not isinstance(arrays, Mapping):
+            arrays = dict(enumerate(as_sequence(arrays, "arrays", "arrays, one for each process")))
+        self._arrays = {process: as_array(array) for process, array in arrays.items()}
 
     def __getitem__(self, process: int) -> Array:
         return self._arrays[process]
@@ -36,6 +36,21 @@ class HostLocal(Mapping[int, Array]):
 
     def __len__(self) -> int:
         return len(self._arrays)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Mapping)
+            and self.keys() == other.keys()
+            and all(np.array_equal(array, other[process]) for process, array in self.items())
+        )
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        # Or NumPy would make an array of the process indices.
+        raise ShardingError(
+            "PROC-3",
+            "a HostLocal is not one array; index it with a process, or join it with "
+            "host_local_array_to_global_array",
+        )
 
     def __repr__(self) -> str:
         return f"HostLocal({self._arrays})"

@@ -40,7 +40,7 @@ class Layout(Frozen):
     ways each dimension is cut.
 
     Two layouts are equal when they give the same devices the same boxes and terms, in
-    whichever order the rows stand.
+    whichever order the rows stand. A sharding's ``layout`` makes one; the constructor is internal.
     """
 
     shape: Shape

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable
-from typing import SupportsIndex
+from typing import SupportsIndex, TypeVar
 
 from refshard._errors import ShardingError, wrong_type
 
@@ -14,6 +14,15 @@ MAX_RANK = 2**16  # far past any array, and small enough to list the dimensions
 MAX_EXTENT = 2**63 - 1
 
 Shape = tuple[int, ...]
+_T = TypeVar("_T")
+
+
+def as_sequence(values: Iterable[_T], what: str, of: str) -> tuple[_T, ...]:
+    try:
+        each = iter(values)
+    except TypeError:
+        raise wrong_type(what, f"a sequence of {of}", values) from None
+    return tuple(each)
 
 
 def as_integers(values: Iterable[SupportsIndex], what: str) -> tuple[int, ...]:

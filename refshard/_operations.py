@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from refshard._dtypes import Array
+from refshard._dtypes import Array, as_array
 from refshard._errors import ShardingError, listing, wrong_type
-from refshard._limits import Shape, as_shape
+from refshard._limits import Shape, as_sequence, as_shape
 from refshard._ops import OPS, Op
 from refshard._ops.explicit import UNSETTLED, Ruling, Type
+from refshard._ops.op import Params, require
 from refshard._sharding import NamedSharding
 from refshard._spec import PartitionSpec, entry_axes
 
@@ -28,18 +29,28 @@ def _find(name: str) -> Op:
     return OPS[name]
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, name: str) -> Any:
     """A parameter as the table takes it: tuples for sequences, Python's numbers, dtype names."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
+    if name == "padding_value":
+        require(isinstance(value, int | float | complex), f"{name} is a number, not {value!r}")
+        return value
     if isinstance(value, np.dtype | type):
         return np.dtype(value).name
-    return tuple(map(_plain, value)) if isinstance(value, tuple | list | range) else value
+    if isinstance(value, tuple | list | range):
+        return tuple(_plain(entry, name) for entry in value)
+    require(isinstance(value, int | str | None), f"{name} cannot hold {value!r}; use integers")
+    return value
+
+
+def _params(given: Params) -> Params:
+    return {name: _plain(value, name) for name, value in given.items()}
 
 
 def apply_op(op: str, /, *arrays: ArrayLike, **params: Any) -> Array:
     """The unsharded result of an op, of which each device must hold its block."""
-    return _find(op)(*map(np.asarray, arrays), **{k: _plain(v) for k, v in params.items()})
+    return _find(op)(*map(as_array, arrays), **_params(params))
 
 
 def type_of(shape: Shape, sharding: NamedSharding) -> Type:
@@ -79,7 +90,8 @@ def explicit_sharding(
 
     Auto axes are no part of a type, so they are ignored in the operands and absent from the result.
     """
-    found, extents = _find(op), list(map(as_shape, shapes))
+    found, extents = _find(op), list(map(as_shape, as_sequence(shapes, "shapes", "shapes")))
+    shardings = as_sequence(shardings, "shardings", "NamedShardings")
     for sharding in shardings:
         if not isinstance(sharding, NamedSharding):
             raise wrong_type("each sharding", "a NamedSharding", sharding)
@@ -90,7 +102,7 @@ def explicit_sharding(
             f"got {len(extents)} shapes, and {len(shardings)} shardings on {len(meshes)} meshes; "
             "give a shape and a sharding for each operand, all on one mesh",
         )
-    ruling = explicit_ruling(found, extents, shardings, **{k: _plain(v) for k, v in params.items()})
+    ruling = explicit_ruling(found, extents, shardings, **_params(params))
     if ruling.dims is None:
         given = ", ".join(f"{list(n)} as {s.spec}" for n, s in zip(extents, shardings, strict=True))
         raise ShardingError(

@@ -16,6 +16,7 @@ from refshard._device import Device, as_device
 from refshard._dtypes import Array, all_same_bits, as_array, as_dtype
 from refshard._errors import ShardingError, listing, wrong_type
 from refshard._layout import Index, Layout, Uneven
+from refshard._limits import as_sequence
 from refshard._mesh import AxisName, Mesh
 from refshard._reduction import filler, reduced
 from refshard._sharding import NamedSharding, concrete_mesh
@@ -109,10 +110,8 @@ def reshard(xs: Any, out_shardings: Any, *, uneven: Uneven = "reject") -> Any:
 
 def in_mesh_order(arrays: Sequence[Any] | Mapping[Any, Any], layout: Layout) -> Sequence[Any]:
     ids = layout.device_ids.tolist()
-    if not isinstance(arrays, Iterable):
-        raise wrong_type("arrays", "a sequence or a mapping of buffers", arrays)
     if not isinstance(arrays, Mapping):
-        arrays = list(arrays)
+        arrays = as_sequence(arrays, "arrays", "buffers, or a mapping from devices to them")
     if isinstance(arrays, Mapping):
         pairs = [(as_device(device).id, array) for device, array in arrays.items()]
     elif all(isinstance(a, ShardedArray) and a.layout.num_devices == 1 for a in arrays):

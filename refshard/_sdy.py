@@ -47,7 +47,9 @@ class SdyArray:
 
     def __post_init__(self) -> None:
         # Lists and sets are taken too, and copied, so that the result is immutable and hashable.
-        object.__setattr__(self, "dim_shardings", tuple(self.dim_shardings))
+        for field in ("mesh_shape", "dim_shardings", "logical_device_ids"):
+            if (given := getattr(self, field)) is not None:
+                object.__setattr__(self, field, tuple(given))
         for role in ("replicated_axes", "unreduced_axes"):
             object.__setattr__(self, role, frozenset(getattr(self, role)))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from random import Random
 from typing import Any
@@ -29,9 +30,9 @@ _TARGETS = ("bool", "int8", "int32", "uint32", "float16", "bfloat16", "float32",
 
 
 def _broadcast_shape(x: Shape, y: Shape) -> Shape:
-    pairs = zip(x[::-1], y[::-1], strict=False)
+    pairs = list(itertools.zip_longest(x[::-1], y[::-1], fillvalue=1))
     require(all(a == b or 1 in (a, b) for a, b in pairs), f"{x} and {y} do not broadcast")
-    return np.broadcast_shapes(x, y)
+    return tuple(b if a == 1 else a for a, b in reversed(pairs))
 
 
 def _generate_binary(rng: Random, shape: Shape, dtype: np.dtype[Any]) -> Use:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from refshard._dtypes import Array, widened
-from refshard._limits import Shape
+from refshard._limits import MAX_EXTENT, Shape
 from refshard._ops import draw, explicit
 from refshard._ops.op import (
     INDEX,
@@ -117,6 +117,12 @@ def _generate_update(rng: Random, shape: Shape, dtype: np.dtype[Any]) -> Use | N
 # Gathers and scatters
 
 
+def _signed(indices: Array) -> Array:
+    """As int64. An index too large for that stays too large, and does not turn negative."""
+    wide = widened(indices)
+    return (np.minimum(wide, MAX_EXTENT) if wide.dtype.kind == "u" else wide).astype(np.int64)
+
+
 class _Windows(NamedTuple):
     """Windows into an operand, one for each index vector: a gather's result, a scatter's updates.
 
@@ -171,7 +177,7 @@ class _Windows(NamedTuple):
         strides = [math.prod(x[dim + 1 :]) for dim in range(len(x))]
         places, fits = np.zeros(shape, np.int64), np.ones(shape, np.bool_)
         for entry, dim in enumerate(self.start_map):
-            start = indices.astype(np.int64)[(*batch, entry)]
+            start = _signed(indices)[(*batch, entry)]
             clamped = np.clip(start, 0, x[dim] - sizes[dim])
             places += clamped * strides[dim]
             fits &= clamped == start
@@ -387,7 +393,7 @@ OPS = (
     ),
     Op(
         "take",
-        lambda x, indices, *, axis: np.take(x, indices.astype(np.int64), axis, mode="clip"),
+        lambda x, indices, *, axis: np.take(x, _signed(indices), axis, mode="clip"),
         _take_shape,
         _generate_take,
         explicit.take,

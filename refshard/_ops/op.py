@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from refshard._dtypes import Array, kind_of, widened
+from refshard._dtypes import Array, as_dtype, kind_of, widened
 from refshard._errors import ShardingError
 from refshard._limits import Shape
 from refshard._ops.explicit import Ruling
@@ -73,10 +73,12 @@ def named(**features: object) -> set[str]:
 
 def dtype_named(name: str) -> np.dtype[Any]:
     try:
-        return np.dtype(name)
-    except TypeError:
-        message = f"NumPy knows no dtype {name!r}; for bfloat16 and its kin, import ml_dtypes"
+        dtype = as_dtype(name)
+    except ShardingError:
+        message = f"no dtype is named {name!r}; for bfloat16 and its kin, import ml_dtypes"
         raise ShardingError("OP-2", message) from None
+    require(kind_of(dtype) in _KIND_NAMES, f"{dtype} is not a dtype of numbers")
+    return dtype
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from random import Random
 from typing import Any, NamedTuple
@@ -120,7 +121,8 @@ def _identity(computation: str, dtype: np.dtype[Any]) -> float:
         return 0
     lowest, highest = -np.inf, np.inf
     if kind_of(dtype) != "f":
-        lowest, highest = np.iinfo(dtype).min, np.iinfo(dtype).max
+        limits = sys.modules[dtype.type.__module__].iinfo(dtype)  # NumPy's, or ml_dtypes'
+        lowest, highest = limits.min, limits.max
     return lowest if computation == "max" else highest
 
 

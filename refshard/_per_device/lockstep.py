@@ -138,17 +138,17 @@ class Run:
             self._normalised[id(argument)] = argument, normalise(argument)
         return self._normalised[id(argument)][1]
 
-    def __call__(self, arguments: Callable[[int], tuple[Any, Any]]) -> tuple[Any, Blocks]:
-        """Runs with ``arguments(point)``, which gives args and kwargs.
+    def __call__(self, call: Callable[[int], Any]) -> tuple[Any, Blocks]:
+        """Runs ``call(point)``, which calls the function with that point's arguments.
 
-        Returns the first device's output, and every device's blocks.
+        Returns the first device's output, and every device's blocks. Each block is let go as soon
+        as it has served, since a copy into fresh memory is several times slower.
         """
 
         def work(point: int) -> Any:
             current_seat.set(Seat(self, point))
-            args, kwargs = arguments(point)
-            output = self._function(*args, **kwargs)
-            return output, own_blocks(output)
+            output = call(point)
+            return None if point else output, own_blocks(output)
 
         self.relay = Relay(len(self._device_ids), work, self._name)
         last: Request | None = None
@@ -159,13 +159,17 @@ class Run:
                 self._check_agreement(states, last)
                 if isinstance(states[0], Returned):
                     return states[0].value[0], _merged([state.value[1] for state in states])
-                last = states[0]
-                operands = _merged([state.operands for state in states])
-                request = replace(states[0], operands=operands, inner=self.axes + states[0].inner)
-                try:
-                    self.answer = (self.parent.exchange if self.parent else self._compute)(request)
-                except ShardingError as error:  # the first device raises it, from the line at fault
-                    self.answer = error.with_traceback(None)
+                last, self.answer = states[0], self._answer(states)
+
+    def _answer(self, requests: Sequence[Request]) -> Blocks | Exception:
+        operands = _merged([request.operands for request in requests])
+        for request in requests:
+            request.operands.clear()
+        whole = replace(requests[0], operands=operands, inner=self.axes + requests[0].inner)
+        try:
+            return (self.parent.exchange if self.parent else self._compute)(whole)
+        except ShardingError as error:  # the first device raises it, from the line at fault
+            return error.with_traceback(None)
 
     def _name(self, point: int) -> str:
         if self.parent:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from refshard._array import ShardedArray
-from refshard._device import Device, as_device
+from refshard._device import Device, as_devices
 from refshard._dtypes import Array
 from refshard._errors import ShardingError, listing, wrong_type
 from refshard._host_local import HostLocal
@@ -326,9 +326,7 @@ def pmap(
         )
     if not isinstance(backend, str | None):
         raise wrong_type("backend", "a platform's name, such as 'cpu'", backend)
-    if not isinstance(devices, Iterable | None):
-        raise wrong_type("devices", "a sequence of devices or ids", devices)
-    listed = None if devices is None else tuple(map(as_device, devices))
+    listed = None if devices is None else as_devices(devices)
     if listed == ():
         raise ShardingError("PMAP-3", "devices is empty; list some, or leave it out")
     _check_axes(in_axes, "in_axes")

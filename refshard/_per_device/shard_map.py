@@ -120,13 +120,14 @@ class Region:
         Inside, the current abstract mesh is ``current``'s, with the manual axes marked.
         """
 
-        def arguments(point: int) -> Any:
-            return tree_map(lambda leaf: _own(leaf, point), (args, kwargs))
+        def call(point: int) -> Any:
+            own_args, own_kwargs = tree_map(lambda leaf: _own(leaf, point), (args, kwargs))
+            return function(*own_args, **own_kwargs)
 
         ids = self.mesh.device_ids.ravel()[self._rows].tolist()
         run = Run(current, self.grid, ids, function)
         with use_abstract_mesh(_seen_inside(current.abstract_mesh, run.grid)):
-            return run(arguments)
+            return run(call)
 
 
 @functools.lru_cache(maxsize=8)

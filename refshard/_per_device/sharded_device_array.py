@@ -9,8 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from refshard._array import ShardedArray, buffers_of
-from refshard._dtypes import Array
+from refshard._device import as_devices
+from refshard._dtypes import Array, as_array
 from refshard._errors import ShardingError, wrong_type
+from refshard._limits import as_sequence
 from refshard._per_device.sharding_spec import (
     Chunked,
     LegacyIndex,
@@ -48,14 +50,15 @@ class ShardedDeviceArray(ShardedArray):
         layout = sharding_spec.layout(getattr(aval, "shape", aval))
         unstacked = _unstacked_dims(sharding_spec)
         wanted = tuple(n for dim, n in enumerate(layout.shard_shape) if dim not in unstacked)
-        for position, buffer in enumerate(device_buffers):
-            if np.shape(buffer) != wanted:
+        buffers = list(map(as_array, as_sequence(device_buffers, "device_buffers", "arrays")))
+        for position, buffer in enumerate(buffers):
+            if buffer.shape != wanted:
                 raise ShardingError(
                     "ARRAY-2",
-                    f"buffer {position} has shape {np.shape(buffer)}, but the blocks of shape "
+                    f"buffer {position} has shape {buffer.shape}, but the blocks of shape "
                     f"{layout.shape} under {sharding_spec} have {wanted}",
                 )
-        blocks = [np.reshape(buffer, layout.shard_shape) for buffer in device_buffers]
+        blocks = [buffer.reshape(layout.shard_shape) for buffer in buffers]
         sharding = sharding_spec.to_named_sharding(devices)
         array = make_array_from_single_device_arrays(layout.shape, sharding, blocks)
         self._adopt(array, sharding_spec)
@@ -95,12 +98,13 @@ def device_put_sharded(shards: Sequence[Any], devices: Sequence[Any]) -> Any:
     """Stacks the shards, arrays or pytrees of them, with ``shards[k]`` on ``devices[k]``."""
     if not isinstance(shards, Sequence):
         raise wrong_type("shards", "a sequence with one entry for each device", shards)
+    devices = as_devices(devices)
     if not shards or len(shards) != len(devices):
         raise ShardingError(
             "PMAP-9",
             f"got {len(shards)} shards for {len(devices)} devices; give one for each, at least one",
         )
-    leaves = [leaves_by_path(tree_map(np.asarray, shard)) for shard in shards]
+    leaves = [leaves_by_path(tree_map(as_array, shard)) for shard in shards]
     types = [{path: f"{a.dtype}{list(a.shape)}" for path, a in each.items()} for each in leaves]
     for position, found in enumerate(types):
         if found != types[0]:
@@ -123,4 +127,5 @@ def device_put_sharded(shards: Sequence[Any], devices: Sequence[Any]) -> Any:
 
 def device_put_replicated(x: Any, devices: Sequence[Any]) -> Any:
     """Stacks one copy of ``x`` for each device, along a new leading dimension."""
+    devices = as_devices(devices)
     return device_put_sharded([x] * len(devices), devices)

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from refshard._device import as_devices
 from refshard._errors import ShardingError, wrong_type
 from refshard._layout import Layout, take_rows
-from refshard._limits import Shape, as_integers, as_shape, check_device_count
+from refshard._limits import Shape, as_integers, as_rank, as_shape, check_device_count
 from refshard._mesh import AxisName, AxisType, make_mesh
 from refshard._sharding import NamedSharding
 from refshard._spec import PartitionSpec
@@ -143,6 +144,7 @@ class ShardingSpec:
         An Unstacked dimension keeps its place there, with extent 1 in each shard.
         """
         rank = len(self.mesh_mapping)
+        devices = None if devices is None else as_devices(devices)
         if devices is not None and len(devices) != self.num_devices:
             raise ShardingError(
                 "PMAP-7", f"{self} needs {self.num_devices} devices, but got {len(devices)}"
@@ -207,7 +209,7 @@ class ShardingSpec:
                 "PMAP-8", "a ShardingSpec describes one whole array, not a tuple or a manual value"
             )
         tiles = [math.prod(part.size for part in dim.parts) for dim in parsed._roles.dims]
-        rank = len(parsed.shape or tiles) if ndim is None else ndim
+        rank = len(parsed.shape or tiles) if ndim is None else as_rank(ndim)
         if rank < len(tiles):
             raise ShardingError("PMAP-7", f"{parsed} describes rank {len(tiles)}, not {rank}")
         if parsed.mesh is None and num_devices is not None:
@@ -219,6 +221,8 @@ class ShardingSpec:
     @staticmethod
     def from_layout(layout: Layout) -> ShardingSpec:
         """The spec with the fewest mesh axes that gives each row of ``layout`` its box."""
+        if not isinstance(layout, Layout):
+            raise wrong_type("layout", "a Layout", layout)
         if layout.reduction is not None:
             raise ShardingError(
                 "PMAP-8",
@@ -283,4 +287,6 @@ def _from_tiles(tiles: NDArray[np.int64]) -> ShardingSpec | None:
 
 def spec_to_indices(shape: Sequence[int], spec: ShardingSpec) -> tuple[LegacyIndex, ...]:
     """Each device's index into an array of this shape, in the order of its buffers."""
+    if not isinstance(spec, ShardingSpec):
+        raise wrong_type("spec", "a ShardingSpec", spec)
     return tuple(spec.indices(shape).flat)

@@ -260,3 +260,37 @@ def test_arithmetic_reads_the_whole_value_and_changes_no_array():
     assert f"{rs.device_put(1 / 3, on()):.2f}" == "0.33" and f"{x}" == repr(x)
     with pytest.raises(rs.ShardingError, match="UNRED-4"):
         rs.device_put(VALUE, on(mesh=rs.make_mesh((2,), ("x",)), unreduced={"x"})) * 2
+
+
+@pytest.mark.parametrize(
+    ("call", "rule"),
+    [
+        (lambda: rs.device_put(rs.HostLocal([VALUE, VALUE])), "PROC-3"),
+        (lambda: rs.shard_map(abs, mesh=MESH, out_specs=P())(rs.HostLocal([1, 2])), "PROC-3"),
+        (lambda: rs.device_put(np.ma.masked_less(VALUE, 3)), "USE-1"),
+        (lambda: rs.device_put_replicated(VALUE, 2), "USE-1"),
+        (lambda: rs.make_array_from_single_device_arrays((), on(), np.zeros(())), "USE-1"),
+        (lambda: rs.explicit_sharding("neg", [(4,)], on()), "USE-1"),
+        (lambda: rs.pmap(abs, devices=2), "USE-1"),
+    ],
+)
+def test_what_is_not_plain_data_or_a_sequence_is_refused(call, rule):
+    with pytest.raises(rs.ShardingError, match=rule):
+        call()
+
+
+def test_host_local_arrays_compare_by_value():
+    assert rs.HostLocal([VALUE, VALUE]) == rs.HostLocal({1: VALUE, 0: VALUE.copy()})
+    assert rs.HostLocal([VALUE]) != rs.HostLocal([VALUE + 1])
+    assert rs.HostLocal([VALUE]) != rs.HostLocal({1: VALUE})
+
+
+@pytest.mark.parametrize("at", [0, 2**17 + 5, -1])
+def test_one_differing_bit_in_large_replicas_is_found(at):
+    blocks = np.zeros((4, 2**18 + 3), np.float32)
+    blocks[:, 7] = np.nan
+    blocks[1, 7] = -np.nan
+    rs.make_array_from_single_device_arrays(blocks.shape[1:], on(), blocks)
+    blocks[2, at] = -0.0
+    with pytest.raises(rs.ShardingError, match="devices 3 and 0"):
+        rs.make_array_from_single_device_arrays(blocks.shape[1:], on(), blocks)

@@ -246,10 +246,25 @@ def test_a_use_names_its_edges(op, operands, params, features):
         ("convert_element_type", [V], {"new_dtype": "float99"}, "no dtype"),
         ("conv_general_dilated", [[A], [[[1]]]], conv(), "do not fit"),
         ("slice", [V], {"start_indices": (0,), "limit_indices": (5,), "strides": (1,)}, "within"),
-        ("roll", [V], {"shift": 1, "axis": 0.0}, "roll"),
+        ("roll", [V], {"shift": 1, "axis": 0.0}, "axis cannot hold 0.0"),
+        ("reshape", [V], {"new_sizes": (4.0,)}, "new_sizes cannot hold 4.0"),
+        ("pad", [V], {**pad((1, 0, 0)), "padding_value": [1, 2]}, "is a number"),
+        ("convert_element_type", [V], {"new_dtype": "f16"}, "no dtype"),
+        ("convert_element_type", [V], {"new_dtype": "U3"}, "not a dtype of numbers"),
     ],
 )
 def test_a_malformed_use_is_refused(op, operands, params, words):
     with pytest.raises(rs.ShardingError, match=words) as refusal:
         rs.apply_op(op, *map(array, operands), **params)
     assert refusal.value.rule == "OP-2"
+
+
+def test_an_index_past_int64_is_clipped_to_the_end():
+    far = np.uint64([2**63])
+    assert rs.apply_op("take", V, far, axis=0).tolist() == [40]
+    assert rs.apply_op("gather", A, far[None], **gather(ROWS, (1, 3), "clip")).tolist() == [A[1]]
+
+
+def test_a_window_pads_narrow_integers_with_their_own_extremes():
+    x = np.array([-3, -5], ml_dtypes.int4)
+    assert rs.apply_op("reduce_window", x, **window("max", 2, 1, (2, 0))).tolist() == [-8, -3, -3]

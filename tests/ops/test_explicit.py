@@ -66,3 +66,8 @@ def test_operands_lie_on_one_mesh():
     shardings = [rs.NamedSharding(mesh, P()) for mesh in (MESH, rs.make_mesh((8,), "x"))]
     with pytest.raises(rs.ShardingError, match="EXPL-10"):
         rs.explicit_sharding("add", [(8,), (8,)], shardings)
+
+
+def test_shapes_may_be_larger_than_any_array():
+    rows = rs.NamedSharding(rs.make_mesh((2,), ("x",)), rs.P("x", None))
+    assert rs.explicit_sharding("add", [(2**62, 2**62)] * 2, [rows] * 2) == rows

@@ -1,6 +1,7 @@
 """Installed from a git URL, which builds a wheel, the command works far from the checkout."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,9 +16,16 @@ def test_an_install_from_git_checks_jax_in_another_environment(tmp_path, interpr
     def run(*command):
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
 
+    # A repository of the tree as it stands, so that uncommitted changes are tested too.
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*"))
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    shutil.copy(ROOT / ".gitignore", source)
+    for action in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message", "All"]):
+        subprocess.run(["git", *author, *action], cwd=source, check=True, capture_output=True)
+
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
     pinned = ("--constraint", ROOT / "constraints" / "dev.txt")
-    installed = run("env/bin/pip", "install", *pinned, f"git+{ROOT.as_uri()}")
+    installed = run("env/bin/pip", "install", *pinned, f"git+{source.as_uri()}")
     assert installed.returncode == 0, installed.stderr
     assert len(list(tmp_path.glob("env/lib/*/site-packages/refshard*/py.typed"))) == 4
 

@@ -134,8 +134,6 @@ def test_no_process_outlives_the_command(tmp_path, backend, ending, reported):
         cwd=TESTS,
         env={**os.environ, "UNRULY_PIDS": str(pids)},
         stdout=subprocess.DEVNULL,
-        # A shell starts background jobs with Ctrl-C ignored.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     wait_until(pids.exists)
     command.send_signal(ending)

@@ -53,8 +53,7 @@ if TYPE_CHECKING:
     from refshard._notation.find import parse, parse_mesh
     from refshard._notation.hlo import parse_replica_groups
     from refshard._notation.parsed import ParsedSharding, ShardingList
-    from refshard._notation.scanner import MAX_TEXT
-    from refshard._notation.values import ArrayType, parse_dtype, parse_hlo_shape, parse_shape
+    from refshard._notation.values import parse_dtype, parse_shape
     from refshard._operations import apply_op, explicit_sharding
     from refshard._oracle.convert import Conversion, convert
     from refshard._oracle.explain import Explanation, explain
@@ -70,8 +69,8 @@ if TYPE_CHECKING:
         device_put_sharded,
     )
     from refshard._per_device.trace import CollectiveRecord, CollectiveTrace, trace_collectives
-    from refshard._plan import ReshardPlan, Transfer, plan_reshard
-    from refshard._plan_collective import Collective
+    from refshard._plan.collective import Collective
+    from refshard._plan.plan import ReshardPlan, Transfer, plan_reshard
 
 # These load on first use, so that a command starts quickly. Each also stands above, for its type.
 _SUBMODULES = ("lax", "replica", "sharding")
@@ -84,12 +83,11 @@ _LAZY = {
     "_notation.find": ("parse", "parse_mesh"),
     "_notation.hlo": ("parse_replica_groups",),
     "_notation.parsed": ("ParsedSharding", "ShardingList"),
-    "_notation.scanner": ("MAX_TEXT",),
-    "_notation.values": ("ArrayType", "parse_dtype", "parse_hlo_shape", "parse_shape"),
+    "_notation.values": ("parse_dtype", "parse_shape"),
     "_operations": ("apply_op", "explicit_sharding"),
     "_oracle.picture": ("layout_svg",),
-    "_plan": ("ReshardPlan", "Transfer", "plan_reshard"),
-    "_plan_collective": ("Collective",),
+    "_plan.plan": ("ReshardPlan", "Transfer", "plan_reshard"),
+    "_plan.collective": ("Collective",),
     "_per_device.pmap": ("PmapFunction", "PmapLowering", "pmap"),
     "_per_device.shard_map": ("shard_map",),
     "_per_device.sharded_device_array": (
@@ -104,11 +102,9 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AUTO",
-    "MAX_TEXT",
     "UNCONSTRAINED",
     "UNSPECIFIED",
     "AbstractMesh",
-    "ArrayType",
     "AxisType",
     "Chunked",
     "Collective",
@@ -168,7 +164,6 @@ __all__ = [
     "make_mesh",
     "parse",
     "parse_dtype",
-    "parse_hlo_shape",
     "parse_mesh",
     "parse_replica_groups",
     "parse_shape",

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from refshard import MAX_TEXT
+from refshard._notation.transport import MAX_TEXT
 from refshard_cli._errors import CommandError
 
 Mesh = Annotated[
@@ -39,7 +39,7 @@ Value = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
-_PATH = re.compile(r"[^(){}<>\[\]|=\n]*[/.][^(){}<>\[\]|=\n]*")
+_PATH = re.compile(r"(?=\S*/|.*\.\w+\Z)[^(){}<>\[\]|=:\n]+")
 
 
 def text_of(argument: str) -> str | bytes:
@@ -50,7 +50,7 @@ def text_of(argument: str) -> str | bytes:
     if os.path.exists(argument):
         with open(argument, "rb") as file:
             return file.read(MAX_TEXT + 1)
-    if _PATH.fullmatch(argument) and " " not in argument:
+    if _PATH.fullmatch(argument):
         raise CommandError(f"there is no file {argument[:200]}, and that is no sharding either")
     return argument
 

@@ -36,6 +36,6 @@ def vectors(
         index = write_vectors(out, profile=profile, select=select or (), seed=seed, devices=devices)
     except SetupError as error:
         raise CommandError(str(error)) from None
-    files = index["files"]
-    summary = f"Wrote {sum(files.values())} cases in {len(files)} files; see {out / 'index.json'}"
+    count = sum(index["files"].values())
+    summary = f"Wrote {count:,} case{'s' * (count != 1)}; {out / 'index.json'} lists their files"
     print(dumps(index, indent=1) if json else printable(summary))

@@ -71,12 +71,21 @@ def _vector(expectation: Expectation) -> dict[str, Any]:
     }
 
 
-def _check_reusable(directory: Path) -> None:
-    """Only earlier vectors may be overwritten."""
+def _earlier_files(directory: Path) -> list[Path]:
+    """The cases of earlier vectors, which alone may be replaced."""
     if not directory.exists() or (directory.is_dir() and not any(directory.iterdir())):
-        return
-    if not all((directory / name).is_file() for name in ("index.json", "schema.json")):
+        return []
+    try:
+        index = json.loads((directory / "index.json").read_bytes())
+    except (OSError, ValueError):
+        index = None
+    if not (
+        isinstance(index, dict) and "refshard" in index and isinstance(index.get("files"), dict)
+    ):
         raise SetupError(f"{directory} holds something other than vectors; name a new directory")
+    return [
+        path for path in directory.glob("cases/*.json") if f"cases/{path.name}" in index["files"]
+    ]
 
 
 def write_vectors(
@@ -89,7 +98,7 @@ def write_vectors(
 ) -> dict[str, Any]:
     """Writes a file for each family, ``schema.json`` and ``index.json``; returns the index."""
     directory = Path(directory)
-    _check_reusable(directory)
+    earlier = _earlier_files(directory)
     by_family = defaultdict(list)
     for expectation in plan(Target(devices, profile), seed, select):
         by_family[expectation.case.family].append(_vector(expectation))
@@ -97,6 +106,8 @@ def write_vectors(
         raise SetupError(f"no case of profile {profile} matches {' or '.join(map(repr, select))}")
 
     (directory / "cases").mkdir(parents=True, exist_ok=True)
+    for path in earlier:
+        path.unlink()
     for family, vectors in by_family.items():
         lines = ",\n".join(json.dumps(to_json(vector)) for vector in vectors)
         text = f'{{"schema": {SCHEMA}, "family": {json.dumps(family)}, "cases": [\n{lines}\n]}}\n'

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from bisect import bisect_left
 from collections import deque
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,17 +14,37 @@ from refshard._limits import MAX_AXES
 from refshard._notation import sdy
 from refshard._notation.axes import Ref
 from refshard._notation.scanner import Scanner
-from refshard._notation.values import MLIR_TYPE, ArrayType, mlir_type, read_hlo_shape
+from refshard._notation.values import (
+    MLIR_TYPE,
+    ArrayType,
+    known_dtype,
+    mlir_type,
+    parse_shape,
+    read_hlo_shape,
+)
 
 _INSTRUCTION = re.compile(r"=(?:(?<=\s=)|(?=\s))(?=[(\s]{0,70}+(?:[a-z]\w{0,20}+\[|\)))")
 _LAST_WORD = re.compile(r"(?<![\w.%-])(%?[\w.-]++)\s*+$")
-_RESULT = re.compile(r"\s*+(%[\w.#$-]++)")
-_FUNCTION = re.compile(r"\s*+func\.func[ a-z]*+(@[\w.$-]++)")
+# A log may put anything before a line, so no pattern counts on where a line begins.
+_COMPUTATION = re.compile(r"\n[^\n=({]{0,200}?(?<![\w.-])([\w.-]++) (?:\([^\n]*)?\{(?= *+\n)")
+_CALL = re.compile(
+    r"\b(?:to_apply|body|condition|calls|\w++_computations?)=(\{[^{}\n]*+\}|%?[\w.-]++)"
+    r"|xla\.sdy\.LocalToGlobalShape"
+)
+_MANUAL_BODY = "xla.sdy.manual_computation_body"
+_PYTHON_VALUE = re.compile(
+    r"""(?:["']([\w./-]{1,80}+)["']:\s*+)?"""
+    r"(?:ShapeDtypeStruct\(shape=(\([0-9,\s]*+\)),\s*+dtype=([\w.]++),\s*+sharding="
+    r"|\b([a-z]\w{0,20}+)(\[[0-9,\s]*+\])\|\s*+)?\Z"
+)
+_RESULT = re.compile(r"[^%\n]{0,200}+(%[\w.#$-]++)(?:,\s*+%[\w.#$-]++|:[0-9]++)*+\s*+=")
+_FUNCTION = re.compile(r"[^%\n]{0,200}?func\.func[ a-z]*+(@[\w.$-]++)")
 _ARGUMENT = re.compile(r"(%[\w.$-]++)\s*+:\s*+$")
-_ATTRIBUTES = re.compile(r"[^<>]{0,200}+>\s*+\{")
-_BRACES = re.compile(r"^[ \t]*+\}|\{[ \t]*+$", re.MULTILINE)
-_MANUAL = re.compile(r"manual_axes\s*+=\s*+(?=\{)")
-_OPERANDS = re.compile(r":\s*+\((?![0-9])")
+_ATTRIBUTES = re.compile(r"\s*+\{")
+_AFTER_ATTRIBUTES = re.compile(r"\}\s*+(?:loc\(|\)|,\s*+(?:[%!]|tensor<|tuple<))")
+_SIGNATURE = re.compile(r"(?<!\w):\s*+(?:(\()(?![0-9])|(?=tensor<|tuple<|!))")
+_BRACES = re.compile(r"^[^{}\n]*+(?<!\S)\}|\{[ \t]*+$", re.MULTILINE)
+_MANUAL = re.compile(r"manual_axes\s*+(?:=\s*+)?(?=\{)")
 
 
 class Value(NamedTuple):
@@ -49,34 +70,104 @@ def instruction_between(text: str, start: int, end: int) -> Value | None:
     return Value(name[1] if name else None, arrays)
 
 
+def python_value(text: str, start: int, end: int) -> Value:
+    """A dict's key, a ``ShapeDtypeStruct`` or torch's ``f32[8, 4]|`` that ends this stretch."""
+    before = text[max(start, end - 200) : end]
+    found = before.rstrip().endswith((":", "sharding=", "|")) and _PYTHON_VALUE.search(before)
+    if not found:
+        return Value()
+    name, shape, dtype = found[1], found[2] or found[5], found[3] or found[4]
+    try:
+        return Value(name, (ArrayType(parse_shape(shape), known_dtype(dtype)),) if shape else ())
+    except ShardingError:
+        return Value(name)
+
+
+def _manual_axes(text: str, start: int, end: int) -> list[Ref]:
+    """Those that are listed in this stretch of the text, if any."""
+    key = _MANUAL.search(text, start, end)
+    try:
+        return sdy.read_refs(Scanner(text[key.end() : end])) if key else []
+    except ShardingError:
+        return []
+
+
+def _with_axes(outer: tuple[Ref, ...], inner: Sequence[Ref]) -> tuple[Ref, ...]:
+    return tuple(dict.fromkeys((*outer, *inner)))[: MAX_AXES + 1]
+
+
+class ManualComputations:
+    """The computations of HLO text that Shardy runs per device, though their shardings hide it.
+
+    The axes stand on the ``LocalToGlobalShape`` that follows the call of such a body, and hold in
+    all that the body calls. XLA prints each computation before its callers.
+    """
+
+    def __init__(self, text: str) -> None:
+        heads = list(_COMPUTATION.finditer(text)) if _MANUAL_BODY in text else []
+        self._starts = [head.start() for head in heads]
+        self._names = [head[1] for head in heads]
+        self._axes: dict[str, tuple[Ref, ...]] = {}
+        for name, start, end in reversed(
+            list(zip(self._names, self._starts, [*self._starts[1:], len(text)], strict=False))
+        ):
+            outer, body = self._axes.get(name, ()), None
+            for call in _CALL.finditer(text, start, end):
+                for callee in re.findall(r"[\w.-]+", call[1] or ""):
+                    self._axes[callee] = outer
+                    body = callee if callee.startswith(_MANUAL_BODY) else body
+                if body and not call[1]:
+                    axes = _manual_axes(text, call.end(), min(end, call.end() + 2000))
+                    self._axes[body], body = _with_axes(outer, axes), None
+
+    def axes_at(self, position: int) -> tuple[Ref, ...]:
+        before = bisect_left(self._starts, position)
+        return self._axes.get(self._names[before - 1], ()) if before else ()
+
+
 class _Line:
     """A line of MLIR, with the types on it."""
 
     def __init__(self, text: str, position: int) -> None:
-        self.start = text.rfind("\n", 0, position) + 1
+        start = self.start = text.rfind("\n", 0, position) + 1
         end = text.find("\n", position)
-        self.end = end if end >= 0 else len(text)
-        self.types = list(MLIR_TYPE.finditer(text, self.start, self.end))
-        self.type_starts = [found.start() for found in self.types]
-        # A function's arguments and results are followed by their attributes.
-        self.annotated = [found for found in self.types if _ATTRIBUTES.match(text, found.end())]
-        self.annotated_starts = [found.start() for found in self.annotated]
-        self.arrow = text.rfind("->", self.start, self.end)
-        operands = deque(_OPERANDS.finditer(text, self.start, self.end), 1)
-        self.operands = operands[0].start() if operands else -1
-        named = _RESULT.match(text, self.start) or _FUNCTION.match(text, self.start)
+        end = self.end = end if end >= 0 else len(text)
+        self.opens_region = text[start:end].rstrip().endswith("{")
+        named = _RESULT.match(text, start, end) or _FUNCTION.match(text, start, end)
         self.name = named[1][:200] if named else None
+        types = list(MLIR_TYPE.finditer(text, start, end))
+
+        # A function's arguments and results are followed by their attributes.
+        self._annotated = [found for found in types if _ATTRIBUTES.match(text, found.end())]
+        self._closings = [found.start() for found in _AFTER_ATTRIBUTES.finditer(text, start, end)]
+
+        # An op's signature ends it, except that the attributes of a loop follow theirs.
+        last = deque(_SIGNATURE.finditer(text, start, end), 1)
+        colon = last[0].start() if last else end
+        self.signed_at = end if text.find(" attributes ", colon, end) >= 0 else colon
+        types = [found for found in types if found.start() > colon]
+        self.operands, self.results = [], types
+        if last and last[0][1]:
+            arrow = text.rfind("->", colon, end)
+            split = bisect_left(types, arrow, key=re.Match.start) if arrow >= 0 else len(types)
+            self.operands, self.results = types[:split], types[split:]
+        self.is_functional = bool(last and last[0][1])
+
+    def annotated_type(self, position: int) -> re.Match[str] | None:
+        """The type in whose attributes this position lies."""
+        before = bisect_left(self._annotated, position, key=re.Match.start)
+        found = self._annotated[before - 1] if before else None
+        closings = self._closings
+        if found and bisect_left(closings, found.end()) == bisect_left(closings, position):
+            return found
+        return None
 
     def signature(self, count: int, of_operands: bool) -> tuple[ArrayType, ...]:
         """The types of an op's operands or results, if there are ``count`` of them."""
-        first, last = max(len(self.types) - count, 0), len(self.types)
-        if self.operands > self.arrow or (of_operands and self.operands < 0):
-            return ()
-        if self.operands >= 0:
-            first = bisect_left(self.type_starts, self.arrow)
-            if of_operands:
-                first, last = bisect_left(self.type_starts, self.operands), first
-        return tuple(map(mlir_type, self.types[first:last])) if last - first == count else ()
+        types = self.operands if of_operands else self.results
+        if not self.is_functional:  # the results' types are the last
+            types = types[max(len(types) - count, 0) :]
+        return tuple(map(mlir_type, types)) if len(types) == count else ()
 
 
 class Module:
@@ -111,29 +202,25 @@ class Module:
         self._partner = None if partner is None else _Line(text, partner)
         while self._regions and self._regions[-1][1] <= line.start:
             self._regions.pop()
-        if partner and partner > line.start and (key := _MANUAL.search(text, line.start, line.end)):
-            try:
-                refs = sdy.read_refs(Scanner(text[key.end() : line.end]))
-            except ShardingError:
-                refs = []
+        if line.opens_region and (axes := _manual_axes(text, line.start, line.end)):
             outer = self._regions[-1][2] if self._regions else ()
-            manual = tuple(dict.fromkeys((*outer, *refs)))[: MAX_AXES + 1]
-            self._regions.append((line.end, partner, manual))
+            # In a text that was cut short, the region may never close.
+            self._regions.append((line.end, partner or len(text), _with_axes(outer, axes)))
         return line
 
     def value_at(self, position: int, count: int, key: str) -> Value:
         """The value of the ``count`` shardings that stand at ``position``, after ``key=``."""
         line = self._line if self._line and position < self._line.end else self._enter(position)
         manual = next((refs for start, _, refs in reversed(self._regions) if start < position), ())
-        if before := bisect_left(line.annotated_starts, position):
-            found = line.annotated[before - 1]
+        if found := line.annotated_type(position):
             argument = _ARGUMENT.search(self._text, max(found.start() - 60, 0), found.start())
             name = " ".join(filter(None, (line.name, argument[1] if argument else "result")))
             return Value(name, (mlir_type(found),), manual)
-        of_operands = key == "in_shardings"
-        partner = self._partner
-        closing = partner if partner and partner.start > line.start else line
+        of_operands, partner = key == "in_shardings", self._partner
         label = line.name or (partner.name if partner else None)
         if key in ("in_shardings", "out_shardings"):
             label = " ".join(filter(None, (label, "operand" if of_operands else "result")))
+        closing = partner if partner and partner.start > line.start else line
+        if closing.opens_region or closing.signed_at < position:
+            return Value(label, (), manual)
         return Value(label, closing.signature(count, of_operands), manual)

@@ -1,121 +1,52 @@
-"""Finding the shardings in a text, and completing each from what stands around it."""
+"""The shardings of a text, each completed from what stands around it."""
 
 from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from refshard._errors import ShardingError
 from refshard._limits import Shape
-from refshard._notation import hlo, jax, pmap, sdy, tensorflow, torch
+from refshard._notation import hlo, jax, sdy
+from refshard._notation.anchors import Found, Scan
 from refshard._notation.axes import AnyMesh, mesh_text, ways
-from refshard._notation.context import Module, Value, instruction_between
+from refshard._notation.context import (
+    ManualComputations,
+    Module,
+    Value,
+    instruction_between,
+    python_value,
+)
 from refshard._notation.meshes import (
     Draft,
     Setting,
     TextMesh,
+    distinct,
     flattened,
     mesh_from_object,
     read_typed_mesh,
 )
 from refshard._notation.parsed import ParsedSharding, ShardingList, changed, dims_at, reshaped
-from refshard._notation.scanner import Scanner, cleaned, shortened
-from refshard._notation.values import ArrayType, known_dtype, parse_shape, read_hlo_shape
+from refshard._notation.scanner import Scanner, shortened
+from refshard._notation.transport import cleaned, typed, uncut, unwrapped
+from refshard._notation.values import DTYPE_PATTERN, ArrayType, parse_shape
 
-_DTYPE = r"(?:pred|bool|key<\w{1,9}>|(?:b?f(?:loat)?|[su]|u?i(?:nt)?|c(?:omplex)?)[0-9]\w{0,20}+)"
-_PLACEMENT = (
-    r"(?:_?(?:Strided)?Shard|Replicate|_?(?:Mask|Norm)?Partial|_?MaskP|_?NormP)\("
-    r"|R{0,64}+(?:_?S\((?=\s*+-?[0-9])|P\(\s*+(?:sum|avg|max|min|product|b(?:and|or|xor))\s*+\))"
-)
-# Stands before "shape", which these words make the shape of something other than the array.
-_OF_THE_WHOLE = "".join(
-    rf"(?i:(?<!{word}[ .]))" for word in ("shard", "local", "block", "device", "mesh", r"\]\.data")
-)
-
-# What the text of a compiler can hold. Where two anchors match, the first counts.
-_COMPILER_ANCHORS = {
-    "noise": r"metadata=(?=\{)|loc(?=\(\")",
-    "mesh_definition": r"sdy\.mesh\s*+@",
-    "mesh_attribute": r"#sdy\.mesh\s*+<",
-    "hlo": r"(?<!\{)\{[\s{]{0,200}+(?:devices\s*+=|mesh\s*+\[|maximal\s*+device"
-    r"|single_device|maximal_mesh|(?:replicated|manual|unreduced|unknown)\s*+(?:\}|metadata|shard_))",
-    "hlo_attribute": r"(?<=sharding=)\{",
-    "serialised": r"mhlo\.sharding\s*+=\s*+\"(?=\\0)",
-    "sdy": r"#sdy\.sharding|\[\s*+<\s*+(?:@|mesh\s*+<)|<\s*+(?:@|mesh\s*+<)",
-}
-_ANCHORS = _COMPILER_ANCHORS | {
-    "named": r"\bNamedSharding\s*+\(",
-    "other": r"\b(?:GSPMD|Positional|SingleDevice)Sharding\s*+\(",
-    "sdy_array": r"\bSdyArray\(",
-    "pmap": r"\b(?:ShardingSpec|PmapSharding)\s*+\(",
-    "tensorflow": r"sharding_specs\s*+:|maximal:true",
-    "tensorflow_mesh": r"\|(?=[\w.-]{1,80}+=[0-9]{1,19}+[,|])",
-    "torch_tensor": r"\bDTensor(?:Spec)?\((?=\s*+\w{1,20}+=)",
-    "torch_spec": r"\bSpec\(",
-    "torch_mesh": r"\b(?:DeviceMesh:?|init_device_mesh)\(",
-    "torch": rf"[(\[]\s*+(?:R\s*+,\s*+){{0,64}}+(?:{_PLACEMENT})|(?<!\w)(?:{_PLACEMENT})"
-    r"|(?<!\w)(?:R,\s*+){1,64}+(?=_?S\()|\A\s*+[(\[]?R[R,\s]*+[)\]]?\s*+\Z",
-    "jax_mesh": r"\b(?:(?:Abstract)?Mesh|make_mesh)\(",
-    "spec": r"\b(?:P|PartitionSpec)\s*+\(",
-    "type": rf"\b{_DTYPE}(?:<\w{{1,20}}>)?\[[\w,\s*+]*+(?:@|\]\{{\s*+[^\W\d])",
-    "array": rf"\b{_DTYPE}\[",
-    "shape": rf"\b(?=shape){_OF_THE_WHOLE}shape\s*+[=:]\s*+(?=\([0-9,\s]{{0,999}}+\))",
-    "dtype": r"\bdtype\s*+=\s*+[\w.]{1,40}+",
-    "groups": r"replica_groups\s*+=",
-}
-
-
-def _pattern(anchors: dict[str, str]) -> str:
-    return "|".join(f"(?P<{name}>{anchor})" for name, anchor in anchors.items())
-
-
-_READERS: dict[str, Callable[[Scanner], Draft | list[Draft]]] = {
-    "hlo": hlo.read,
-    "hlo_attribute": hlo.read,
-    "sdy": sdy.read,
-    "named": jax.read_named,
-    "other": jax.read_other,
-    "sdy_array": jax.read_sdy_array,
-    "spec": jax.read_spec,
-    "type": jax.read_type,
-    "pmap": pmap.read,
-    "tensorflow": tensorflow.read,
-    "torch": torch.read,
-    "torch_spec": torch.read_spec,
-    "torch_tensor": torch.read_tensor,
-}
-_MESH_READERS = {
-    "jax_mesh": jax.read_mesh,
-    "torch_mesh": torch.read_mesh,
-    "tensorflow_mesh": tensorflow.read_mesh,
-}
-
-_DUMP = re.compile(
-    r"HloModule\s|ENTRY\s+%?[\w.-]+\s*[({]|module\s+(?:@|attributes|\{)|func\.func\s"
-)
 _PARTITIONS = re.compile(r"num_partitions\s*=\s*([0-9]{1,8})\b")
 _PARTITIONED = re.compile(r"is_scheduled=true|ENTRY\s+%?[\w.-]{0,200}_spmd\b")
 _KEY = re.compile(r"""(?<![\w.])([\w.]*shardings?)\s*=\s*\\*["']*$""")
-_SYMBOL = re.compile(r"(?<![\w$.-])([\w$.-]+)\s*=\s*\\*\"?$")
-_FLAT = re.compile(r"\{[^{}]{0,300}+\}|#sdy\.sharding\w*+<\[?<?@[^<>]{0,300}+>(?:\]>|(?!,\s*<))")
+_OWN_KEYS = ("sharding", "xla.sdy.sharding")
 _WARNING = re.compile(r"from\s*sharding\s*$")
 _OPERATION = re.compile(r"for\s*HLO\s*operation")
-_PLAIN_TYPE = re.compile(rf"\s*+(?:ShapedArray\(|~)?({_DTYPE}\[[0-9,\s]*+\])\)?\s*+")
-# A line break that wrapping may have made: one that neither ends nor begins a statement of MLIR.
-_WRAP = re.compile(
-    r"(?<!\{)\\?\n[ \t]*+"
-    r"(?!%[\w.#-]++(?::[0-9]++)?\s*=|[}^]|[\w.]*return\b|func\.|stablehlo\.)"
-)
+_PLAIN_TYPE = re.compile(rf"\s*+(?:ShapedArray\(|~)?({DTYPE_PATTERN}\[[0-9,\s]*+\])\)?\s*+")
 # The inside of a sharding, copied without its brackets, and how to make it whole.
 _FRAGMENTS = {
     r"\s*(?:devices\s*=\s*\[[0-9]|maximal\s+device|(?:replicated|manual)\s*$)": "{{{}}}",
     r"\s*\[\s*\{": "<@mesh, {}>",
 }
+_ARRAY = re.compile(r"\s*+(?:Array\(|\[?Shard\(device=)")
 _MOST_TO_UNWRAP = 2**20
 _ADVICE = (
     "paste one such as {devices=[2,4]<=[8]}, #sdy.sharding<@mesh, [{\"x\"}, {}]>, P('x', None), "
@@ -130,12 +61,6 @@ class Unreadable(NamedTuple):
     line: int | None
     text: str
     error: ShardingError
-
-
-class _Found(NamedTuple):
-    start: int
-    end: int
-    drafts: Sequence[Draft] | ShardingError
 
 
 @dataclass
@@ -157,118 +82,54 @@ class Findings:
 
 
 class _Reading:
-    """One pass over a text for its drafts, meshes and types, and a second to complete them."""
+    """Gives each draft of a text its mesh and its value."""
 
     def __init__(self, text: str, given: TextMesh | None, shape: Shape | None, strict: bool):
         self.text = text
-        self.scanner = Scanner(text)
-        self.findings = Findings(is_dump=bool(_DUMP.search(text)))
-        self.found: list[_Found] = []
-        self.arrays: list[ArrayType] = []
+        scan = self.scan = Scan(text)
+        self.findings = Findings(meshes=scan.meshes, groups=scan.groups, is_dump=scan.is_dump)
         self.bound: dict[tuple[Draft, object], ParsedSharding] = {}
-        self.redefined: set[str] = set()
-        self._scan()
-        if sum(len(f.drafts) if isinstance(f.drafts, Sequence) else 1 for f in self.found) > 1:
-            strict = False
-        self.setting = Setting(given, shape, strict, self.findings.meshes, self.redefined)
-        self.partitioned = bool(
-            (_PARTITIONED if self.findings.is_dump else _OPERATION).search(text)
-        )
-        if self.findings.is_dump:
-            partitions = _PARTITIONS.search(text)
-            self.setting.partitions = (int(partitions[1]) or None) if partitions else None
+        strict = strict and sum(found.size for found in scan.found) < 2
+        apart = distinct(scan.meshes.values())
+        self.setting = Setting(given, shape, strict, scan.meshes, scan.redefined, apart)
+        self.partitioned = bool((_PARTITIONED if scan.is_dump else _OPERATION).search(text))
+        if scan.is_dump and (partitions := _PARTITIONS.search(text)):
+            self.setting.partitions = int(partitions[1]) or None
         self._complete()
 
-    def _scan(self) -> None:
-        text, scanner, dump = self.text, self.scanner, self.findings.is_dump
-        # The look-ahead lets the search skip quickly over what begins no anchor.
-        anchors = re.compile(
-            rf"(?=[mls#{{\[<])(?:{_pattern(_COMPILER_ANCHORS)})" if dump else _pattern(_ANCHORS)
-        )
-        known: dict[str, list[Draft]] = {}  # a dump repeats a few shardings many times
-        while anchor := anchors.search(text, scanner.position):
-            kind, start = anchor.lastgroup or "", anchor.start()
-            scanner.position, scanner.depth = start, 0
-            try:
-                if kind not in _READERS:
-                    self._note(kind, anchor)
-                    continue
-                flat = _FLAT.match(text, start)
-                if flat and flat[0] in known:
-                    drafts, scanner.position = known[flat[0]], flat.end()
-                else:
-                    read = _READERS[kind](scanner)
-                    drafts = read if isinstance(read, list) else [read]
-                    if flat and flat.end() == scanner.position:
-                        known[flat[0]] = drafts
-                self.found.append(_Found(start, scanner.position, drafts))
-            except ShardingError as error:
-                scanner.position = max(scanner.position, anchor.end())
-                if kind not in ("noise", "array", "shape") or error.rule == "PARSE-12":
-                    self.found.append(_Found(start, scanner.position, error.with_traceback(None)))
-
-    def _note(self, kind: str, anchor: re.Match[str]) -> None:
-        """Reads what is not a sharding."""
-        scanner, meshes = self.scanner, self.findings.meshes
-        if kind == "mesh_definition":
-            symbol, mesh = sdy.read_mesh_definition(scanner)
-            self._define(symbol, mesh)
-        elif kind == "mesh_attribute":
-            name = _SYMBOL.search(self.text[max(anchor.start() - 80, 0) : anchor.start()])
-            self._define(f"@{name[1] if name else 'mesh'}", sdy.read_mesh(scanner))
-        elif kind in _MESH_READERS:
-            mesh = _MESH_READERS[kind](scanner)
-            meshes[f"{mesh.mesh!r} {hash(mesh.mesh)}"] = mesh
-        elif kind == "groups":
-            if self.findings.groups is None:
-                self.findings.groups = hlo.read_replica_groups(scanner)
-            scanner.position = max(scanner.position, anchor.end())
-        elif kind == "serialised":
-            raise scanner.error("this sharding is a serialised proto, not text", "PARSE-5")
-        elif kind == "array":
-            self.arrays += read_hlo_shape(scanner)
-        else:
-            scanner.position = anchor.end()
-            if kind == "noise":
-                scanner.skip_brackets()
-            elif kind == "shape":
-                self.arrays.append(ArrayType(scanner.sizes(least=0)))
-            else:
-                self.arrays.append(
-                    ArrayType(None, known_dtype(anchor[0].partition("=")[2].strip()))
-                )
-
-    def _define(self, symbol: str, mesh: TextMesh) -> None:
-        known = self.findings.meshes.setdefault(symbol, mesh)
-        if known.mesh != mesh.mesh or not np.array_equal(known.order, mesh.order):  # type: ignore[arg-type]
-            self.redefined.add(symbol)
-
-    def _values(self) -> Iterator[tuple[_Found, Value, bool]]:
+    def _values(self) -> deque[tuple[Found, Value, bool]]:
         """Each sharding with its value, and whether that is an HLO instruction."""
         text, reached = self.text, 0
         module = Module(text) if "tensor<" in text or "manual_axes" in text else None
+        computations = ManualComputations(text)
+        values: deque[tuple[Found, Value, bool]] = deque()
         instruction = None
-        keys: set[str] = set()  # those of its attributes that have been seen
-        for found in self.found:
+        keys: dict[str, int] = {}  # the instruction's own shardings so far, and where in `values`
+        for found in self.scan.found:
             named = _KEY.search(text[max(found.start - 48, reached) : found.start])
             key = named[1] if named else ""
             if later := instruction_between(text, reached, found.start):
-                instruction, keys = later, set()
-            reached = found.end
-            if instruction and key in ("sharding", "xla.sdy.sharding") and key not in keys:
-                # The frontend attribute repeats what the instruction's own sharding says.
-                if "sharding" not in keys:
-                    yield found, instruction, True
-                keys.add(key)
+                instruction, keys = later._replace(manual=computations.axes_at(found.start)), {}
+            if instruction and key in _OWN_KEYS and key not in keys:
+                # The two say the same, but only Shardy's can be told its manual axes.
+                if not keys:
+                    values.append((found, instruction, True))
+                elif key == _OWN_KEYS[bool(instruction.manual)]:
+                    values[min(keys.values())] = found, instruction, True
+                keys[key] = len(values) - 1
             elif instruction and key.startswith("xla.sdy."):
-                yield found, Value(f"{instruction.name} {key.rpartition('.')[2]}"), False
+                name = f"{instruction.name} {key.rpartition('.')[2]}"
+                values.append((found, Value(name, manual=instruction.manual), False))
+            elif module:
+                values.append((found, module.value_at(found.start, found.size, key), False))
             else:
-                count = len(found.drafts) if isinstance(found.drafts, Sequence) else 1
-                yield found, module.value_at(found.start, count, key) if module else Value(), False
+                values.append((found, python_value(text, reached, found.start), False))
+            reached = found.end
+        return values
 
     def _complete(self) -> None:
-        values = deque(self._values())
-        alone = len(values) == 1 and not self.findings.is_dump
+        values = self._values()
+        alone = len(values) == 1 and not self.findings.is_dump and not self.partitioned
         while values:
             found, value, is_instruction = values.popleft()
             if values and _WARNING.search(self.text[max(found.start - 40, 0) : found.start]):
@@ -281,9 +142,9 @@ class _Reading:
                 self.findings.entries += self._entries(found, value, is_instruction, alone)
 
     def _entries(
-        self, found: _Found, value: Value, is_instruction: bool, alone: bool
+        self, found: Found, value: Value, is_instruction: bool, alone: bool
     ) -> Iterator[ParsedSharding | Unreadable]:
-        source, line = self.text[found.start : found.end], self.scanner.locate(found.start)[0]
+        source, line = self.text[found.start : found.end], self.scan.scanner.locate(found.start)[0]
         if isinstance(found.drafts, ShardingError):
             yield Unreadable(value.name, line, source, found.drafts)
             return
@@ -320,8 +181,8 @@ class _Reading:
 
     def _with_stray_type(self, sharding: ParsedSharding) -> ParsedSharding:
         """Takes the shape and dtype from elsewhere in the text, if it shows only one of each."""
-        shapes = {array.shape for array in self.arrays} - {None}
-        dtypes = {array.dtype for array in self.arrays} - {None}
+        shapes = {array.shape for array in self.scan.arrays} - {None}
+        dtypes = {array.dtype for array in self.scan.arrays} - {None}
         if sharding.shape is not None or len(shapes) != 1 or self.setting.shape is not None:
             return sharding
         shape, dtype = shapes.pop(), dtypes.pop() if len(dtypes) == 1 else None
@@ -331,13 +192,13 @@ class _Reading:
     def _shaped(self, sharding: ParsedSharding) -> ParsedSharding:
         """Checks the rank. The caller's shape replaces the text's, unless there are many values."""
         shape, own = self.setting.shape, sharding.shape
-        if shape is not None and (own is None or len(self.found) < 2):
+        if shape is not None and (own is None or len(self.scan.found) < 2):
             sharding = reshaped(sharding, shape)
         if sharding.shape is not None:
             dims_at(sharding, sharding.shape)
         return sharding
 
-    def _complete_warning(self, source: _Found, target: _Found, end: int) -> bool:
+    def _complete_warning(self, source: Found, target: Found, end: int) -> bool:
         """XLA's warning of rematerialization. Says whether it has its instruction, before ``end``.
 
         That instruction's shape is that of one shard of the source.
@@ -349,7 +210,10 @@ class _Reading:
         array = arrays[0] if len(arrays) == 1 else ArrayType()
         shown: dict[str, Any] = {"shape": self.setting.shape, "dtype": array.dtype}
         for name, found in (("from", source), ("to", target)):
-            text, line = self.text[found.start : found.end], self.scanner.locate(found.start)[0]
+            text, line = (
+                self.text[found.start : found.end],
+                self.scan.scanner.locate(found.start)[0],
+            )
             try:
                 if isinstance(found.drafts, ShardingError):
                     raise found.drafts
@@ -381,11 +245,13 @@ def _best_reading(text: str, given: TextMesh | None, shape: Shape | None, strict
     plain = _Reading(text, given, shape, strict).findings
     if len(text) > _MOST_TO_UNWRAP or "\n" not in text.strip():
         return plain
-    joined = _Reading(_WRAP.sub("", text), given, shape, strict).findings
+    whole_lines = uncut(text) if plain.is_dump else text
+    joined = _Reading(unwrapped(whole_lines), given, shape, strict).findings
     if plain.entries and not joined.entries:
         return plain
     # Between equals, joining mends a word that was cut in two, but loses the line numbers.
-    keeps_lines = plain.is_dump or len(plain.entries) > 2 or not joined.score()[0]
+    is_list = whole_lines == text and (plain.is_dump or len(plain.entries) > 2)
+    keeps_lines = is_list or not joined.score()[0]
     if joined.score() < plain.score() or (joined.score() == plain.score() and keeps_lines):
         return plain
     joined.entries = [
@@ -401,7 +267,7 @@ def given_mesh(mesh: Any) -> TextMesh | None:
     """The caller's mesh: an object, or text in any notation."""
     if not isinstance(mesh, str):
         return None if mesh is None else mesh_from_object(mesh)
-    text = cleaned(mesh).strip()
+    text = typed(mesh)
     scanner = Scanner(text)
     if text.startswith(("mesh[", "<", "OrderedDict")):
         readers = {"m": hlo.read_mesh, "<": sdy.read_mesh, "O": jax.read_mesh}
@@ -409,8 +275,8 @@ def given_mesh(mesh: Any) -> TextMesh | None:
         read = readers[text[0]](scanner)
     elif re.search(r"[Mm]esh\s*[(:@<]|\|", text):
         findings = _best_reading(text, None, None, True)
-        meshes = list(findings.meshes.values())
-        meshes += [TextMesh(s.mesh, s._order, s._named) for s in _read(findings) if s.mesh]
+        used = (TextMesh(s.mesh, s._order, s._named) for s in _read(findings) if s.mesh)
+        meshes = distinct([*findings.meshes.values(), *used])
         if len(meshes) != 1:
             raise ShardingError("PARSE-3", f"the mesh given holds {len(meshes)} meshes; give one")
         return meshes[0]
@@ -419,8 +285,9 @@ def given_mesh(mesh: Any) -> TextMesh | None:
             read = read_typed_mesh(scanner)
             scanner.finish()
         except ShardingError as error:
-            advice = "a mesh is written x=2,y=4, or as a framework prints it"
-            raise ShardingError(error.rule, f"{advice}; {error.message}") from None
+            advice = "a mesh is written x=2,y=4, or as a framework prints it; "
+            message = advice * (error.rule == "PARSE-1") + error.message
+            raise ShardingError(error.rule, message) from None
     scanner.finish()
     return read
 
@@ -450,7 +317,8 @@ def find(text: str | bytes, mesh: Any = None, shape: Any = None, strict: bool = 
     if clean.lstrip().startswith("{"):
         hlo.read(Scanner(clean))  # for its message, which points at the fault
     what = f"no sharding in {shortened(clean)!r}" if clean.strip() else "no text"
-    raise ShardingError("PARSE-1", f"there is {what}; {_ADVICE}")
+    advice = "print the array's .sharding" if _ARRAY.match(clean) else _ADVICE
+    raise ShardingError("PARSE-1", f"there is {what}; {advice}")
 
 
 def _read(findings: Findings) -> list[ParsedSharding]:

@@ -39,7 +39,8 @@ from refshard._notation.meshes import (
     text_mesh,
 )
 from refshard._notation.parsed import Dim, ParsedSharding, Roles, changed, ids_of
-from refshard._notation.scanner import Scanner, cleaned
+from refshard._notation.scanner import Scanner
+from refshard._notation.transport import cleaned
 
 _EVERYWHERE = ("replicated", "manual", "unreduced")
 _ANNOTATIONS = ("metadata", "shard_as", "shard_like")

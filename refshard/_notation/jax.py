@@ -15,6 +15,7 @@ from refshard._mesh import AxisType
 from refshard._notation import hlo, sdy
 from refshard._notation.axes import Ref, whole
 from refshard._notation.meshes import (
+    COMPUTED_MESH,
     Draft,
     NamedDim,
     Setting,
@@ -38,7 +39,12 @@ _SPECS = ("P", "PartitionSpec")
 _HIDDEN = "The text does not show the devices, so they are numbered 0, 1, ... in mesh order."
 
 _AXIS_SIZE = re.compile(r"""\\*+["'][^"'\n]*+["']\s*+:|\w++\s*+:""")
-_ALL_DEVICES = re.compile(r"(?:jax\.)?devices\(\)")
+_ALL_DEVICES = r"\s*+(?:jax\.)?devices\(\)\s*+"
+_RESHAPED = re.compile(rf"(?:\w++\.)?(?:as)?array\({_ALL_DEVICES}\)\s*+\.reshape(?=\()")
+_CREATED = re.compile(r"(?:\w++\.)*+create_device_mesh\(")
+_LISTED = re.compile(
+    rf"(?:\w++\.)?(?:take\({_ALL_DEVICES},|array\((?=\s*+(?:[\[0-9]|[A-Za-z]++\(id=)))"
+)
 _DEVICE = re.compile(r"[A-Za-z]++\((?:id=)?|[A-Za-z]++:")
 _PLATFORM = re.compile(r"[A-Z][A-Za-z]*+")
 _TYPE = re.compile(r"([a-z]\w*+)(?:<(\w++)>)?\s*+(?=\[)")
@@ -64,27 +70,22 @@ def _read_device(scanner: Scanner) -> Ints:
     return np.array([device])
 
 
-def read_devices(scanner: Scanner) -> tuple[Shape, Ints]:
-    """An array of devices, as the text lists it. Code that would compute one is refused."""
+def read_devices(scanner: Scanner) -> tuple[Shape, Ints | None]:
+    """An array of devices as the text lists it, or the shape in which code arranges them all."""
     if scanner.peek() == "[":
         return read_nested(scanner, lambda: _read_device(scanner))
-    found: tuple[Shape, Ints] | None = None
-    if scanner.one_of("array", "take") == "take":
-        scanner.expect("(")
-        scanner.need(_ALL_DEVICES, "jax.devices()")
-        scanner.expect(",")
-        found = read_devices(scanner) if scanner.peek() == "[" else ((), _read_device(scanner))
+    if scanner.match(_RESHAPED):
+        return scanner.reshape_sizes(), None
+    if scanner.match(_CREATED):
+        shape = scanner.sizes()
         scanner.expect(")")
-        return found
-    for argument in scanner.arguments("object"):
-        if argument != "object":
-            scanner.skip_value()
-        elif scanner.peek() == "[":
-            found = read_devices(scanner)
-        else:
-            found = (), _read_device(scanner)
-    if found is None:
-        raise scanner.error("the array shows no devices")
+        return shape, None
+    if not scanner.match(_LISTED):
+        raise scanner.error(COMPUTED_MESH, "PARSE-3")
+    found = read_devices(scanner) if scanner.peek() == "[" else ((), _read_device(scanner))
+    while scanner.take(","):
+        scanner.skip_value()
+    scanner.expect(")")
     return found
 
 
@@ -118,6 +119,9 @@ def read_mesh(scanner: Scanner) -> TextMesh:
         scanner.expect(")" if called else "")
     positional = ["devices" if kind == "Mesh" else "axis_sizes", "axis_names", "axis_types"]
     for _ in scanner.items("(") if kind != "OrderedDict" else ():
+        if scanner.peek() == ",":  # 0.6 prints the empty mesh so
+            positional.clear()
+            continue
         if scanner.sees(_AXIS_SIZE):
             axes.append(_read_axis_size(scanner))
             continue
@@ -254,6 +258,7 @@ def read_type(scanner: Scanner) -> Draft:
         "A type shows only Explicit axes; the compiler may also split over Auto ones.",
         shape=tuple(extent for extent, _ in entries),
         dtype=known_dtype(head[1]),
+        memory_kind="pinned_host" if head[2] == "host" else None,
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -18,8 +18,12 @@ from refshard._notation.axes import AnyMesh, Iota, Order, Ref, factors, listed, 
 from refshard._notation.parsed import NEEDS_MESH, Dim, ParsedSharding, Roles, ids_of
 from refshard._notation.scanner import Scanner
 
+COMPUTED_MESH = (
+    f"code computes this mesh's devices, and no code is run; leave it out and {NEEDS_MESH}"
+)
+
 _TYPED_NAME = re.compile(r"[^\W\d][\w.-]*+")
-_TYPED_SEPARATOR = re.compile(r"[,;*]|x(?=\s*[0-9])")
+_TYPED_SEPARATOR = re.compile(r"[,;*]|[xX](?=\s*+[0-9]++(?!\s*+[=:]))")
 _BINDS = re.compile("[=:]")
 
 
@@ -92,28 +96,32 @@ def read_nested(scanner: Scanner, leaf: Callable[[], Ints]) -> tuple[Shape, Ints
 
 
 def read_typed_mesh(scanner: Scanner) -> TextMesh:
-    """``x=2,y=4``, ``x:2 y:4``, ``{'x': 2, 'y': 4}`` or, with no names, ``2x4``."""
+    """``x=2,y=4``, ``x:2 y:4``, ``{'x': 2, 'y': 4}``, pairs or, with no names, ``2x4``."""
     closer = next((pair[1] for pair in ("{}", "()", "[]") if scanner.take(pair[0])), "")
     named = not scanner.peek().isdigit()
     names: list[str] = []
     sizes: list[int] = []
     while not sizes or (scanner.peek() != closer and len(sizes) <= MAX_AXES):
+        paired = named and scanner.take("(")
         if named:
             names.append(scanner.string() or scanner.need(_TYPED_NAME, "an axis name")[0])
-            scanner.need(_BINDS, "'=' or ':'")
+            if not (paired and scanner.take(",")):
+                scanner.need(_BINDS, "'=' or ':'")
         sizes.append(scanner.integer(1))
-        if not named or scanner.peek() != "x":
-            scanner.match(_TYPED_SEPARATOR)
+        scanner.expect(")" if paired else "")
+        scanner.match(_TYPED_SEPARATOR)
     scanner.expect(closer)
     return text_mesh(sizes, names if named else None)
 
 
 def mesh_from_object(mesh: Any) -> TextMesh:
-    """A mesh of ours, a mapping of names to sizes, or a mesh of JAX."""
+    """A mesh of ours, a mapping of names to sizes, sizes alone, or a mesh of JAX."""
     if isinstance(mesh, Mesh | AbstractMesh):
         return TextMesh(mesh)
     if isinstance(mesh, Mapping):
         return text_mesh(list(mesh.values()), list(mesh))
+    if isinstance(mesh, tuple) and mesh and all(isinstance(size, int) for size in mesh):
+        return text_mesh(mesh)
     if not hasattr(mesh, "axis_sizes"):
         raise wrong_type(
             "mesh", "a Mesh, a mapping of names to sizes, or text like 'x=2,y=4'", mesh
@@ -136,12 +144,28 @@ def flattened(mesh: TextMesh) -> AnyMesh:
     return Mesh(ids.reshape(mesh.mesh.axis_sizes), mesh.mesh.axis_names, mesh.mesh.axis_types)
 
 
+def placement_key(mesh: TextMesh) -> Hashable:
+    """Equal for meshes that differ at most in the types of their axes."""
+    ids = ids_of(mesh.mesh).tobytes() if isinstance(mesh.mesh, Mesh) else None
+    order = mesh.order.tobytes() if isinstance(mesh.order, np.ndarray) else mesh.order
+    return mesh.mesh.shape_tuple, ids, order
+
+
+def distinct(meshes: Iterable[TextMesh]) -> list[TextMesh]:
+    """Each mesh once, as it is outside any `shard_map`. One with no axes yields to others."""
+    kept: dict[Hashable, TextMesh] = {}
+    for mesh in sorted(meshes, key=lambda each: AxisType.Manual in each.mesh.axis_types):
+        kept.setdefault(placement_key(mesh), mesh)
+    return [mesh for mesh in kept.values() if mesh.mesh.axis_sizes] or list(kept.values())
+
+
 @dataclass
 class Setting:
     """What a draft may draw on: the caller's mesh and shape, and the meshes elsewhere in the text.
 
     If ``strict``, a mesh of the caller that contradicts the sharding is refused, and otherwise set
-    aside. ``manual`` names the axes that an enclosing region has made manual.
+    aside. ``meshes`` holds the text's by symbol, and ``apart`` the `distinct` ones among them.
+    ``manual`` names the axes that an enclosing region has made manual.
     """
 
     given: TextMesh | None = None
@@ -149,12 +173,13 @@ class Setting:
     strict: bool = True
     meshes: dict[str, TextMesh] = field(default_factory=dict)
     redefined: set[str] = field(default_factory=set)
+    apart: Sequence[TextMesh] = ()
     manual: tuple[Ref, ...] = ()
     partitions: int | None = None
 
     def _shown(self) -> TextMesh | None:
         """The text's one mesh that stands apart from any sharding."""
-        return next(iter(self.meshes.values())) if len(self.meshes) == 1 else None
+        return self.apart[0] if len(self.apart) == 1 else None
 
     def ambient(self) -> TextMesh | None:
         """The mesh of a sharding that names none."""
@@ -179,7 +204,7 @@ class Setting:
         if own is None:
             if ambient := self.ambient():
                 return ambient
-            several = f", and the text shows {len(self.meshes)} meshes" * (len(self.meshes) > 1)
+            several = f", and the text shows {len(self.apart)} meshes" * (len(self.apart) > 1)
             raise ShardingError("PARSE-3", f"{needs}{several}; {NEEDS_MESH}")
         lists_devices = shown and isinstance(shown.mesh, Mesh) and not shown.doubt
         same_axes = shown and shown.mesh.shape_tuple == own.mesh.shape_tuple

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, overload
 
@@ -72,6 +72,8 @@ class ParsedSharding:
     _named: bool = True  # whether anybody gave the mesh's axes their names
     _everywhere: str = "replicated"  # the role of all devices, if there is no mesh
     _annotations: str = ""  # HLO's metadata and shard groups, as written
+    # Stands in for the dimensions of `_roles` where they depend on the rank, as with Shard(-1).
+    _dims_for: Callable[[Shape | None], tuple[Dim, ...]] | None = None
     memory_kind: str | None = None
     text: str = ""
     name: str | None = None
@@ -90,7 +92,7 @@ class ParsedSharding:
             raise ShardingError("PARSE-4", f"{self} shows no shape; {NEEDS_SHAPE}")
         extents = as_shape(shape if shape is not None else self.shape or ())
         dims, mesh = dims_at(self, extents), required_mesh(self)
-        grid = factors(mesh, self._roles.used)
+        grid = factors(mesh, self._roles._replace(dims=dims).used)
         layout = grid_layout(
             extents,
             [part.size for part in grid],
@@ -172,7 +174,8 @@ def placed_ids(sharding: ParsedSharding) -> Ints:
 
 def dims_at(sharding: ParsedSharding, shape: Shape) -> tuple[Dim, ...]:
     """A `Dim` for each dimension of an array that the sharding fits."""
-    dims, rank = sharding._roles.dims, sharding._roles.rank
+    dims = sharding._dims_for(shape) if sharding._dims_for else sharding._roles.dims
+    rank = sharding._roles.rank
     if len(shape) < len(dims) or rank not in (None, len(shape)):
         raise ShardingError(
             "PARSE-4",
@@ -187,6 +190,15 @@ def dims_at(sharding: ParsedSharding, shape: Shape) -> tuple[Dim, ...]:
                 f"that extent, but the shape is {shape}",
             )
     return dims + (Dim(),) * (len(shape) - len(dims))
+
+
+def ranked(sharding: ParsedSharding) -> ParsedSharding:
+    """The sharding with its dimensions settled by its own shape, as all but `layout` need them."""
+    if sharding._dims_for is None:
+        return sharding
+    return changed(
+        sharding, _roles=sharding._roles._replace(dims=sharding._dims_for(sharding.shape))
+    )
 
 
 def reshaped(sharding: ParsedSharding, shape: Shape) -> ParsedSharding:

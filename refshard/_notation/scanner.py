@@ -1,12 +1,10 @@
-"""Pasted text: undoing what transport did to it, and reading it token by token.
+"""Reading text token by token.
 
 Time is linear in the text: the scanner never moves back, and no pattern backtracks without bound.
 """
 
 from __future__ import annotations
 
-import codecs
-import html
 import re
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -14,28 +12,12 @@ from typing import TypeVar
 import numpy as np
 
 from refshard._device import Ints
-from refshard._errors import ShardingError, wrong_type
+from refshard._errors import ShardingError
 from refshard._limits import MAX_AXES, MAX_DEVICES, MAX_EXTENT, check_device_count
 
-MAX_TEXT = 256 * 2**20
 MAX_DEPTH = 64
 
 _T = TypeVar("_T")
-
-_LOOKALIKES = str.maketrans(
-    dict.fromkeys("\u2018\u2019\u201a\u201b\u2032", "'")
-    | dict.fromkeys("\u201c\u201d\u201e\u201f\u2033", '"')
-    | dict.fromkeys("\u00a0\u2002\u2003\u2007\u2009\u202f\u3000", " ")
-    | dict.fromkeys("\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff", "")
-    | dict.fromkeys("\u2028\u2029\x85", "\n")
-    | {"\u2264": "<=", "\u21d0": "<=", "\u2192": "->", "\u00d7": "x", "\uff0c": ","}
-)
-_UNDECODED = re.compile("[\udc80-\udcff]+")  # bytes of a command line that its locale lacks
-_COLOUR = re.compile(r"\x1b\[[0-9;]{0,40}[mK]")
-_ENTITY = re.compile(r"&(?:quot|apos|lt|gt|amp|nbsp|#\d{2,3}|#x[0-9a-fA-F]{2});")
-_JSON_ESCAPE = re.compile(r"\\u(00[2-7][0-9a-fA-F])")
-_MARKDOWN_ESCAPE = re.compile(r"(?<!\\)\\([_*\[\]{}<>#|])")
-_LINE_PREFIX = re.compile(r"\s*+((?:> ?){1,8}+|\[rank\d{1,9}\]:|E {3}|# |// )")
 
 _SPACE = re.compile(r"(?:\s++|\\\n|/\*[^*]{0,64}+\*/)*+")
 _WORD = re.compile(r"[^\W\d]\w*+")
@@ -48,50 +30,12 @@ _STRING = re.compile(
     r"""""([^"\s,:=\]}]++)""|"((?:[^"\\\n]|\\.)*+)"|'((?:[^'\\\n]|\\.)*+)\'"""
     r"""|\\++(?:["']|2[27])([^"'\\\n]*+)\\++(?:["']|2[27])"""
 )
+_DOUBLY_OPENED = re.compile(r"\((?=\s*+[(\[])")
 _PLAIN = re.compile(r"""[^()\[\]{},"'\\]++""")
 _FLAT_BRACES = re.compile(r"""\{(?:[^()\[\]{}"'\\]++|"[^"\\\n]*+")*+\}""")
 _STRAY = re.compile(r"""\\*+["']?""")
 _ESCAPE = re.compile(rb"\\(?:([0-9A-F]{2})|(.))")
 _CLOSERS = {"(": ")", "[": "]", "{": "}", "<": ">"}
-
-
-def _decoded(data: bytes) -> str:
-    """UTF-8, or what Windows writes: UTF-16, with or without its mark, or code page 1252."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32", "replace")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    for encoding, high_bytes in (("utf-16-le", data[1:16:2]), ("utf-16-be", data[0:16:2])):
-        if high_bytes and not any(high_bytes):
-            return data.decode(encoding, "replace")
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
-
-
-def cleaned(given: str | bytes) -> str:
-    """The text as it was before an editor, a terminal, a log or a web page touched it."""
-    if not isinstance(given, str | bytes):
-        raise wrong_type("the text", "a string", given)
-    if len(given) > MAX_TEXT:
-        raise ShardingError(
-            "PARSE-12", "the text is past the limit of 256 MiB; cut out the part that matters"
-        )
-    text = _decoded(given) if isinstance(given, bytes) else given
-    if not text.isascii():
-        text = _UNDECODED.sub(lambda run: _decoded(run[0].encode(errors="surrogateescape")), text)
-        text = text.translate(_LOOKALIKES)
-    text = _COLOUR.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
-    text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
-    if "\\" in text:
-        if "\n" not in text.strip():  # a string of JSON or Python, with its line breaks escaped
-            text = text.replace("\\r\\n", "\n").replace("\\n", "\n")
-        text = _JSON_ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), text)
-        text = _MARKDOWN_ESCAPE.sub(r"\1", text)
-    if prefix := _LINE_PREFIX.match(text):
-        text = f"\n{text}".replace(f"\n{prefix[1]}", "\n")[1:]
-    return text
 
 
 def shortened(text: str, most: int = 60) -> str:
@@ -254,6 +198,14 @@ class Scanner:
 
     def sizes(self, openers: str = "([", least: int = 1) -> tuple[int, ...]:
         return tuple(self.few(openers, lambda: self.integer(least)))
+
+    def reshape_sizes(self) -> tuple[int, ...]:
+        """The arguments of a ``reshape``: ``(2, 4)`` or ``((2, 4))``."""
+        if not self.match(_DOUBLY_OPENED):
+            return self.sizes("(")
+        sizes = self.sizes()
+        self.expect(")")
+        return sizes
 
     def keyword(self) -> str:
         """The ``name`` of a ``name=`` that comes next, or nothing."""

@@ -72,6 +72,8 @@ def read(scanner: Scanner) -> Draft:
         scanner.expect(",", "mesh:")
         device = one_device(_read_device(scanner))
         return lambda setting: on_mesh("tensorflow", device, Roles())
+    if scanner.text.startswith("parted:", scanner.position):
+        raise scanner.error("a parted layout leaves each device its own shape", "PARSE-9")
     scanner.expect("sharding_specs", ":")
     specs: list[str] = []
     while not scanner.match(_MESH):

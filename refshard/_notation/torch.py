@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from refshard._device import Ints
@@ -11,6 +12,7 @@ from refshard._errors import ShardingError
 from refshard._limits import MAX_AXES, MAX_EXTENT, Shape
 from refshard._notation.axes import Digit, Iota, Part, mesh_text, whole
 from refshard._notation.meshes import (
+    COMPUTED_MESH,
     Draft,
     Setting,
     TextMesh,
@@ -42,6 +44,7 @@ _ORDER = re.compile(r"\[(?=[0-9])")
 _REDUCTION = re.compile(r"""(?:\w++\.)*+["']?(\w++)["']?""")
 _UNKNOWN = re.compile(r"unknown dtype\s*unknown shape")
 _DTYPE = re.compile(r"[a-z][\w.]*+")
+_ARANGE = re.compile(r"torch\.arange\(([0-9]{1,18}+)\)(\.(?:reshape|view)(?=\())?")
 _ON = re.compile(r"on\b")
 
 
@@ -109,9 +112,16 @@ def _read_axis(scanner: Scanner) -> tuple[str, int]:
     return scanner.keyword(), scanner.integer(1)
 
 
-def _read_ranks(scanner: Scanner) -> tuple[Shape, Ints]:
+def _read_ranks(scanner: Scanner) -> tuple[Shape, Ints | None]:
     if scanner.peek() == "[":
         return read_nested(scanner, scanner.device_list)
+    if counted := scanner.match(_ARANGE):
+        sizes = scanner.reshape_sizes() if counted[2] else (int(counted[1]),)
+        if device_count(sizes) != int(counted[1]):
+            raise scanner.error(f"{counted[1]} ranks do not fill shape {sizes}", "PARSE-10")
+        return sizes, None
+    if scanner.next_word() != "tensor":
+        raise scanner.error(COMPUTED_MESH, "PARSE-3")
     scanner.one_of("tensor")
     scanner.expect("(")
     ranks = read_nested(scanner, scanner.device_list)
@@ -145,15 +155,16 @@ def _strided_ranks(scanner: Scanner, sizes: Shape, given: Sequence[int | None]) 
 
 def read_mesh(scanner: Scanner) -> TextMesh:
     """Any ``repr`` that a ``DeviceMesh`` has had, or a call that builds one."""
-    scanner.one_of("DeviceMesh", "init_device_mesh")
+    kind = scanner.one_of("DeviceMesh", "init_device_mesh")
+    shape_openers = ("(",) if kind == "DeviceMesh" else ("(", "[")
     scanner.take(":")
     sizes: Shape | None = None
     names: Sequence[str] | None = None
     ranks = strides = None
     for _ in scanner.items("("):
         argument = scanner.keyword()
-        if argument in ("", "mesh_shape") and scanner.peek() == "(":
-            axes = scanner.few("(", lambda: _read_axis(scanner))
+        if argument == "mesh_shape" or (not argument and scanner.peek() in shape_openers):
+            axes = scanner.few("([", lambda: _read_axis(scanner))
             sizes = tuple(size for _, size in axes)
             names = [name for name, _ in axes] if all(name for name, _ in axes) else names
         elif argument in ("mesh", "Mesh") or (not argument and scanner.peek() in ("[", "t")):
@@ -205,13 +216,18 @@ def _in_order(splits: Sequence[tuple[Part, Placement]]) -> tuple[Part, ...]:
     return tuple(parts)
 
 
-def _counted_from_start(dim: int, shape: Shape | None) -> int:
-    if dim < 0 and (shape is None or dim < -len(shape)):
-        raise ShardingError(
-            "PARSE-4",
-            f"Shard({dim}) counts from the end of a rank of {-dim} or more; {NEEDS_SHAPE}",
-        )
-    return dim + len(shape or ()) if dim < 0 else dim
+def _dims(pairs: Sequence[tuple[Part, Placement]], shape: Shape | None) -> tuple[Dim, ...]:
+    splits: dict[int, list[tuple[Part, Placement]]] = {}
+    for part, placement in pairs:
+        if (dim := placement.dim) is None:
+            continue
+        if dim < 0 and (shape is None or dim < -len(shape)):
+            raise ShardingError(
+                "PARSE-4",
+                f"Shard({dim}) counts from the end of a rank of {-dim} or more; {NEEDS_SHAPE}",
+            )
+        splits.setdefault(dim + len(shape or ()) * (dim < 0), []).append((part, placement))
+    return tuple(Dim(_in_order(splits.get(d, ()))) for d in range(max(splits, default=-1) + 1))
 
 
 def _draft(placements: Sequence[Placement], mesh: TextMesh | None, array: ArrayType) -> Draft:
@@ -227,20 +243,20 @@ def _draft(placements: Sequence[Placement], mesh: TextMesh | None, array: ArrayT
         if len(reductions) > 1:
             raise ShardingError("PARSE-10", f"{' and '.join(reductions)} cannot both be pending")
         pairs = list(zip(whole(on.mesh, range(len(placements))), placements, strict=True))
-        shape = array.shape if setting.shape is None else setting.shape
-        splits: dict[int, list[tuple[Part, Placement]]] = {}
-        for part, each in pairs:
-            if each.dim is not None:
-                splits.setdefault(_counted_from_start(each.dim, shape), []).append((part, each))
+        from_end = any((each.dim or 0) < 0 for each in placements)
         roles = Roles(
-            tuple(Dim(_in_order(splits.get(d, ()))) for d in range(max(splits, default=-1) + 1)),
+            () if from_end else _dims(pairs, None),
             unreduced=tuple(part for part, each in pairs if each.reduction),
             reduction=reductions[0] if reductions else "sum",
         )
         # How torch cuts an uneven dimension under a split factor is not one rule (PARSE-10).
         strided = any(each.split_factor > 1 and part.size > 1 for part, each in pairs)
-        sharding = on_mesh("torch", on, roles, uneven="reject" if strided else "nested")
-        return changed(sharding, shape=array.shape, dtype=array.dtype)
+        return changed(
+            on_mesh("torch", on, roles, uneven="reject" if strided else "nested"),
+            shape=array.shape,
+            dtype=array.dtype,
+            _dims_for=partial(_dims, pairs) if from_end else None,
+        )
 
     return draft
 

@@ -11,10 +11,12 @@ import numpy as np
 
 from refshard._errors import ShardingError
 from refshard._limits import MAX_AXES, Shape, as_shape
-from refshard._notation.scanner import Scanner, cleaned, shortened
+from refshard._notation.scanner import Scanner, shortened
+from refshard._notation.transport import cleaned, typed
 
 _ALIASES = {
     "pred": "bool",
+    "bool_": "bool",
     "i1": "bool",
     "half": "float16",
     "double": "float64",
@@ -26,15 +28,21 @@ _KINDS = {"bf": "bfloat", "f": "float", "fp": "float", "c": "complex"}
 _KINDS |= dict.fromkeys(("s", "i", "si"), "int") | dict.fromkeys(("u", "ui"), "uint")
 _SPELLING = re.compile(r"([a-z]+)([0-9]{1,3})_?(e[0-9]m[0-9][a-z0-9]{0,8})?")
 _DTYPE = re.compile(
-    r"bool|u?int(?:1|2|4|8|16|32|64)|bfloat16|float(?:16|32|64)|complex(?:64|128)|float[468]_\w+"
+    r"bool|u?int(?:1|2|4|8|16|32|64)|bfloat16|float(?:16|32|64)|complex(?:64|128)"
+    r"|float[468]_e[0-9]m[0-9](?:b11)?(?:fn(?:uz?)?)?"
 )
+_PRINTED_DTYPE = re.compile(r"(?:dtype\(|<dtype: )'?(\w++)'?[)>]")
 _TIMES = re.compile(r"[xX*]")
 _SHAPE_CALL = re.compile(r"(?:torch\.Size|TensorShape)\s*\(")
 _ELEMENT = re.compile(r"[a-z][a-z0-9]*+(?=\s*\[)")
 _STATIC = re.compile(r"\[([0-9]{1,18}+(?:,[0-9]{1,18}+){0,63}+)\]")
 
+DTYPE_PATTERN = (
+    r"(?:pred|bool|key<\w{1,9}>|(?:b?f(?:loat)?|[su]|u?i(?:nt)?|c(?:omplex)?)[0-9]\w{0,20}+)"
+)
 MLIR_TYPE = re.compile(
-    r"tensor<((?:(?:[0-9]{1,18}+|\?)x){0,64}+)(complex<\w{1,8}>|[^<>,\s]{1,40}+)|!\w{1,20}\.token"
+    r"tensor<((?:(?:[0-9]{1,18}+|\?)x){0,64}+)(complex<\w{1,8}>|[^<>,\s]{1,40}+)"
+    r"(?:[^<>]{1,200}+|<[^<>]{0,200}+>){0,4}+>|!\w{1,20}\.token"
 )
 
 
@@ -58,12 +66,11 @@ def known_dtype(spelling: str) -> str | None:
 def parse_dtype(dtype: Any) -> str:
     """NumPy's name for ``bf16``, ``bfloat16``, ``torch.float32``, ``np.int8`` and the like."""
     try:
-        spelling = (
-            cleaned(dtype).strip(" \n'\"") if isinstance(dtype, str) else np.dtype(dtype).name
-        )
+        spelling = typed(dtype) if isinstance(dtype, str) else np.dtype(dtype).name
     except (TypeError, ValueError):
         spelling = str(dtype)
-    if name := known_dtype(spelling):
+    printed = _PRINTED_DTYPE.fullmatch(spelling)
+    if name := known_dtype(printed[1] if printed else spelling):
         return name
     raise ShardingError(
         "PARSE-4",
@@ -82,10 +89,11 @@ def parse_shape(shape: str | Sequence[int]) -> Shape:
     """Reads ``8x16``, ``8,16``, ``8 16``, ``(8, 16)`` or ``[8, 16]``; ``()`` is a scalar."""
     if not isinstance(shape, str):
         return as_shape(shape)
-    scanner = Scanner(cleaned(shape))
+    scanner = Scanner(typed(shape))
     wrapped = scanner.match(_SHAPE_CALL)
     closer = ")" if scanner.take("(") else "]" if scanner.take("[") else ""
     extents: list[int] = []
+    separators = set()
     try:
         while scanner.peek() != closer:
             if len(extents) == MAX_AXES:
@@ -93,8 +101,14 @@ def parse_shape(shape: str | Sequence[int]) -> Shape:
             if re.match("0[0-9]", scanner.text[scanner.position : scanner.position + 2]):
                 raise scanner.error("a number starts with 0 (leave out thousands separators)")
             extents.append(scanner.integer())
-            if not scanner.take(",") and scanner.match(_TIMES) and scanner.peek() == closer:
-                raise scanner.expected("a number")
+            if scanner.take(","):
+                separators.add(",")
+            elif scanner.match(_TIMES):
+                separators.add("x")
+                if scanner.peek() == closer:
+                    raise scanner.expected("a number")
+            if len(separators) > 1:  # 4*512,8 may mean two extents, and so may 1,536x8
+                raise scanner.error("use one kind of separator, and no arithmetic")
         scanner.expect(closer, ")" if wrapped else "")
         scanner.finish()
     except ShardingError as error:

@@ -23,6 +23,7 @@ from refshard._notation.parsed import (
     dims_at,
     ids_of,
     placed_ids,
+    ranked,
     required_mesh,
 )
 from refshard._notation.sdy import AxisWriter
@@ -350,6 +351,7 @@ def _notes(before: ParsedSharding, after: ParsedSharding, to: str, text: str) ->
 
 def write(sharding: ParsedSharding, to: str) -> tuple[str, list[str]]:
     """The text, and notes. The mesh is kept if it can be, and else its devices are regrouped."""
+    sharding = ranked(sharding)
     roles, notes = sharding._roles, []
     if sharding.shape is not None and to not in ("jax", "torch"):
         roles = roles._replace(dims=dims_at(sharding, sharding.shape))

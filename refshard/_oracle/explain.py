@@ -22,6 +22,7 @@ from refshard._notation.parsed import (
     ParsedSharding,
     changed,
     placed_ids,
+    ranked,
     required_mesh,
 )
 from refshard._notation.scanner import shortened
@@ -318,7 +319,7 @@ def explain(
     entries = findings.entries
     if value is not None or (len(entries) == 1 and not findings.is_dump):
         one = chosen(findings, 0 if value is None else value, shape)
-        return Explanation(changed(one, uneven=uneven or one.uneven), dtype, device)
+        return Explanation(changed(ranked(one), uneven=uneven or one.uneven), dtype, device)
     # Without named values, what was read beside a fault may be just a piece of the faulty text.
     faults = [entry.error for entry in entries if isinstance(entry, Unreadable)]
     if faults and not any(isinstance(each, ParsedSharding) and each.name for each in entries):
@@ -333,6 +334,6 @@ def explain(
 def picture_in_notebook(sharding: ParsedSharding | NamedSharding) -> str | None:
     """The picture of a sharding, or None to have the notebook print its ``repr``."""
     try:
-        return Explanation(chosen(findings_of(sharding, None, None), 0), None, None).svg()
+        return Explanation(ranked(chosen(findings_of(sharding, None, None), 0)), None, None).svg()
     except ShardingError:
         return None

@@ -13,10 +13,10 @@ import numpy as np
 from refshard._dtypes import Array
 from refshard._errors import ShardingError
 from refshard._layout import Uneven, row_of
-from refshard._notation.axes import ways
+from refshard._notation.axes import AnyMesh, ways
 from refshard._notation.find import Findings, shardings_of
 from refshard._notation.meshes import TextMesh, flattened
-from refshard._notation.parsed import NEEDS_SHAPE, ParsedSharding, changed, required_mesh
+from refshard._notation.parsed import NEEDS_SHAPE, ParsedSharding, changed, ranked, required_mesh
 from refshard._notation.scanner import shortened
 from refshard._notation.values import itemsize
 from refshard._oracle.explain import laid_out
@@ -35,7 +35,7 @@ from refshard._oracle.report import (
     type_text,
 )
 from refshard._oracle.summary import Summary
-from refshard._plan import ReshardPlan, Transfer, plan_reshard
+from refshard._plan.plan import ReshardPlan, Transfer, plan_reshard
 
 
 class ReshardExplanation:
@@ -181,6 +181,12 @@ def _only(findings: Findings, side: str) -> ParsedSharding:
     return shardings[0]
 
 
+def _lent_mesh(lender: ParsedSharding) -> AnyMesh | None:
+    """A sharding on one device alone says nothing of how many others there are."""
+    mesh = lender.mesh
+    return flattened(TextMesh(mesh, lender._order)) if mesh and mesh.axis_sizes else None
+
+
 def _sides(given: dict[str, Source], meshes: dict[str, Any], shape: Any) -> list[ParsedSharding]:
     """Both shardings. One whose text shows no mesh borrows the other's."""
 
@@ -198,7 +204,7 @@ def _sides(given: dict[str, Source], meshes: dict[str, Any], shape: Any) -> list
     for side, other in (("source", "target"), ("target", "source")):
         if side not in found or found[side].mesh is None:
             lender = found.get(other)
-            on = lender and lender.mesh and flattened(TextMesh(lender.mesh, lender._order))
+            on = lender and _lent_mesh(lender)
             usable = on and lender and meshes[side] is None and (lender._named or side in found)
             doubt = f"The {side} shows no mesh, so it is taken to be on the {other}'s devices."
             found[side] = changed(read(side, on if usable else meshes[side]), doubt * bool(usable))
@@ -234,8 +240,8 @@ def explain_reshard(
                 "and the target, or one warning of XLA, whole",
             )
         for at, (one, other) in enumerate(zip(sides, sides[::-1], strict=True)):
-            if one.mesh is None and other.mesh:
-                lent = _only(findings_of(one.text, other.mesh, one.shape), "text")
+            if one.mesh is None and (on := _lent_mesh(other)):
+                lent = _only(findings_of(one.text, on, one.shape), "text")
                 sides[at] = changed(lent, *one.assumptions, dtype=one.dtype)
     else:
         meshes = {"source": mesh, "target": mesh if target_mesh is None else target_mesh}
@@ -254,5 +260,7 @@ def explain_reshard(
                 f"{side} is manual: its devices hold separate arrays, which no plan joins",
             )
     extents = shapes.pop()
-    before, after = (changed(side, shape=extents, uneven=uneven or side.uneven) for side in sides)
+    before, after = (
+        ranked(changed(side, shape=extents, uneven=uneven or side.uneven)) for side in sides
+    )
     return ReshardExplanation(before, after, dtype, from_warning)

@@ -7,8 +7,8 @@ from typing import Any
 from refshard._mesh import Mesh
 from refshard._notation.axes import mesh_text
 from refshard._notation.find import Findings, Unreadable
-from refshard._notation.meshes import counts_up, flattened
-from refshard._notation.parsed import ParsedSharding, ids_of
+from refshard._notation.meshes import TextMesh, counts_up, distinct, flattened
+from refshard._notation.parsed import ParsedSharding, ids_of, ranked
 from refshard._oracle.report import (
     SCHEMA,
     counted,
@@ -35,28 +35,36 @@ class Listing:
         self._findings = findings
         self._dtype = None if dtype is None else settled_dtype(dtype)[0]
         entries = findings.entries
-        self.shardings = tuple(each for each in entries if isinstance(each, ParsedSharding))
+        self.shardings = tuple(ranked(each) for each in entries if isinstance(each, ParsedSharding))
         self.problems = tuple(str(each.error) for each in entries if isinstance(each, Unreadable))
 
     def _summary(self, sharding: ParsedSharding) -> Summary:
         return Summary(sharding, sharding.dtype or self._dtype)
 
+    def _meshes(self) -> list[tuple[str | None, TextMesh]]:
+        """Those with a symbol, and then each other one once."""
+        meshes = self._findings.meshes
+        others = distinct(mesh for key, mesh in meshes.items() if not key.startswith("@"))
+        named = [(key, mesh) for key, mesh in meshes.items() if key.startswith("@")]
+        return [*named, *((None, mesh) for mesh in others)]
+
     def _mesh_rows(self) -> list[tuple[str, str]]:
         rows = []
-        for key, found in self._findings.meshes.items():
+        for symbol, found in self._meshes():
             mesh, text = found.mesh, "empty"
             if not mesh.empty:
                 ids = ids_of(flattened(found))
                 text = f"{mesh_text(mesh)}: " * bool(mesh.axis_sizes) + counted(mesh.size, "device")
                 if not counts_up(ids) or mesh.size == 1:
                     text += f" ({first_numbers(ids, 16)})"
-            rows.append(("Mesh", f"{key} is " * key.startswith("@") + text))
+            rows.append(("Mesh", f"{symbol} is " * bool(symbol) + text))
         return rows
 
     def _group_rows(self) -> list[tuple[str, str]]:
         if (groups := self._findings.groups) is None:
             return []
         lines = [counted(len(groups), "group") if groups else "one, of all devices"]
+        lines[0] += ", in the text's first collective"
         lines += [f"{{{first_numbers(group, 32)}}}" for group in groups[:16]]
         if len(groups) > 16:
             lines.append("...")
@@ -83,7 +91,8 @@ class Listing:
         """A table for a terminal of ``width`` columns."""
         findings, rows = self._findings, self._mesh_rows() + self._group_rows()
         if not findings.entries:
-            return labelled([*rows, ("Values", "none has a sharding")], width, colour)
+            absent = "none has a sharding; a compiled module may omit what the lowered one shows"
+            return labelled(rows + [("Values", absent)] * findings.is_dump, width, colour)
         head = ["#", "Line", "Value", "Array", "Shard", "Each", "Sharding"]
         body = [self._table_row(*pair) for pair in enumerate(findings.entries)]
         unused = [not any(column) for column in zip(*body, strict=True)]
@@ -112,11 +121,11 @@ class Listing:
             for each in self._findings.entries
         ]
         meshes = []
-        for key, found in self._findings.meshes.items():
+        for symbol, found in self._meshes():
             mesh = flattened(found)
             meshes.append(
                 {
-                    "name": key if key.startswith("@") else None,
+                    "name": symbol,
                     "axes": {str(name): size for name, size in mesh.shape_tuple},
                     "device_ids": mesh.device_ids.ravel().tolist()
                     if isinstance(mesh, Mesh)

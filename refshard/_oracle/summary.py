@@ -8,7 +8,7 @@ from typing import Any
 
 from refshard._limits import Shape
 from refshard._notation.axes import Part, factors, merged, ref_of, ref_text, ways
-from refshard._notation.parsed import ParsedSharding, dims_at, placed_ids
+from refshard._notation.parsed import ParsedSharding, dims_at, placed_ids, ranked
 from refshard._notation.values import itemsize
 
 
@@ -16,8 +16,8 @@ class Summary:
     """What can be said of a sharding without laying it out, and so quickly at any size."""
 
     def __init__(self, sharding: ParsedSharding, dtype: str | None) -> None:
-        self.sharding, self.dtype = sharding, dtype
-        self.roles, self.mesh, self.shape = sharding._roles, sharding.mesh, sharding.shape
+        self.sharding, self.dtype = ranked(sharding), dtype
+        self.roles, self.mesh, self.shape = self.sharding._roles, sharding.mesh, sharding.shape
         self.dims = self.roles.dims if self.shape is None else dims_at(sharding, self.shape)
         self.tiles = tuple(ways(dim.parts) for dim in self.dims)
         self.shard_shape = None
@@ -39,9 +39,12 @@ class Summary:
         mesh = self.mesh if self.sharding._named else None
         return [ref_text(ref_of(mesh, part)) for part in merged(parts)] if mesh else []
 
-    def over(self, parts: Sequence[Part], joint: str = " and ") -> str:
+    def over(self, parts: Sequence[Part], joint: str | None = None) -> str:
+        """The axes, between ``joint`` or else as in ``a, b and c``."""
         names = self.axes([part for part in parts if part.size > 1] or parts)
-        return f" over {joint.join(names)}" if names else ""
+        if joint is None and len(names) > 2:
+            names = [", ".join(names[:-1]), names[-1]]
+        return f" over {(joint or ' and ').join(names)}" if names else ""
 
     def brief(self) -> str:
         """One line, such as ``dim 0 split 4 ways over x; 2 copies``."""

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import refshard as rs
+from refshard._notation.values import parse_hlo_shape
 
 
 def holders(text, mesh=None, shape=None):
@@ -143,7 +144,7 @@ def test_the_leaves_of_a_tuple_get_their_shapes():
         ("{devices=[4]<=[4]}", "x=8", "PARSE-3", "4 devices"),
         ("{mesh['x'=2], [{'x'}]}", "y=2", "PARSE-3", "mesh x=2"),
         ("{devices=[2,2]<=[4]}", None, "PARSE-4", "rank 2"),
-        ("Shard(-1)", "2", "PARSE-4", "give a shape"),
+        ("Shard(-2)", "2", "PARSE-4", "rank of 2 or more"),
         ("{devices=[2,2]0,1,2}", None, "PARSE-5", "need 4 devices"),
         ("{devices=[2]1,1}", None, "PARSE-5", "more than once"),
         ("{devices=[4]<=[2,2]T(0,0)}", None, "PARSE-5", "once"),
@@ -174,7 +175,7 @@ def test_refusals(text, mesh, rule, says):
 
 def test_text_past_the_limit():
     with pytest.raises(rs.ShardingError, match="256 MiB"):
-        rs.parse(bytes(rs.MAX_TEXT + 1))
+        rs.parse(bytes(256 * 2**20 + 1))
 
 
 @pytest.mark.parametrize(
@@ -236,5 +237,5 @@ def test_replica_groups(text):
 
 
 def test_hlo_shapes():
-    leaves = rs.parse_hlo_shape("(u8[<=4,2]{1,0}, token[], c64[?]) tuple(...)")
+    leaves = parse_hlo_shape("(u8[<=4,2]{1,0}, token[], c64[?]) tuple(...)")
     assert leaves == [((4, 2), "uint8"), (None, None), (None, "complex64")]

@@ -20,9 +20,9 @@ from refshard._frozen import Frozen, read_only
 from refshard._layout import Index, Layout, Uneven, equal_blocks, grid_holders, row_of
 from refshard._limits import MAX_EXTENT, Shape, as_shape
 from refshard._notation.values import itemsize, known_dtype
-from refshard._oracle.tiling import Tiling
 from refshard._placement import checked_buffers, in_mesh_order
-from refshard._plan_collective import Collective, find_grouped, find_permute
+from refshard._plan.collective import Collective, find_grouped, find_permute
+from refshard._plan.tiling import Tiling
 from refshard._reduction import NEUTRAL, combine, filler
 
 _Demand = tuple[int, Shape, Shape]  # a device, and the start and stop of a box that it lacks

@@ -1,0 +1,113 @@
+"""Undoing what editors, terminals, logs and web pages do to pasted text, in linear time."""
+
+from __future__ import annotations
+
+import codecs
+import html
+import re
+from itertools import pairwise
+
+from refshard._errors import ShardingError, wrong_type
+
+MAX_TEXT = 256 * 2**20
+
+_LOOKALIKES = str.maketrans(
+    dict.fromkeys("\u2018\u2019\u201a\u201b\u2032", "'")
+    | dict.fromkeys("\u201c\u201d\u201e\u201f\u2033", '"')
+    | dict.fromkeys("\u00a0\u2002\u2003\u2007\u2009\u202f\u3000\u2502\u2503", " ")
+    | dict.fromkeys("\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff", "")
+    | dict.fromkeys("\u2028\u2029\x85", "\n")
+    | {"\u2264": "<=", "\u21d0": "<=", "\u2192": "->", "\u00d7": "x", "\uff0c": ","}
+)
+_UNDECODED = re.compile("[\udc80-\udcff]+")  # bytes of a command line that its locale lacks
+_COLOUR = re.compile(r"(?:\x1b|\\x1b|\\033)\[[0-9;]{0,40}[mK]")
+_ENTITY = re.compile(r"&(?:quot|apos|lt|gt|amp|nbsp|#\d{2,3}|#x[0-9a-fA-F]{2});")
+_JSON_ESCAPE = re.compile(r"\\u((?![dD][89a-fA-F])[0-9a-fA-F]{4})")
+_ESCAPED_BREAK = re.compile(r"\\(?:\\{0,3}+r\\)?\\{0,3}+n")
+_ESCAPED_MARK = re.compile(r"(?<!\\)\\([_*\[\]{}<>#|/])")
+_STATEMENT = re.compile(r"\n[ \t]*+(?:func\.func|ENTRY|ROOT|%[\w.-]++ =)")
+# What loggers and launchers put before a line. No notation has the like, so it always goes.
+_LOG_PREFIX = re.compile(
+    r"\n(?:(?:\[?[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9:.,]{8,20}+Z?\]?:?"
+    r"(?:[ -]{1,3}+\[?(?:DEBUG|INFO|WARNING|ERROR)\]?(?::| -)?)?"
+    r"|[IWEF](?:[0-9]{4} [0-9:.]{8,30}+ ++[0-9]{1,20}+)? [\w./-]{1,200}+:[0-9]{1,9}+\]"
+    r"|\[(?:rank|default)[0-9]{1,9}+\]:|\[[0-9,]{3,19}+\]<std(?:out|err)>:"
+    r"|\([\w.]{1,80}+ pid=[^()\n]{1,80}+\)) ?){1,4}+"
+)
+# Marks of quotation, which a wrap might also leave at the start of a line, but hardly of two.
+_QUOTATION = re.compile(
+    r"\A\s*+((?:> ?){1,8}+|E {3}|# |// )|\n((?:> ){1,8}+|E {3}|# |// )[^\n]*+\n\2"
+)
+# A line break that wrapping may have made: one that neither ends nor begins a statement of MLIR.
+_WRAP = re.compile(
+    r"(?<!\{)\\?\n[ \t]*+"
+    r"(?!%[\w.#-]++(?::[0-9]++)?\s*=|[}^]|[\w.]*return\b|func\.|stablehlo\.)"
+)
+
+
+def _decoded(data: bytes) -> str:
+    """UTF-8, or what Windows writes: UTF-16, with or without its mark, or code page 1252."""
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return data.decode("utf-32", "replace")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", "replace")
+    for encoding, high_bytes in (("utf-16-le", data[1:16:2]), ("utf-16-be", data[0:16:2])):
+        if high_bytes and not any(high_bytes):
+            return data.decode(encoding, "replace")
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "replace")
+
+
+def _unescaped(text: str) -> str:
+    """A string of JSON or Python, as text. In a dump, an escaped line break is part of a name."""
+    text = _JSON_ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), text)
+    if not _STATEMENT.search(text):
+        text = _ESCAPED_BREAK.sub("\n", text)
+    return _ESCAPED_MARK.sub(r"\1", text)
+
+
+def cleaned(given: str | bytes) -> str:
+    """The text as it was printed, but for any wrapping of its lines."""
+    if not isinstance(given, str | bytes):
+        raise wrong_type("the text", "a string", given)
+    if len(given) > MAX_TEXT:
+        raise ShardingError(
+            "PARSE-12", "the text is past the limit of 256 MiB; cut out the part that matters"
+        )
+    text = _decoded(given) if isinstance(given, bytes) else given
+    text = _unescaped(text) if "\\" in text else text
+    if not text.isascii():
+        text = _UNDECODED.sub(lambda run: _decoded(run[0].encode(errors="surrogateescape")), text)
+        text = text.translate(_LOOKALIKES)
+    text = _COLOUR.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
+    text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
+    text = _LOG_PREFIX.sub("\n", f"\n{text}")
+    if quotation := _QUOTATION.search(text):
+        text = text.replace(f"\n{quotation[1] or quotation[2]}", "\n")
+    return text[1:]
+
+
+def typed(given: str) -> str:
+    """A flag's value, without the quotes that some shells leave round it."""
+    text = cleaned(given).strip()
+    quoted = len(text) > 1 and text[0] in "'\"" and text.find(text[0], 1) == len(text) - 1
+    return text[1:-1] if quoted else text
+
+
+def uncut(text: str) -> str:
+    """The text with its lines joined where a terminal cut several at its last column."""
+    lines = text.split("\n")
+    width = max(map(len, lines))
+    if sum(len(line) == width for line in lines) < 3:
+        return text
+    pieces = lines[:1]
+    for before, line in pairwise(lines):
+        pieces.append(line if len(before) == width and not line.startswith("  ") else f"\n{line}")
+    return "".join(pieces)
+
+
+def unwrapped(text: str) -> str:
+    """The text with its lines joined wherever a wrap may have broken them."""
+    return _WRAP.sub("", text)

@@ -1,0 +1,1 @@
+"""Transfer plans, by the rules of `docs/spec/plans.md`."""

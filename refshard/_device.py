@@ -70,8 +70,11 @@ def device_arrays(devices: Any) -> tuple[Ints, Ints]:
 _process: ContextVar[int] = ContextVar("refshard_process", default=0)
 
 
-def process_index() -> int:
-    """The process that "local" and "addressable" refer to: 0, unless `as_process` is active."""
+def process_index(backend: str | None = None) -> int:
+    """The process that "local" and "addressable" refer to: 0, unless `as_process` is active.
+
+    ``backend`` is JAX's argument, and changes nothing.
+    """
     return _process.get()
 
 

@@ -15,6 +15,8 @@ Reduction = Literal["sum", "mean", "max", "min", "product"]
 
 NEUTRAL = {"sum": 0, "product": 1}
 
+_SMALL = 1024  # elements in a term, below which stacking is quicker than a call for each term
+
 _UFUNCS: dict[Reduction, np.ufunc] = {
     "sum": np.add,
     "mean": np.add,
@@ -51,13 +53,19 @@ def combine(terms: Array, reduction: Reduction, axis: int | tuple[int, ...] = 0)
 
 
 def combine_apart(terms: Sequence[Array], reduction: Reduction) -> Array:
-    """`combine` for terms that are separate arrays, without stacking them whole."""
-    result = np.empty(terms[0].shape, terms[0].dtype)
-    working = _working_dtype(result.dtype, reduction)
+    """`combine` for terms that are separate arrays. Large ones are never stacked."""
+    first, ufunc = terms[0], _UFUNCS[reduction]
+    if first.size < _SMALL:
+        return combine(np.array([term.ravel() for term in terms]), reduction).reshape(first.shape)
+    _check_numeric(first, reduction)
+    result, working = np.empty(first.shape, first.dtype), _working_dtype(first.dtype, reduction)
     with np.errstate(all="ignore"):
         for at in chunks(result.shape):
-            stacked = np.array([term[at].ravel() for term in terms], working)
-            result[at] = combine(stacked, reduction).reshape(result[at].shape)
+            start = first[at] if ufunc.identity is None else ufunc.identity
+            total = np.full(first[at].shape, start, working)
+            for term in terms:
+                ufunc(total, term[at].astype(working, copy=False), out=total)
+            result[at] = total / len(terms) if reduction == "mean" else total
     return result
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,8 +70,10 @@ def _seat(name: str) -> Seat:
 
 def _axes(axis_name: _Axes) -> tuple[AxisName, ...]:
     axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
-    if not all(isinstance(axis, Hashable) for axis in axes):
-        raise wrong_type("axis_name", "an axis name or a tuple of them", axis_name)
+    try:
+        hash(axes)
+    except TypeError:
+        raise wrong_type("axis_name", "an axis name or a tuple of them", axis_name) from None
     return axes
 
 
@@ -120,23 +122,25 @@ def _each_leaf(name: str, x: Any, axis_name: _Axes, groups: _Groups = None, **op
 def _reduce(name: str, x: Any, axis_name: _Axes, groups: _Groups) -> Any:
     axes, seat = _axes(axis_name), current_seat.get()
     manual = dict(seat.run.grid) if seat else {}
-    dims = [axis for axis in axes if type(axis) is int and axis not in manual]
-    if dims and (name == "pmean" or groups is not None):
-        raise ShardingError(
-            "COLL-25",
-            f"{listing(dims)} is a dimension, not an axis, which neither pmean nor "
-            "axis_index_groups can take; reduce over it with NumPy",
-        )
-    if dims:
+    if dims := [axis for axis in axes if type(axis) is int and axis not in manual]:
+        if name == "pmean" or groups is not None:
+            raise ShardingError(
+                "COLL-25",
+                f"{listing(dims)} is a dimension, not an axis, which neither pmean nor "
+                "axis_index_groups can take; reduce over it with NumPy",
+            )
         x = tree_map(lambda leaf: reduce_dimensions(name, own_block(leaf), dims), x)
         axes = tuple(axis for axis in axes if axis not in dims)
-    if not axes and name != "pmean":
+    if axes:
+        results = _exchange(name, x, axes, groups)
+    elif name == "pmean":  # of one block, which makes integers floats
+        results = {path: list(KERNELS[name](block)) for path, block in own_blocks(x).items()}
+    else:
         return tree_map(_copy, x)
-    results = _exchange(name, x, axes, groups) if axes else None
 
     def own(path: Path, leaf: Any) -> Any:
-        result = results[path][0] if results else KERNELS[name]([own_block(leaf)])[0]
         # A Python number stays one, so that `x / psum(1, "i")` keeps the dtype of x, as in JAX.
+        result = results[path][0]
         return result.item() if is_python_number(leaf) else _own(result, leaf)
 
     return map_with_path(own, x)

@@ -145,9 +145,7 @@ def _operand(name: str, block: Array) -> Array:
 
 
 def _reduced(name: str, blocks: Group) -> Array:
-    if _operand(name, blocks[0]) is not blocks[0]:
-        blocks = [_operand(name, block) for block in blocks]
-    return combine_apart(blocks, _REDUCED_BY[name][0])
+    return combine_apart([_operand(name, block) for block in blocks], _REDUCED_BY[name][0])
 
 
 def reduce_dimensions(name: str, block: Array, dims: Sequence[int]) -> Array:

@@ -28,7 +28,7 @@ _LAST_WORD = re.compile(r"(?<![\w.%-])(%?[\w.-]++)\s*+$")
 # A log may put anything before a line, so no pattern counts on where a line begins.
 _COMPUTATION = re.compile(r"\n[^\n=({]{0,200}?(?<![\w.-])([\w.-]++) (?:\([^\n]*)?\{(?= *+\n)")
 _CALL = re.compile(
-    r"\b(?:to_apply|body|condition|calls|\w++_computations?)=(\{[^{}\n]*+\}|%?[\w.-]++)"
+    r"(?:to_apply|body|condition|calls|_computations?)=(\{[^{}\n]*+\}|%?[\w.-]++)"
     r"|xla\.sdy\.LocalToGlobalShape"
 )
 _MANUAL_BODY = "xla.sdy.manual_computation_body"
@@ -108,9 +108,8 @@ class ManualComputations:
         self._starts = [head.start() for head in heads]
         self._names = [head[1] for head in heads]
         self._axes: dict[str, tuple[Ref, ...]] = {}
-        for name, start, end in reversed(
-            list(zip(self._names, self._starts, [*self._starts[1:], len(text)], strict=False))
-        ):
+        end = len(text)
+        for name, start in zip(self._names[::-1], self._starts[::-1], strict=True):
             outer, body = self._axes.get(name, ()), None
             for call in _CALL.finditer(text, start, end):
                 for callee in re.findall(r"[\w.-]+", call[1] or ""):
@@ -119,6 +118,7 @@ class ManualComputations:
                 if body and not call[1]:
                     axes = _manual_axes(text, call.end(), min(end, call.end() + 2000))
                     self._axes[body], body = _with_axes(outer, axes), None
+            end = start
 
     def axes_at(self, position: int) -> tuple[Ref, ...]:
         before = bisect_left(self._starts, position)
@@ -147,11 +147,11 @@ class _Line:
         self.signed_at = end if text.find(" attributes ", colon, end) >= 0 else colon
         types = [found for found in types if found.start() > colon]
         self.operands, self.results = [], types
-        if last and last[0][1]:
+        self.is_functional = bool(last and last[0][1])  # as in (operands) -> results
+        if self.is_functional:
             arrow = text.rfind("->", colon, end)
             split = bisect_left(types, arrow, key=re.Match.start) if arrow >= 0 else len(types)
             self.operands, self.results = types[:split], types[split:]
-        self.is_functional = bool(last and last[0][1])
 
     def annotated_type(self, position: int) -> re.Match[str] | None:
         """The type in whose attributes this position lies."""

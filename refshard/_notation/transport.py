@@ -25,7 +25,7 @@ _ENTITY = re.compile(r"&(?:quot|apos|lt|gt|amp|nbsp|#\d{2,3}|#x[0-9a-fA-F]{2});"
 _JSON_ESCAPE = re.compile(r"\\u((?![dD][89a-fA-F])[0-9a-fA-F]{4})")
 _ESCAPED_BREAK = re.compile(r"\\(?:\\{0,3}+r\\)?\\{0,3}+n")
 _ESCAPED_MARK = re.compile(r"(?<!\\)\\([_*\[\]{}<>#|/])")
-_STATEMENT = re.compile(r"\n[ \t]*+(?:func\.func|ENTRY|ROOT|%[\w.-]++ =)")
+_STATEMENT = re.compile(r"\n[^\\\n]{0,120}?(?:func\.func|ENTRY|ROOT) ")
 # What loggers and launchers put before a line. No notation has the like, so it always goes.
 _LOG_PREFIX = re.compile(
     r"\n(?:(?:\[?[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9:.,]{8,20}+Z?\]?:?"
@@ -97,14 +97,15 @@ def typed(given: str) -> str:
 
 
 def uncut(text: str) -> str:
-    """The text with its lines joined where a terminal cut several at its last column."""
+    """A dump with its lines joined where a terminal cut several at its last column."""
     lines = text.split("\n")
     width = max(map(len, lines))
     if sum(len(line) == width for line in lines) < 3:
         return text
     pieces = lines[:1]
     for before, line in pairwise(lines):
-        pieces.append(line if len(before) == width and not line.startswith("  ") else f"\n{line}")
+        continues = len(before) == width and not line.startswith("  ") and line not in ("", "}")
+        pieces.append(line if continues else f"\n{line}")
     return "".join(pieces)
 
 

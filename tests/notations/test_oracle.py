@@ -91,6 +91,15 @@ def test_notebooks_get_pictures():
     assert rs.parse("{replicated}")._repr_svg_() is None
 
 
+def test_the_picture_can_go_to_a_pipe(command):
+    assert {"0", "1"} <= set(svg_texts(command("explain", "{devices=[2]<=[2]}", "--svg", "-")))
+
+
+def test_a_move_that_torch_prints_is_planned():
+    moves = [rs.explain_reshard(text, None, "4", "8") for text in ("S(0) -> R", "R->S(0)")]
+    assert [move.plan.total_bytes for move in moves] == [96, 0]
+
+
 def test_names_stay_text(command, tmp_path):
     text = "NamedSharding(mesh=Mesh('<b>&\x07\x1b]0;': 2), spec=P('<b>&\x07\x1b]0;'))"
     printed = command("explain", text, "--svg", tmp_path / "a.svg")
@@ -195,7 +204,9 @@ def test_conversions(command):
     ("arguments", "says"),
     [
         (["explain", "missing/dump.txt"], "no file"),
+        (["explain", "my dump.txt"], "no file"),
         (["explain", "."], "directory"),
+        (["plan", "{maximal device=1}", "{replicated}", "--shape", "4"], "how many devices"),
         (["explain", "-"], "no text"),
         (["explain"], "Missing"),
         (["explain", "NamedSharding(mesh=Mesh('x': two), spec=P())"], "column 30"),

@@ -55,6 +55,9 @@ TF_DEVICES = ",".join(f"/job:w/task:{n // 2}/device:GPU:{n % 2}" for n in range(
         ("NamedSharding(mesh, P('p'))", "OrderedDict([('p', 2)])", (2,), "0 1"),
         ("SingleDeviceSharding(device=cuda(id=2), memory_kind=device)", None, (2,), "2"),
         ("PositionalSharding([[{GPU 2} {GPU 0}]\n [{GPU 1} {GPU 3}]])", None, (2, 2), "2 0 1 3"),
+        ("Mesh(np.array(jax.devices()).reshape(2, 2), ('p', 'q')) P('q')", None, (2,), "0,2 1,3"),
+        ("Mesh(mesh_utils.create_device_mesh((1, 2)), ['p', 'q']) P('q')", None, (2,), "0 1"),
+        ("Mesh(, axis_types=()) Mesh('p': 2, axis_types=Manual) Mesh('p': 2) P()", None, (), "0,1"),
         # PARSE-8
         ("ShardingSpec((Unstacked(2),), (Replicated(2), ShardedAxis(0)))", None, (2,), "0,2 1,3"),
         # PARSE-9
@@ -66,6 +69,9 @@ TF_DEVICES = ",".join(f"/job:w/task:{n // 2}/device:GPU:{n % 2}" for n in range(
         ("[_StridedShard(0, split_factor=2), Shard(0)]", "2x4", (8,), "0 1 4 5 2 3 6 7"),
         ("RS(1)", "DeviceMesh('cuda', [[4, 5], [6, 7]])", (1, 2), "4,6 5,7"),
         ("RR", "2x2", (1,), "0,1,2,3"),
+        ("RS(0)", (2, 2), (2,), "0,2 1,3"),
+        ("DeviceMesh('cuda', torch.arange(4).reshape((2, 2))) RS(0)", None, (2,), "0,2 1,3"),
+        ("init_device_mesh('cuda', [2, 2]) RS(0)", None, (2,), "0,2 1,3"),
         ("Spec(S(0) on (4, 2))", "DeviceMesh((dp=2), 'cuda', stride=(8,))", None, "0 8"),
     ],
 )  # fmt: skip
@@ -96,6 +102,14 @@ def test_p_of_a_reduction_is_torch():
 
 def test_a_negative_dimension_counts_from_the_end_of_the_shape():
     assert rs.parse("Shard(-1)", "2", shape="4x6").layout().tiles == (1, 2)
+    parsed = rs.parse("[Shard(-1), Shard(1)]", "2x3")
+    assert [parsed.layout((6,) * rank).tiles for rank in (2, 3)] == [(1, 6), (1, 3, 2)]
+    assert rs.explain(parsed, shape="6x6x6").shard_shape == (6, 2, 3)
+    assert rs.convert(parsed, "hlo", shape="6x6").text == "{devices=[1,6]<=[6]}"
+    assert rs.explain_reshard("f32[2@x,2]", "Shard(-1)", "x=2").plan.collective.kind == "all_to_all"
+    for needs_rank in (lambda: rs.explain(parsed), lambda: rs.convert(parsed, "jax")):
+        with pytest.raises(rs.ShardingError, match="give a shape"):
+            needs_rank()
 
 
 def test_a_memory_space_is_no_placement():
@@ -136,6 +150,10 @@ def test_the_leaves_of_a_tuple_get_their_shapes():
         ("f32[8@x]{", "x=2", "PARSE-1", "cut short"),
         ("HloModule m\na = f32[8] parameter(0), sharding={devise=1}", None, "PARSE-1", "devise"),
         ('{mhlo.sharding = "\\08\\03"}', None, "PARSE-5", "proto"),
+        ("[Shard(device=CpuDevice(id=0), index=(), data=1.0)]", None, "PARSE-1", ".sharding"),
+        ("Mesh(devices, ('x',)) P('x')", None, "PARSE-3", "no code is run"),
+        ("Mesh(np.array(jax.devices()).reshape(2, 2).T, ('x', 'y')) P()", None, "PARSE-1", "'.'"),
+        ("parted:x, mesh:|x=2|*CPU", None, "PARSE-9", "parted"),
         ("P('x')", None, "PARSE-3", "axis 'x'"),
         ("{replicated}", None, "PARSE-3", "how many devices"),
         ('sdy.mesh @a = <["x"=2]> <@b, [{"x"}]>', None, "PARSE-3", "@b"),
@@ -180,25 +198,44 @@ def test_text_past_the_limit():
 
 @pytest.mark.parametrize(
     "text",
-    ["8x16", "8,16", "8 16", "(8, 16)", "[8,16]", "8 X 16", "8\u00d716", "torch.Size([8, 16])"],
+    [
+        "8x16",
+        "8,16",
+        "8 16",
+        "(8, 16)",
+        "'8x16'",
+        "[8,16]",
+        "8 X 16",
+        "8\u00d716",
+        "torch.Size([8, 16])",
+    ],
 )
 def test_shapes(text):
     assert rs.parse_shape(text) == (8, 16)
 
 
-@pytest.mark.parametrize("text", ["8x", "8x-1", "1,024", "8.5", "(8", "f32", "8,,2", "9" * 30])
+@pytest.mark.parametrize(
+    "text", ["8x", "8x-1", "1,024", "8.5", "(8", "f32", "8,,2", "4*512,8", "9" * 30]
+)
 def test_bad_shapes(text):
     with pytest.raises(rs.ShardingError, match="8x16"):
         rs.parse_shape(text)
 
 
 def test_dtypes():
-    for spelling in ("bf16", "BF16", "bfloat16", "torch.bfloat16", "jnp.bfloat16"):
+    for spelling in (
+        "bf16",
+        "BF16",
+        "bfloat16",
+        "torch.bfloat16",
+        "jnp.bfloat16",
+        "dtype(bfloat16)",
+    ):
         assert rs.parse_dtype(spelling) == "bfloat16"
     given = ["s8", "i32", "ui16", "pred", "fp32", "c64", "f8E5M2", np.float16]
     names = ["int8", "int32", "uint16", "bool", "float32", "complex64", "float8_e5m2", "float16"]
     assert list(map(rs.parse_dtype, given)) == names
-    for ambiguous in ("float", "int", "f8", "f33"):
+    for ambiguous in ("float", "int", "f8", "f33", "float8_e4"):
         with pytest.raises(rs.ShardingError, match="not a dtype"):
             rs.parse_dtype(ambiguous)
 
@@ -209,6 +246,8 @@ def test_dtypes():
         "y=2,x=4",
         "y:2 x:4",
         "y=2 x=4",
+        "'y=2,x=4'",
+        "[('y', 2), ('x', 4)]",
         "{'y': 2, 'x': 4}",
         "Mesh(axis_sizes=(2, 4), axis_names=('y', 'x'), axis_types=(Auto, Auto))",
         'sdy.mesh @m = <["y"=2, "x"=4]>',

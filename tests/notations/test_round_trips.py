@@ -155,6 +155,12 @@ TRANSPORTS = {
     "wrapped at spaces": lambda text: text.replace(" ", "\r\n    "),
     "quoted in a mail": lambda text: "> " + text.replace(", ", ",\n> "),
     "a log of torchrun": lambda text: "[rank3]: " + text.replace(", ", ",\n[rank3]: "),
+    "a log with time stamps": lambda text: "".join(
+        f"2031-01-02T03:04:05.678Z E0102 03:04:05.6 77 run.cc:9] {word}\n" for word in text.split()
+    ),
+    "quoted in a reply": lambda text: "Hello,\n> see\n> " + text.replace(", ", ",\n> "),
+    "a framed traceback": lambda text: "│ " + text.replace(", ", ",   │\n│ ") + " │",
+    "curly quotes in JSON": lambda text: json.dumps(curly(text)).replace("/", "\\/"),
     "UTF-16": lambda text: text.encode("utf-16"),
     "byte order mark": lambda text: text.encode("utf-8-sig"),
 }

@@ -9,6 +9,7 @@ import jsonschema
 import pytest
 
 from command import refshard
+from refshard_conformance import write_vectors
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +70,15 @@ def test_free_terms_and_refusals_are_spelled_out(tmp_path):
 
 
 def test_other_files_are_never_overwritten(tmp_path):
-    (tmp_path / "index.json").write_text("mine")
+    for name in ("index.json", "schema.json"):
+        (tmp_path / name).write_text("{}")
     done = refshard("vectors", "--out", tmp_path)
     assert done.returncode == 2
-    assert (tmp_path / "index.json").read_text() == "mine"
+    assert (tmp_path / "index.json").read_text() == "{}"
+
+
+def test_earlier_vectors_leave_no_stale_file(tmp_path):
+    write_vectors(tmp_path, select=["old/x=2/s32[2]@P(x)"])
+    (tmp_path / "cases" / "mine.json").touch()
+    write_vectors(tmp_path, select=["new/x=2/s32[2]@P(x)"])
+    assert sorted(path.stem for path in (tmp_path / "cases").iterdir()) == ["mine", "new"]

@@ -3,7 +3,7 @@
 import functools
 from dataclasses import replace
 
-from refshard_backends import Options
+from refshard_backends import Device, Options
 from refshard_backends._wire import to_json
 from refshard_conformance import KnownFailure, Report, Result
 from refshard_conformance._expectation import expect
@@ -29,7 +29,8 @@ def result(case_id, fault=None, **fields):
     if fault == "swap":
         shards[0]["data"], shards[-1]["data"] = shards[-1]["data"], shards[0]["data"]
     reply = fault if isinstance(fault, dict) else {"type": "answer", "shards": shards}
-    outcome = judge(expectation, reply, BACKEND)
+    devices = tuple(map(Device, range(expectation.case.devices_needed)))
+    outcome = judge(expectation, reply, replace(BACKEND, devices=devices))
     if outcome.verdict.is_failure:
         outcome = replace(outcome, rule=expectation.rule)
     return Result(expectation.case.id, outcome, tuple(sorted(expectation.rules)), **fields)

@@ -29,10 +29,15 @@ def _shards(found: Any, shape: Sequence[int]) -> list[Shard]:
     return [Shard(device, Buffer.of(data), box(index)) for device, index, data in found]
 
 
+def is_unreduced(array: Any) -> bool:
+    """Whether the buffers of a ``jax.Array`` are terms of a sum."""
+    return bool(getattr(getattr(array.sharding, "spec", None), "unreduced", ()))
+
+
 def _read_jax(array: Any) -> Reading:
     if isinstance(array, sys.modules["jax"].core.Tracer):
         raise TypeError("a traced value has no shards yet; check the result of the function")
-    pending = bool(getattr(getattr(array.sharding, "spec", None), "unreduced", ()))
+    pending = is_unreduced(array)
     found = [(s.device.id, None if pending else s.index, s.data) for s in array.addressable_shards]
     devices = tuple(device.id for device in array.sharding.device_set)
     return Reading(array.shape, devices, _shards(found, array.shape), pending)
@@ -56,7 +61,7 @@ def _read_tensorflow(tensor: Any) -> Reading:
 def _read_torch(tensor: Any) -> Reading:
     import torch.distributed as dist
 
-    from refshard_backends._torch import plain
+    from refshard_backends._torch.plain import as_shard, local_shards
 
     mesh, placements, shape = tensor.device_mesh, tensor.placements, tuple(tensor.shape)
     for at, each in enumerate(placements):
@@ -69,9 +74,9 @@ def _read_torch(tensor: Any) -> Reading:
         everyone = list(range(dist.get_world_size()))
         simulated = hasattr(tensor.to_local(), "_local_tensors")
         here = ranks if simulated else [dist.get_rank()]
-        found = [each for each in plain.local_shards(tensor, everyone) if each[0] in here]
+        found = [each for each in local_shards(tensor, everyone) if each[0] in here]
     pending = any(each.is_partial() for each in placements)
-    return Reading(shape, ranks, _shards(plain.as_numpy(found), shape), pending)
+    return Reading(shape, ranks, [as_shard(*each) for each in found], pending)
 
 
 _READERS = (

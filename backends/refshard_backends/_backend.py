@@ -70,6 +70,13 @@ class Shard:
     replica_id: int | None = None
     memory: str | None = None
 
+    def __post_init__(self) -> None:
+        given: object = self.data
+        if not isinstance(given, Buffer):
+            raise TypeError(f"a shard's data must be Buffer.of(array), not {type(given).__name__}")
+        if self.index is not None and any(isinstance(part, slice) for part in self.index):
+            raise TypeError("a shard's index must have a (start, stop) a dimension, not a slice")
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -84,8 +91,9 @@ class Script:
     """Python source that needs only the framework and NumPy (as ``np``), and defines ``run()``.
 
     ``run()`` returns a query's facts, or (device position, slices or None, NumPy array) for each
-    shard. ``refusals`` is an expression for the exceptions by which the framework refuses.
-    If the class is not enough to tell, ``only_if`` is a condition on such an ``error``.
+    shard, to which it may add the replica id and the memory kind. ``refusals`` is an expression
+    for the exceptions by which the framework refuses. If the class is not enough to tell,
+    ``only_if`` is a condition on such an ``error``.
     """
 
     source: str

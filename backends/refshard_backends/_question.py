@@ -32,6 +32,8 @@ class Buffer:
     @classmethod
     def of(cls, array: ArrayLike) -> Buffer:
         given = np.asarray(array)
+        if given.dtype.byteorder == ">":
+            given = given.astype(given.dtype.newbyteorder("<"))
         return cls(given.dtype.name, given.shape, given.tobytes())
 
     def numpy(self) -> NDArray[Any]:

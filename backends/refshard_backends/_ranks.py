@@ -12,10 +12,10 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import IO, BinaryIO, NoReturn
 
-_GATHER = '''
+from refshard_backends._stage import with_imports
 
+_GATHER = """
 def run():
-    """Runs `run_process` in {count} processes, and joins what they return."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     forking = multiprocessing.get_context("fork")
@@ -27,9 +27,10 @@ def run():
         for child in multiprocessing.active_children():
             child.kill()
     return {joined}
-'''
+"""
 _GATHER_IMPORTS = (
-    "import multiprocessing\nimport signal\nimport socket\nfrom concurrent import futures\n"
+    *("import multiprocessing", "import signal", "import socket"),
+    "from concurrent import futures",
 )
 
 
@@ -40,7 +41,7 @@ def gathering_script(source: str, count: int, *, facts: bool = False) -> str:
         if facts
         else "sorted((shard for part in parts for shard in part), key=lambda shard: shard[0])"
     )
-    return f"{_GATHER_IMPORTS}\n{source}{_GATHER.format(count=count, joined=joined)}"
+    return with_imports(source + _GATHER.format(count=count, joined=joined), *_GATHER_IMPORTS)
 
 
 def host_and_port(address: str) -> tuple[str, int]:

@@ -6,6 +6,7 @@ import importlib
 import os
 import sys
 from importlib.metadata import entry_points
+from types import ModuleType
 
 from refshard_backends._backend import Backend, Unavailable
 
@@ -23,20 +24,37 @@ def known_backends() -> dict[str, str]:
     return _BUILT_IN | {name: path for name, path in installed.items() if name not in _BUILT_IN}
 
 
+def _module(name: str) -> ModuleType:
+    """A module by its name, or by its file: a backend under development need not be installed."""
+    if name.endswith(".py"):
+        if not os.path.isfile(name):
+            raise Unavailable(f"there is no file {name}")
+        folder, name = os.path.split(os.path.abspath(name).removesuffix(".py"))
+        sys.path.insert(0, folder)
+        return importlib.import_module(name)
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise Unavailable(
+            f"{error.name} is not installed for {sys.executable}, nor is it in {os.getcwd()}"
+        ) from None
+
+
 def load_backend(name: str) -> type[Backend]:
-    """The class for a backend's name, or for ``module:Class``."""
-    if ":" in name:
-        path = name
-        sys.path.append(os.getcwd())  # a backend under development need not be installed
-    else:
-        known = known_backends()
-        if name not in known:
-            raise Unavailable(
-                f"there is no backend {name!r}; choose {', '.join(known)}, or give module:Class"
-            )
-        path = known[name]
-    module, _, attribute = path.partition(":")
-    found = getattr(importlib.import_module(module), attribute, None)
+    """The class for a backend's name, or for ``module:Class`` or ``file.py:Class``."""
+    known = known_backends()
+    module, _, attribute = known.get(name, name).rpartition(":")
+    if not (module and attribute):
+        raise Unavailable(
+            f"there is no backend {name!r}; choose {', '.join(known)}, or give module:Class"
+        )
+    if name not in known:
+        sys.path.append(os.getcwd())
+    found = getattr(_module(module), attribute, None)
+    if found is None:
+        raise Unavailable(f"{module} has no class {attribute}")
     if not (isinstance(found, type) and issubclass(found, Backend)):
-        raise Unavailable(f"{path} is not a subclass of refshard_backends.Backend")
+        raise Unavailable(f"{attribute} is not a subclass of refshard_backends.Backend")
     return found

@@ -13,14 +13,17 @@ import inspect
 import itertools
 import keyword
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from refshard_backends._question import Buffer, numpy_dtype
+from refshard_backends._backend import Unsupported
+from refshard_backends._question import Buffer, Step, numpy_dtype
 
+_IMPORT = re.compile(r"(from [\w.]+ )?import [\w., ]+")
 _Entry = TypeVar("_Entry", bound=Callable[..., Any])
 
 
@@ -32,6 +35,12 @@ def entry_for(steps: dict[str, Callable[..., Any]], op: str) -> Callable[[_Entry
         return entry
 
     return register
+
+
+def within(limit: str, holds: object) -> None:
+    """Declines the question under a declared limit, unless the condition holds."""
+    if not holds:
+        raise Unsupported(limit)
 
 
 class Stage:
@@ -59,6 +68,20 @@ class Stage:
 
     def dtype(self, name: str) -> Any:
         return numpy_dtype(name)
+
+    def evaluate(
+        self,
+        entries: Mapping[str, Callable[..., Any]],
+        program: object,
+        steps: Sequence[Step],
+        arguments: Sequence[Any],
+    ) -> Any:
+        """The last value of the steps, each run as ``entry(program, *args, **params)``."""
+        values = list(arguments)
+        for each in steps:
+            result = entries[each.op](program, *(values[arg] for arg in each.args), **each.params)
+            values.append(self.let(f"v{len(values)}", result))
+        return values[-1]
 
 
 class Expression:
@@ -242,11 +265,19 @@ class Recorder(Stage):
         body = "\n".join(self._lines)
         words = set("".join(c if c.isalnum() or c == "_" else " " for c in body).split()) | {"np"}
         needed = (line for name, line in self._imports.items() if name.split(".")[0] in words)
-        imports: list[str] = []
-        for line in sorted(needed, key=lambda line: (line.startswith("from"), line)):
-            module, joint, name = line.partition(" import ")
-            if joint and imports and imports[-1].startswith(module + joint):
-                imports[-1] += f", {name}"
-            else:
-                imports.append(line)
-        return "\n".join([*imports, "", body, ""])
+        return with_imports(f"\n{body}\n", *needed)
+
+
+def with_imports(source: str, *statements: str) -> str:
+    """The source with these statements merged into the imports at its top, each name once."""
+    top = list(itertools.takewhile(_IMPORT.fullmatch, source.split("\n")))
+    plain: set[str] = set()
+    members: dict[str, set[str]] = {}
+    for line in (*top, *statements):
+        module, joint, names = line.partition(" import ")
+        if joint:
+            members.setdefault(module, set()).update(names.split(", "))
+        else:
+            plain.add(line)
+    merged = (f"{module} import {', '.join(sorted(members[module]))}" for module in sorted(members))
+    return "\n".join([*sorted(plain), *merged, *source.split("\n")[len(top) :]])

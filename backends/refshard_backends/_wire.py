@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 import base64
+import binascii
 import dataclasses
 import json
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from refshard_backends._backend import Answer, Description, Device, Shard
-from refshard_backends._question import Body, Buffer, Input, Mesh, Question, Sharding, Step
+import numpy as np
+
+from refshard_backends._backend import Answer, Description, Device, Options, Shard
+from refshard_backends._question import (
+    Body,
+    Buffer,
+    Input,
+    Mesh,
+    Question,
+    Sharding,
+    Step,
+    numpy_dtype,
+)
 
 PROTOCOL = 1
 MAX_MESSAGE = 256 * 2**20
@@ -35,7 +47,9 @@ def to_json(value: Any) -> Any:
         return {name: to_json(each) for name, each in value.items()}
     if isinstance(value, frozenset | set):
         return sorted(value)
-    return value.item()  # a NumPy scalar
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} cannot be sent: {value!r:.60}")
 
 
 def _param_to_json(param: Any) -> Any:
@@ -83,15 +97,40 @@ def _step(data: Message) -> Step:
     return Step(data["op"], tuple(data["args"]), params)
 
 
-def _typed(value: Any, kind: type) -> Any:
+_REQUIRED: Any = object()
+_KINDS = {int: "an integer", str: "a string", list: "a list", dict: "an object"}
+
+
+def _typed(value: Any, kind: type, what: str) -> Any:
     if type(value) is not kind:
-        raise TypeError(f"expected {kind.__name__}, got {value!r:.60}")
+        raise ValueError(f"{what} must be {_KINDS[kind]}, not {value!r:.60}")
     return value
 
 
+def _field(data: Any, owner: str, name: str, kind: type, default: Any = _REQUIRED) -> Any:
+    """A field of an object that another program wrote. One that is null counts as left out."""
+    value = _typed(data, dict, owner).get(name)
+    if value is None and default is _REQUIRED:
+        raise ValueError(f"{owner} lacks `{name}`")
+    return default if value is None else _typed(value, kind, f"`{name}` of {owner}")
+
+
+def _each(values: Any, kind: type, what: str) -> tuple[Any, ...]:
+    return tuple(_typed(each, kind, f"each of {what}") for each in _typed(values, list, what))
+
+
 def buffer_from_json(data: Message) -> Buffer:
-    shape = tuple(_typed(extent, int) for extent in data["shape"])
-    return Buffer(_typed(data["dtype"], str), shape, base64.b64decode(data["data"], validate=True))
+    shape = _each(_field(data, "an array", "shape", list), int, "`shape`")
+    try:
+        raw = base64.b64decode(_field(data, "an array", "data", str), validate=True)
+    except binascii.Error as error:
+        raise ValueError(f"`data` of an array is not base64: {error}") from None
+    return Buffer(_field(data, "an array", "dtype", str), shape, raw)
+
+
+def options_from_json(data: Message) -> Options:
+    options: Options = _flat(Options, data)
+    return options
 
 
 def question_from_json(data: Message) -> Question:
@@ -108,29 +147,60 @@ def question_from_json(data: Message) -> Question:
     )
 
 
+def _whole_buffer(data: Message) -> Buffer:
+    buffer = buffer_from_json(data)
+    try:
+        dtype = numpy_dtype(buffer.dtype)
+    except (TypeError, ValueError, SyntaxError):
+        dtype = None
+    if dtype is None or dtype.name != buffer.dtype or dtype.kind in "OSUMm":
+        raise ValueError(f"{buffer.dtype!r:.40} is not a numeric dtype's name, as 'float32' is")
+    size = math.prod(buffer.shape) * dtype.itemsize
+    if size != len(buffer.data) or min(buffer.shape, default=0) < 0:
+        raise ValueError(f"{dtype}{list(buffer.shape)} has {size} bytes, not {len(buffer.data)}")
+    return buffer
+
+
 def _shard(data: Message) -> Shard:
-    index, replica_id, memory = (data.get(name) for name in ("index", "replica_id", "memory"))
+    index = _field(data, "a shard", "index", list, None)
+    box = None if index is None else tuple(_each(part, int, "[start, stop]") for part in index)
+    if any(len(part) != 2 for part in box or ()):
+        raise ValueError(f"`index` must have a [start, stop] a dimension, not {index!r:.60}")
     return Shard(
-        _typed(data["device"], int),
-        buffer_from_json(data["data"]),
-        None if index is None else tuple((_typed(a, int), _typed(b, int)) for a, b in index),
-        None if replica_id is None else _typed(replica_id, int),
-        None if memory is None else _typed(memory, str),
+        _field(data, "a shard", "device", int),
+        _whole_buffer(_field(data, "a shard", "data", dict)),
+        box,
+        _field(data, "a shard", "replica_id", int, None),
+        _field(data, "a shard", "memory", str, None),
     )
 
 
 def answer_from_json(data: Message) -> Answer:
-    return Answer(tuple(map(_shard, data.get("shards", ()))), _typed(data.get("facts", {}), dict))
+    """Raises `ValueError`, which names the field, for what is not an answer."""
+    shards = _field(data, "an answer", "shards", list, [])
+    return Answer(tuple(map(_shard, shards)), _field(data, "an answer", "facts", dict, {}))
+
+
+def _device(data: Message) -> Device:
+    return Device(_field(data, "a device", "id", int), _field(data, "a device", "process", int, 0))
 
 
 def description_from_json(data: Message) -> Description:
+    """Raises `ValueError`, which names the field, for what is not a description."""
+
+    def field(name: str, kind: type, default: Any = _REQUIRED) -> Any:
+        return _field(data, "the description", name, kind, default)
+
+    limits, settings = field("limits", dict, {}), field("settings", dict, {})
     return Description(
-        name=_typed(data["name"], str),
-        version=_typed(data["version"], str),
-        platform=_typed(data["platform"], str),
-        devices=tuple(_flat(Device, device) for device in data["devices"]),
-        features=frozenset(data["features"]),
-        limits=dict(data.get("limits", {})),
-        settings={name: tuple(values) for name, values in data.get("settings", {}).items()},
-        mode=_typed(data.get("mode", ""), str),
+        name=field("name", str),
+        version=field("version", str),
+        platform=field("platform", str),
+        devices=tuple(map(_device, field("devices", list))),
+        features=frozenset(_each(field("features", list), str, "`features`")),
+        limits={name: _typed(each, str, f"the limit {name!r}") for name, each in limits.items()},
+        settings={
+            n: _each(each, str, f"the setting {n!r}") for n, each in settings.items() if each
+        },
+        mode=field("mode", str, ""),
     )

@@ -13,11 +13,18 @@ import threading
 import traceback
 from typing import BinaryIO
 
-from refshard_backends._backend import Backend, Options, Rejected, Unavailable, Unsupported
+from refshard_backends._backend import Answer, Backend, Rejected, Unavailable, Unsupported
 from refshard_backends._ranks import Turns, fork_ranks
 from refshard_backends._registry import load_backend
 from refshard_backends._timing import Schedule, time_question
-from refshard_backends._wire import PROTOCOL, Message, encode, question_from_json
+from refshard_backends._wire import (
+    PROTOCOL,
+    Message,
+    encode,
+    options_from_json,
+    question_from_json,
+    to_json,
+)
 
 
 def _take_streams() -> tuple[BinaryIO, BinaryIO]:
@@ -25,6 +32,7 @@ def _take_streams() -> tuple[BinaryIO, BinaryIO]:
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    sys.stdout = sys.stderr  # which keeps no line back, so that a crash loses none
     return requests, replies
 
 
@@ -61,25 +69,37 @@ def _unavailable(error: Exception) -> Message:
             f"{error.name} is not installed for {sys.executable}; "
             "install it there, or name another interpreter with --python"
         )
+    elif isinstance(error, Unavailable):
+        message = str(error)
     else:
-        cause = "" if isinstance(error, Unavailable) else f"{type(error).__name__}: "
-        message = f"{cause}{error}"
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        ours = frame.filename == __file__ or frame.filename.startswith("<")
+        place = "" if ours else f" (at {frame.filename}:{frame.lineno})"
+        message = f"{type(error).__name__}: {error}{place}"
     return {"type": "unavailable", "message": message}
 
 
+def _served(backend: Backend, request: Message) -> Message:
+    kind = request["type"]
+    if kind not in ("run", "script", "hlo", "time"):
+        return {"type": "unavailable", "message": f"the worker knows no request {kind!r}"}
+    question = question_from_json(request["question"])
+    if kind == "script":
+        return {"type": "script", "script": backend.script(question)}
+    if kind == "hlo":
+        return {"type": "hlo", "hlo": backend.hlo(question)}
+    if kind == "time":
+        return time_question(backend, question, request["phase"], Schedule(**request["schedule"]))
+    answer: object = backend.run(question)
+    if not isinstance(answer, Answer):
+        raise TypeError(f"run must return an Answer, not {type(answer).__name__}")
+    return {"type": "answer", "shards": tuple(answer.shards), "facts": answer.facts}
+
+
 def reply_to(backend: Backend, request: Message) -> Message:
-    """The reply to one request. It raises nothing that the backend raised."""
+    """The reply to one request, as JSON data. It raises nothing that the backend raised."""
     try:
-        question = question_from_json(request["question"])
-        if request["type"] == "script":
-            return {"type": "script", "script": backend.script(question)}
-        if request["type"] == "hlo":
-            return {"type": "hlo", "hlo": backend.hlo(question)}
-        if request["type"] == "time":
-            schedule = Schedule(**request["schedule"])
-            return time_question(backend, question, request["phase"], schedule)
-        answer = backend.run(question)
-        return {"type": "answer", "shards": answer.shards, "facts": answer.facts}
+        return dict(to_json(_served(backend, request)))
     except Rejected as error:
         return {"type": "rejected", "message": str(error)}
     except Unsupported as error:
@@ -116,7 +136,7 @@ class _Worker:
                 f"the worker speaks protocol {PROTOCOL}, not {self.request['protocol']}"
             )
         kind = load_backend(self.request["backend"])
-        options = Options(**self.request["options"])
+        options = options_from_json(self.request["options"])
         if "ranks" not in self.request and (size := kind.group_size(options)) > 1:
             forks = kind.forkable and sys.platform == "linux"
             self.send({"type": "group", "processes": size, "forks": forks})

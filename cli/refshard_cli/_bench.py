@@ -12,7 +12,7 @@ import typer
 import refshard_conformance as suite
 from refshard_cli._errors import CommandError, printable
 from refshard_cli._report_view import counting_bar
-from refshard_cli._run_options import Html, check_writable, starts_backend
+from refshard_cli._run_options import Html, check_writable, saving, starts_backend
 
 
 def _items(given: Sequence[str] | None) -> list[str]:
@@ -62,7 +62,7 @@ def bench(
     if wrong := [count for count in counts if not re.fullmatch("[0-9]{1,9}", count)]:
         raise CommandError(f"{wrong[0]!r} is not a device count; give numbers, as in 2,4,8")
     saved = suite.load_bench(compare) if compare else None
-    check_writable(json, html, inputs=[compare] if compare else [])
+    check_writable(json, html)
     with counting_bar() as advance:
         report = suite.bench(
             launch,
@@ -73,11 +73,8 @@ def bench(
             seconds=seconds,
             progress=lambda m, planned: advance(f"{m.workload:<18} {m.devices} devices", planned),
         )
-    if json:
-        json.write_text(report.to_json(), encoding="utf-8")
-    if html:
-        html.write_text(suite.bench_html(report, saved), encoding="utf-8")
-    print(printable(suite.bench_markdown(report, saved, full=full)), end="")
+    with saving((json, report.to_json), (html, lambda: suite.bench_html(report, saved))):
+        print(printable(suite.bench_markdown(report, saved, full=full)), end="")
     if report.interrupted:
         return 130
     if report.exit_status == 2:

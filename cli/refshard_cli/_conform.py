@@ -10,7 +10,15 @@ import typer
 import refshard_conformance as suite
 from refshard_cli._errors import CommandError
 from refshard_cli._report_view import new_console, progress_bar, show_report
-from refshard_cli._run_options import Html, Jobs, Seed, Select, check_writable, starts_backend
+from refshard_cli._run_options import (
+    Html,
+    Jobs,
+    Seed,
+    Select,
+    check_writable,
+    saving,
+    starts_backend,
+)
 
 
 @starts_backend
@@ -56,16 +64,14 @@ def conform(
             known=known,
             progress=progress,
         )
-    for path, render in ((json, report.to_json), (junit, report.to_junit)):
-        if path:
-            path.write_text(render(), encoding="utf-8")
-    if html:
-        page = suite.report_html(report, None if report.stopped else launch)
-        html.write_text(page, encoding="utf-8")
-    if write_known_failures:
-        write_known_failures.write_text(suite.known_failures_text(report), encoding="utf-8")
     console = new_console()
-    show_report(console, report)
+    with saving(
+        (json, report.to_json),
+        (junit, report.to_junit),
+        (write_known_failures, lambda: suite.known_failures_text(report)),
+        (html, lambda: suite.report_html(report, None if report.stopped else launch)),
+    ):
+        show_report(console, report)
     if report.interrupted:
         console.print(f"Interrupted after {len(report.results)} of {report.planned} cases.")
         return 130

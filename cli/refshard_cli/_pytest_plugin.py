@@ -5,6 +5,7 @@ pytest loads this module in every run, so it imports the suite only when such a 
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ _SETTINGS: dict[str, tuple[Any, type, str]] = {
     "devices": (None, int, "Devices to use: 8 on cpu, else all."),
     "processes": (None, int, "Processes that share the devices."),
     "mode": ("", str, "Another way to run the backend, if it has one."),
+    "launcher": ((), list, "Starts each worker, as in 'ssh node1 {worker}'. May be repeated."),
+    "coordinator": (None, str, "Where process 0 listens. By default, on loopback."),
     "timeout": (60.0, float, "Seconds that one case may take."),
     "profile": ("quick", str, "smoke, quick or full."),
     "seed": (0, int, "Fixes the sampled cases."),
@@ -67,6 +70,9 @@ def _settings(metafunc: pytest.Metafunc) -> dict[str, Any]:
         settings |= {name: _checked(name, value) for name, value in given.items()}
     beside_test = metafunc.definition.path.parent
     settings["known_failures"] = [beside_test / each for each in settings["known_failures"]]
+    for name, is_path in (("python", r"[^~].*/"), ("backend", r".*\.py:")):
+        if re.match(is_path, settings[name] or ""):
+            settings[name] = str(beside_test / settings[name])
     for name in _SETTINGS:
         if (value := metafunc.config.getoption(f"refshard_{name}")) is not None:
             kept = settings[name] if name == "known_failures" else None
@@ -87,9 +93,12 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     try:
         given = _settings(metafunc)
         known = load_known_failures(given["known_failures"])
-        hardware = (given[name] for name in ("devices", "processes", "mode"))
+        hardware = (given[name] for name in ("devices", "processes", "mode", "coordinator"))
         options = Options(given["platform"].lower(), *hardware)
-        session = Session(Launch(given["backend"], given["python"], options, given["timeout"]))
+        launch = Launch(
+            given["backend"], given["python"], options, given["timeout"], given["launcher"]
+        )
+        session = Session(launch)
         metafunc.config.add_cleanup(session.retire)
         cases = parameters(session, given["profile"], given["seed"], given["select"], known)
     except (SetupError, ValueError) as error:

@@ -55,9 +55,9 @@ def replay(
         print(suite.standalone_script(case, launch), end="")
         return 0
     report = suite.replay(case, launch, after=after or (), known=known)
-    console = new_console()
+    console, (result,) = new_console(), report.results
     console.print(backend_title(report.backend), style="bold")
-    show_result(console, report, report.results[0])
+    show_result(console, report, result, log=result.is_new_failure)
     if entry and not entry.holds_for(report.backend):
         where = " ".join([entry.backend, " or ".join(entry.versions), entry.platform, entry.mode])
         note = f"{entry.name} is recorded for {' '.join(where.split())}, not for this backend"

@@ -10,16 +10,15 @@ import typer
 import refshard_conformance as suite
 from refshard_cli._errors import CommandError, printable
 from refshard_cli._report_view import new_console, show_report
-from refshard_cli._run_options import Html, check_writable
+from refshard_cli._run_options import Html, check_writable, saving
 
 
 def _show_bench(runs: list[suite.BenchReport], html: Path | None, full: bool) -> None:
     if len(runs) > 2:
         raise CommandError("give one benchmark run, or an older and a newer one to compare")
     saved = runs[0] if len(runs) == 2 else None
-    if html:
-        html.write_text(suite.bench_html(runs[-1], saved), encoding="utf-8")
-    print(printable(suite.bench_markdown(runs[-1], saved, full=full)), end="")
+    with saving((html, lambda: suite.bench_html(runs[-1], saved))):
+        print(printable(suite.bench_markdown(runs[-1], saved, full=full)), end="")
 
 
 def report(
@@ -60,12 +59,13 @@ def report(
         _show_bench(runs, html, full)
         return
     several = len(reports) > 1
-    if html:
-        page = suite.matrix_html(reports) if several else suite.report_html(reports[0])
-        html.write_text(page, encoding="utf-8")
-    if markdown or defects or (several and not html):
-        print(suite.scoreboard(reports, defects=defects), end="")
-    elif html:
-        print(printable(f"Wrote {html}"))
-    else:
-        show_report(new_console(), reports[0])
+    with saving(
+        (html, lambda: suite.matrix_html(reports) if several else suite.report_html(reports[0]))
+    ):
+        if markdown or defects or (several and not html):
+            print(suite.scoreboard(reports, defects=defects), end="")
+            return
+        if not html:
+            show_report(new_console(), reports[0])
+            return
+    print(printable(f"Wrote {html}"))

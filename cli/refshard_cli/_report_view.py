@@ -16,6 +16,7 @@ from refshard_cli._errors import printable
 from refshard_conformance import Report, Result, Verdict
 
 _IN_FULL = 3  # failures shown in full for each family and signature
+_MOST_OP_ROWS = 10  # past this, the families of ops in which nothing failed share a row
 _STYLES = {"pass": "green", "known": "yellow", "unsupported": "dim", "inconclusive": "dim"}
 
 
@@ -78,18 +79,22 @@ def _family_table(results: Sequence[Result]) -> Table:
     for column, total in totals.items():
         table.add_column(column, str(total), justify="right", style=_STYLES.get(column, "bold red"))
     by_family: dict[str, Counter[str]] = defaultdict(Counter)
+    ops = {result.family for result in results if result.family.startswith("op-")}
+    quiet = ops - {r.family for r in results if _column_of(r) not in ("pass", "unsupported")}
     for result in results:
-        by_family[result.family][_column_of(result)] += 1
+        folded = result.family in quiet and len(quiet) > _MOST_OP_ROWS
+        family = f"op-* ({len(quiet)} families)" if folded else result.family
+        by_family[family][_column_of(result)] += 1
     for family, counts in by_family.items():
         table.add_row(family, *(str(counts[column] or "") for column in totals))
     return table
 
 
-def show_result(console: Console, report: Report, result: Result) -> None:
+def show_result(console: Console, report: Report, result: Result, *, log: bool = False) -> None:
     style = _STYLES.get(_column_of(result), "bold red")
     console.print(Text.assemble((result.verdict.upper(), style), " ", printable(result.id)))
     if result.verdict is not Verdict.PASS:
-        for label, text in report.explanation(result):
+        for label, text in report.explanation(result, log=log):
             indented = printable(text).replace("\n", "\n" + " " * 13)
             console.print(Text.assemble((f"  {label:<10} ", "dim"), indented))
 
@@ -101,10 +106,9 @@ def _show_failures(console: Console, report: Report) -> None:
         shown[kind] += 1
         if shown[kind] <= _IN_FULL:
             show_result(console, report, result)
+            console.print()
         else:
             console.print(f"{result.verdict.upper()} {printable(result.id)}")
-        if shown[kind] <= _IN_FULL:
-            console.print()
     if max(shown.values(), default=0) > _IN_FULL:
         console.print(f"After {_IN_FULL} alike in a family only ids are shown; --json has all.\n")
 

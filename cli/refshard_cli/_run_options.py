@@ -5,10 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import math
 import os
 import signal
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -39,7 +38,7 @@ def _launch(
     ] = "jax",
     python: Annotated[
         str | None,
-        typer.Option(metavar="PATH", help="Run the backend in this interpreter."),
+        typer.Option(metavar="PATH", help="Run the backend in this interpreter or environment."),
     ] = None,
     platform: Annotated[
         str, typer.Option(metavar="NAME", help="cpu, gpu, tpu, or a PJRT plugin's name.")
@@ -70,8 +69,6 @@ def _launch(
         float, typer.Option(metavar="S", help="Seconds that one case may take.")
     ] = 60.0,
 ) -> Launch:
-    if not 0 < timeout < math.inf:
-        raise CommandError(f"--timeout must be a positive number of seconds, not {timeout:g}")
     options = Options(platform.lower(), devices, processes, mode, coordinator)
     return Launch(backend, python, options, timeout, launcher or ())
 
@@ -108,6 +105,8 @@ def starts_backend(command: Callable[..., Any]) -> Callable[..., Any]:
         for number in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) is not signal.SIG_IGN:
                 signal.signal(number, signal.default_int_handler)
+        outputs = (each for each in given.values() if isinstance(each, Path))
+        _check_distinct(outputs, given.get("known_failures") or ())
         try:
             for name, flags in groups.items():
                 given[name] = _GROUPS[name](**{flag: given.pop(flag) for flag in flags})
@@ -125,15 +124,43 @@ def starts_backend(command: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def check_writable(*paths: Path | None, inputs: Iterable[Path] = ()) -> None:
-    """Refuses a report's path before the run, and not after it."""
+def _check_distinct(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
     taken = set(map(os.path.realpath, inputs))
-    for path in filter(None, paths):
+    for path in outputs:
         if os.path.realpath(path) in taken and (path.is_file() or not path.exists()):
             raise CommandError(f"{path} is named twice, and would be overwritten; name another")
         taken.add(os.path.realpath(path))
-        with contextlib.suppress(OSError):
+
+
+def check_writable(*paths: Path | None, inputs: Iterable[Path] = ()) -> None:
+    """Refuses a report's path before the run, and not after it."""
+    _check_distinct(filter(None, paths), inputs)
+    for path in filter(None, paths):
+        try:
             path.parent.mkdir(parents=True, exist_ok=True)
-        existing = path if path.exists() else path.parent
-        if path.is_dir() or not path.parent.is_dir() or not os.access(existing, os.W_OK):
+            if not os.path.lexists(path):
+                path.touch()
+                path.unlink()
+            writable = not path.is_dir() and (os.access(path, os.W_OK) or not path.exists())
+        except OSError:
+            writable = False
+        if not writable:
             raise CommandError(f"cannot write {path}; give a file in a writable directory")
+
+
+@contextlib.contextmanager
+def saving(*files: tuple[Path | None, Callable[[], str]]) -> Iterator[None]:
+    """Writes the files that were asked for, and then lets the results be shown.
+
+    One that cannot be written is reported last, so that it costs neither those nor another file.
+    """
+    failed = []
+    for path, render in files:
+        try:
+            if path:
+                path.write_text(render(), encoding="utf-8", errors="replace")
+        except OSError as error:
+            failed.append(f"cannot write {path}: {error.strerror}")
+    yield
+    if failed:
+        raise CommandError("; ".join(failed))

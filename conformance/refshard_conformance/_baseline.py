@@ -16,6 +16,9 @@ from refshard_conformance._known import SCHEMA
 from refshard_conformance._report import Report
 from refshard_conformance._verdict import Verdict
 
+# Failures that differ in these features get entries of their own. Every case has one of them.
+_KIND = re.compile("op:|refusal:|jit$|eager$")
+
 _Pairs = tuple[tuple[Result, Result], ...]
 
 
@@ -80,7 +83,7 @@ def _entry(report: Report, failures: list[Result]) -> dict[str, Any]:
         "verdicts": [witness.verdict.value],
         "features": features,
         "signature": f"^{re.escape(signature)}\\n".replace("\\ ", " "),
-        "reason": f"Not yet investigated. {witness.outcome.diagnosis[:300]}",
+        "reason": f"Not yet investigated: {witness.outcome.diagnosis[:300]}",
         "witness": witness.id,
     }
     return {name: value for name, value in entry.items() if value}
@@ -94,9 +97,7 @@ def known_failures_text(report: Report) -> str:
     """
     groups: dict[tuple[object, ...], list[Result]] = defaultdict(list)
     for result in report.new_failures:
-        ops = frozenset(name for name in result.features if name.startswith("op:"))
-        groups[ops, "jit" in result.features, result.verdict, result.outcome.signature].append(
-            result
-        )
+        kind = frozenset(name for name in result.features if _KIND.match(name))
+        groups[kind, result.verdict, result.outcome.signature].append(result)
     entries = (f"\n[[failure]]\n{tomli_w.dumps(_entry(report, each))}" for each in groups.values())
     return f"schema = {SCHEMA}\n{''.join(entries)}"

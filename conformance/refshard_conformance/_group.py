@@ -13,7 +13,7 @@ from collections.abc import Collection, Mapping, Sequence
 from refshard_backends import Description
 from refshard_backends._wire import Message, encode
 from refshard_conformance._judge import signature_of
-from refshard_conformance._process import WorkerLost, WorkerProcess, nonsense
+from refshard_conformance._process import LOG_SHOWN, WorkerLost, WorkerProcess, nonsense
 from refshard_conformance._verdict import Outcome, Verdict
 
 MAX_PROCESSES = 1024
@@ -95,8 +95,8 @@ class Group:
                         process = reply.get("process", number)
                         if process not in range(self.size) or process in replies:
                             raise nonsense(f"an extra reply from process {process!r:.20}")
-                        replies[process] = reply
-                        if reply["type"] == "unavailable":  # it now exits, which is no crash
+                        replies[process] = reply | {"printed": worker.log[-LOG_SHOWN:]}
+                        if reply["type"] == "unavailable":  # it may now exit, which is no crash
                             return replies
                         if reply["type"] in final:
                             deadline, decided = min(deadline, time.monotonic() + _GRACE), True
@@ -109,8 +109,10 @@ class Group:
             reply = json.loads(line)
         except (ValueError, RecursionError):
             reply = None
-        if not isinstance(reply, dict) or reply.get("serial") != serial:
-            raise nonsense(f"it wrote {line[:80]!r}")
+        if not isinstance(reply, dict):
+            raise nonsense(f"it wrote {line[:80]!r}, not a JSON object; logs go to standard error")
+        if reply.get("serial") != serial:
+            raise nonsense(f"the reply to request {serial} lacks that `serial`: {line[:80]!r}")
         if not isinstance(reply.get("memory"), int):
             reply["memory"] = 0
         return reply | {"type": str(reply.get("type"))}
@@ -122,7 +124,7 @@ class Group:
             if reply["type"] == "rejected":
                 diagnosis += f", after process {process} refused: {reply.get('message')}"
                 break
-        log = "\n".join(worker.log for worker in self._workers)[-4000:]
+        log = "\n".join(worker.log for worker in self._workers)[-LOG_SHOWN:]
         return WorkerLost(Outcome(Verdict.TIMEOUT, "timeout", diagnosis, log=log))
 
 
@@ -136,12 +138,12 @@ def _joined_answer(replies: Mapping[int, Message], backend: Description) -> Mess
     facts: Message = {}
     try:
         for process, reply in replies.items():
-            for shard in reply.get("shards", ()):
+            for shard in reply.get("shards") or ():
                 if owners.get(at := shard["device"], process) != process:
                     diagnosis = f"process {process} reports device {at} of process {owners[at]}"
                     raise _wrong("devices", diagnosis, at)
                 shards.append(shard)
-            for name, fact in reply.get("facts", {}).items():
+            for name, fact in (reply.get("facts") or {}).items():
                 if facts.setdefault(name, fact) != fact:
                     diagnosis = f"process {process} gives {name} as {fact}, another {facts[name]}"
                     raise _wrong(name, diagnosis)

@@ -6,6 +6,7 @@ import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from refshard_conformance._expectation import Expectation
 from refshard_conformance._verdict import PASSED, Block, DeviceView, Outcome, Verdict
 
 _SHOWN = 64  # elements of each buffer that a report keeps
+_CLAIMS = (("index", "LAYOUT-1"), ("replica id", "LAYOUT-4"), ("memory kind", "MEM-1"))
 _GROUPS_AS_TERMS = (("manual", "replicated"), ("manual", "unreduced"))
 
 
@@ -108,19 +110,27 @@ def _reduced(array: rs.ShardedArray, actual: Mapping[int, Array]) -> dict[int, A
     return reduced
 
 
-def _check_claims(array: rs.ShardedArray, shards: Sequence[Shard], memory: str | None) -> Outcome:
-    layout = array.layout
-    rows = {device: row for row, device in enumerate(layout.device_ids.tolist())}
-    for shard in shards:
-        row = rows[shard.device]
+def right_claims(layout: rs.Layout, memory: str | None) -> dict[int, tuple[Any, int, str | None]]:
+    """Each device's index, replica id and memory kind; None for what is the backend's choice."""
+    claims = {}
+    for row, device in enumerate(layout.device_ids.tolist()):
         box = tuple(zip(layout.starts[row].tolist(), layout.stops[row].tolist(), strict=True))
-        # Where an empty block lies is anyone's choice.
-        index = box if all(start < stop for start, stop in box) else None
-        for what, rule, right, claimed in (
-            ("index", "LAYOUT-1", index, shard.index),
-            ("replica id", "LAYOUT-4", int(layout.replica_ids[row]), shard.replica_id),
-            ("memory kind", "MEM-1", memory, shard.memory),
-        ):
+        empty = any(start == stop for start, stop in box)
+        claims[device] = None if empty else box, int(layout.replica_ids[row]), memory
+    return claims
+
+
+def memory_of(expectation: Expectation) -> str | None:
+    """The memory kind that the result must have, if the case names one."""
+    shardings = expectation.case.question.all_shardings()
+    return shardings[-1].memory if shardings else None
+
+
+def _check_claims(array: rs.ShardedArray, shards: Sequence[Shard], memory: str | None) -> Outcome:
+    claims = right_claims(array.layout, memory)
+    for shard in shards:
+        given = shard.index, shard.replica_id, shard.memory
+        for (what, rule), right, claimed in zip(_CLAIMS, claims[shard.device], given, strict=True):
             if None not in (right, claimed) and right != claimed:
                 return _wrong(
                     what,
@@ -163,12 +173,22 @@ def judge_placed(
     return _check_claims(array, shards, memory) if outcome is PASSED else outcome
 
 
+def _lies_in(box: Sequence[tuple[int, int]], shape: Sequence[int]) -> bool:
+    """Where an empty block lies is anyone's choice."""
+    inside = (a == b or 0 <= a < b <= extent for (a, b), extent in zip(box, shape, strict=True))
+    return len(box) == len(shape) and all(inside)
+
+
 def judge_unplaced(value: Array, shards: Sequence[Shard], comparison: Comparison) -> Outcome:
     """Shards against a value that the backend placed as it chose: each by the box it claims."""
     covered = np.zeros(value.shape, bool)
     expected = {}
     for shard in shards:
-        if shard.index is None or len(shard.index) != value.ndim or shard.device in expected:
+        if (
+            shard.index is None
+            or not _lies_in(shard.index, value.shape)
+            or shard.device in expected
+        ):
             return _wrong("index", f"device {shard.device} must claim one box of {value.shape}")
         box: tuple[Any, ...] = (*(slice(*bounds) for bounds in shard.index), ...)
         expected[shard.device], covered[box] = value[box], True
@@ -216,26 +236,25 @@ def judge_answer(expectation: Expectation, answer: Answer) -> Outcome:
         return _judge_facts(expectation, value, answer.facts)
     if not isinstance(value, rs.ShardedArray):
         return judge_unplaced(np.asarray(value), answer.shards, expectation.comparison)
-    shardings = expectation.case.question.all_shardings()
     return judge_placed(
         value,
         answer.shards,
         expectation.comparison,
         terms_given=expectation.terms_given,
-        memory=shardings[-1].memory if shardings else None,
+        memory=memory_of(expectation),
     )
 
 
-def judge(expectation: Expectation, reply: Message, backend: Description) -> Outcome:
-    """The verdict on a worker's reply. Raises `ValueError` if it is not one of the protocol's."""
-    kind, message = reply.get("type"), str(reply.get("message", ""))
+def _judge_reply(expectation: Expectation, reply: Message, backend: Description) -> Outcome:
+    kind, message = reply.get("type"), str(reply.get("message") or "")
     if kind == "answer":
-        try:
-            answer = answer_from_json(reply)
-            for shard in answer.shards:
-                shard.data.numpy()
-        except (LookupError, TypeError, AttributeError, SyntaxError) as error:
-            raise ValueError(f"{type(error).__name__}: {error}") from error
+        answer = answer_from_json(reply)
+        for shard in answer.shards:
+            if shard.device not in range(len(backend.devices)):
+                diagnosis = (
+                    f"there is no device {shard.device}; a shard names a position, not an id"
+                )
+                return _wrong("devices", diagnosis)
         return judge_answer(expectation, answer)
     if kind == "rejected" and expectation.may_refuse:
         return PASSED
@@ -244,12 +263,17 @@ def judge(expectation: Expectation, reply: Message, backend: Description) -> Out
         return Outcome(Verdict.ERROR, signature_of(message), diagnosis)
     if kind == "error":
         diagnosis = f"the backend failed internally: {message}"
-        return Outcome(
-            Verdict.ERROR, signature_of(message), diagnosis, log=str(reply.get("log", ""))
-        )
+        return Outcome(Verdict.ERROR, signature_of(message), diagnosis)
     if kind == "unsupported":
         limit = str(reply.get("limit"))
         if limit in backend.limits:
             return Outcome(Verdict.UNSUPPORTED, limit, backend.limits[limit])
         return Outcome(Verdict.ERROR, "undeclared limit", f"{limit!r} is not a declared limit")
     raise ValueError(f"a reply of type {kind!r:.40}")
+
+
+def judge(expectation: Expectation, reply: Message, backend: Description) -> Outcome:
+    """The verdict on a worker's reply. Raises `ValueError` if it is not one of the protocol's."""
+    outcome = _judge_reply(expectation, reply, backend)
+    log = "".join(str(reply.get(name) or "") for name in ("printed", "log"))
+    return replace(outcome, log=log) if outcome.verdict.is_failure else outcome

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import shlex
+import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -34,11 +36,20 @@ class Launch:
     def __post_init__(self) -> None:
         given = [self.launchers] if isinstance(self.launchers, str) else self.launchers
         object.__setattr__(self, "launchers", tuple(given))
+        if self.python is not None:
+            object.__setattr__(self, "python", os.fspath(self.python))
+        if not 0 < self.timeout < math.inf:
+            raise SetupError(
+                f"--timeout must be a positive number of seconds, not {self.timeout:g}"
+            )
 
     def command(self, process: int = 0, processes: int = 1) -> list[str]:
         """The command that starts one of the workers. No shell reads it."""
         script = Path(refshard_backends.__file__).with_name("__main__.py")
-        worker = [os.path.expanduser(self.python or sys.executable), str(script)]
+        python = os.path.expanduser(self.python or sys.executable)
+        if os.path.isdir(python) and (os.sep in python or not shutil.which(python)):
+            python = os.path.join(python, "bin", "python")  # an environment's folder
+        worker = [python, str(script)]
         if not self.launchers:
             return worker
         launcher = self.launchers[process * len(self.launchers) // processes]
@@ -74,4 +85,6 @@ class Launch:
         for name, value in vars(self.options).items():
             if value != getattr(Options(), name):
                 flags += [f"--{name}", str(value)]
+        if self.timeout != Launch.timeout:
+            flags += ["--timeout", f"{self.timeout:g}"]
         return flags + [word for each in self.launchers for word in ("--launcher", each)]

@@ -15,6 +15,7 @@ from refshard_conformance._errors import SetupError
 from refshard_conformance._judge import signature_of
 from refshard_conformance._verdict import Outcome, Verdict
 
+LOG_SHOWN = 4000  # characters of its output that go with a failure
 _LOG_KEPT = 2**16
 _FATAL = re.compile(
     r"(Check failed|Assertion|terminate called|LLVM ERROR|"
@@ -131,7 +132,7 @@ class WorkerProcess:
         fatal = _FATAL.search(self.log)
         signature = f"{how}: {signature_of(fatal[0])}" if fatal else how
         diagnosis = f"the worker died ({how})" + (f": {fatal[0][:300]}" if fatal else "")
-        return WorkerLost(Outcome(Verdict.CRASH, signature, diagnosis, log=self.log[-4000:]))
+        return WorkerLost(Outcome(Verdict.CRASH, signature, diagnosis, log=self.log[-LOG_SHOWN:]))
 
     def kill(self) -> None:
         """Ends the whole process group. Any thread may call this."""

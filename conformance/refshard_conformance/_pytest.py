@@ -49,7 +49,10 @@ class SuiteCase:
     def _explanation(self, result: Result) -> str:
         session = self._checker.session
         report = Report(session.description, tuple(session.launch.flags), "replay", 0, (result,))
-        lines = (f"  {label + ':':10} {text}" for label, text in report.explanation(result))
+        lines = (
+            f"  {label + ':':10} {text}".replace("\n", "\n" + " " * 13)
+            for label, text in report.explanation(result, log=True)
+        )
         return "\n".join([f"{result.verdict}: {result.id}", *lines])
 
 

@@ -24,6 +24,7 @@ from refshard_conformance._verdict import Block, DeviceView, Outcome, Verdict
 SCHEMA = 1
 INTERRUPTED = "interrupted"
 
+_LOG_LINES = 25
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
@@ -77,8 +78,11 @@ class Report:
         earlier = [word for case in result.history for word in ("--after", case)]
         return shlex.join(["refshard", "replay", result.id, *earlier, *self.flags])
 
-    def explanation(self, result: Result) -> list[tuple[str, str]]:
-        """A failure as labelled lines, ending with the command that replays it."""
+    def explanation(self, result: Result, *, log: bool = False) -> list[tuple[str, str]]:
+        """A failure as labelled lines, ending with the command that replays it.
+
+        With ``log``, they include the end of the backend's output and traceback.
+        """
         outcome = result.outcome
         rule = rules().get(outcome.rule or "")
         history = None
@@ -94,6 +98,7 @@ class Report:
             "expected": outcome.expected,
             "actual": outcome.actual,
             "diagnosis": outcome.diagnosis[:600],
+            "log": "\n".join(outcome.log.strip().splitlines()[-_LOG_LINES:]) if log else None,
             "history": history,
             "known as": result.known_as,
             "replay": self.replay_command(result),
@@ -138,7 +143,7 @@ class Report:
                     message=f"{label}: {result.outcome.diagnosis[:600]}",
                 )
                 if result.is_new_failure:
-                    detail.text = "\n".join(map(": ".join, self.explanation(result)))
+                    detail.text = "\n".join(map(": ".join, self.explanation(result, log=True)))
         for name in self.stale:
             case = ElementTree.SubElement(suite, "testcase", classname="known-failures", name=name)
             ElementTree.SubElement(case, "failure", message="stale: its witness passes")

@@ -47,13 +47,14 @@ def labels(reports: Sequence[Report]) -> list[str]:
     ]
     usual = [Counter(column).most_common(1)[0] for column in zip(*traits, strict=True)]
     shared = {trait for trait, count in usual if 2 * count > len(reports)}
-    return [
+    names = [
         ", ".join(
             [backend_name(report.backend), *(trait for trait in own if trait not in shared)]
             + ["stopped early"] * bool(report.stopped)
         )
         for report, own in zip(reports, traits, strict=True)
     ]
+    return [name + f", run {n}" * (names.count(name) > 1) for n, name in enumerate(names, 1)]
 
 
 def scoreboard_rows(reports: Sequence[Report]) -> tuple[list[str], list[list[object]]]:

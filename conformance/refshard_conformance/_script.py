@@ -6,7 +6,7 @@ A check is `_judge` for one case, written out. It exits non-zero when that would
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -22,7 +22,7 @@ from refshard_conformance._errors import SetupError
 from refshard_conformance._expectation import Expectation
 from refshard_conformance._family import Target
 from refshard_conformance._ids import parse_id
-from refshard_conformance._judge import reduction_groups
+from refshard_conformance._judge import memory_of, reduction_groups, right_claims
 from refshard_conformance._session import Launch, Session
 from refshard_conformance._suite import expect_id
 
@@ -51,24 +51,28 @@ def _agreement(comparison: Comparison, value: Array) -> str:
     return f"np.array_equal(got, want{nans})"
 
 
-def _each_shard(want: str, agreement: str, *further: str) -> list[str]:
-    return [
-        "for device, index, got in result:",
-        f"    want = {want}",
-        *(f"    {line}" for line in further),
-        f"    same = (got.shape, got.dtype) == (want.shape, want.dtype) and {agreement}",
-        "    print(f'device {device}:', 'right' if same else 'WRONG')",
-        "    for label, x in ('expected', want), ('actual  ', got):",
-        "        print(f'  {label} {x.dtype}{list(x.shape)} {x.tolist()}')",
-        "    failed |= not same",
+def _each_shard(
+    want: str, agreement: str, *, before: str = "", after: Sequence[str] = ()
+) -> list[str]:
+    body = [
+        f"want = {want}",
+        *filter(None, [before]),
+        f"same = (got.shape, got.dtype) == (want.shape, want.dtype) and {agreement}",
+        "print(f'device {device}:', 'right' if same else 'WRONG')",
+        r"print(f'  expected {want.dtype}{list(want.shape)} {want.tolist()}\n"
+        "  actual   {got.dtype}{list(got.shape)} {got.tolist()}')",
+        "failed |= not same",
+        *after,
     ]
+    return ["for device, index, got, *more in result:", *(f"    {line}" for line in body)]
 
 
 def _check_unplaced(value: Array, comparison: Comparison) -> list[str]:
+    agreement = _agreement(comparison, value)
     return [
         f"expected = {_source(value)}",
         "failed, covered = not result, np.zeros(expected.shape, bool)",
-        *_each_shard("expected[index]", _agreement(comparison, value), "covered[index] = True"),
+        *_each_shard("expected[index]", agreement, after=["covered[index] = True"]),
         "failed |= not covered.all()",
     ]
 
@@ -76,39 +80,37 @@ def _check_unplaced(value: Array, comparison: Comparison) -> list[str]:
 def _check_placed(array: rs.ShardedArray, expectation: Expectation) -> list[str]:
     layout, value = array.layout, value_of(array)
     devices, buffers = layout.device_ids.tolist(), buffers_of(array)
-    agreement = _agreement(expectation.comparison, value)
-    complete = "failed = sorted(device for device, _, _ in result) != sorted({})"
-    pending = layout.reduction is not None
+    pending, reduce = layout.reduction is not None, ""
     blocks = (np.asarray(value[index]) for index in layout.indices)
     if expectation.terms_given if pending else not all(map(all_same_bits, blocks, buffers)):
-        every = np.concatenate([buffer.ravel() for buffer in buffers])
-        return [
-            f"expected = {_table(dict(zip(devices, map(_source, buffers), strict=True)))}",
-            complete.format("expected"),
-            *_each_shard("expected[device]", _agreement(expectation.comparison, every)),
-        ]
-    bounds = zip(layout.starts.tolist(), layout.stops.tolist(), strict=True)
-    boxes = (", ".join(map("{}:{}".format, *pair)) or "..." for pair in bounds)
-    table = {device: f"np.s_[{box}]" for device, box in zip(devices, boxes, strict=True)}
-    lines = [f"expected = {_source(value)}", f"blocks = {_table(table)}", complete.format("blocks")]
-    if not pending:
-        claim = (
-            "if index is not None and str(expected[index].tolist()) != str(want.tolist()):",
-            "    print(f'device {device} claims {index}, not {blocks[device]}')",
-            "    failed = True",
-        )
-        return lines + _each_shard("expected[blocks[device]]", agreement, *claim)
-    groups = {device: str(group) for group in reduction_groups(layout) for device in group}
-    function = _FUNCTIONS.get(str(layout.reduction), layout.reduction)
-    wide = widened(value).dtype.name
-    terms = f"np.array([terms[each] for each in groups[device]]).astype({wide!r})"
+        want, values = "expected[device]", np.concatenate([buffer.ravel() for buffer in buffers])
+        lines = [f"expected = {_table(dict(zip(devices, map(_source, buffers), strict=True)))}"]
+    else:
+        want, values = "expected[blocks[device]]", value
+        bounds = zip(layout.starts.tolist(), layout.stops.tolist(), strict=True)
+        boxes = (", ".join(map("{}:{}".format, *pair)) or "..." for pair in bounds)
+        table = {device: f"np.s_[{box}]" for device, box in zip(devices, boxes, strict=True)}
+        lines = [f"expected = {_source(value)}", f"blocks = {_table(table)}"]
+    if pending and not expectation.terms_given:
+        groups = {device: str(group) for group in reduction_groups(layout) for device in group}
+        function = _FUNCTIONS.get(str(layout.reduction), layout.reduction)
+        terms = "np.array([shard[2] for shard in result if shard[0] in groups[device]])"
+        reduce = f"got = {terms}.astype('{widened(value).dtype}').{function}(0).astype(got.dtype)"
+        lines.append(f"groups = {_table(groups)}  # whose terms are reduced together")
+    claims = {at: repr(each) for at, each in right_claims(layout, memory_of(expectation)).items()}
+    box = f"index and tuple(s.indices(n)[:2] for s, n in zip(index, {value.shape}))"
+    check_claims = [
+        f"for claim, right in zip([{box}, *more], claims[device]):",
+        "    if None not in (claim, right) and claim != right:",
+        "        print(f'  WRONG: it claims {claim}, not {right}')",
+        "        failed = True",
+    ]
+    agreement = _agreement(expectation.comparison, values)
     return [
         *lines,
-        f"groups = {_table(groups)}  # whose terms are reduced together",
-        "terms = {device: term for device, _, term in result}",
-        *_each_shard(
-            "expected[blocks[device]]", agreement, f"got = {terms}.{function}(0).astype(got.dtype)"
-        ),
+        f"claims = {_table(claims)}  # index, replica id, memory kind",
+        "failed = sorted(shard[0] for shard in result) != sorted(claims)",
+        *_each_shard(want, agreement, before=reduce, after=check_claims),
     ]
 
 
@@ -155,9 +157,10 @@ def complete_script(expectation: Expectation, script: Script, timeout: float | N
             "import faulthandler",
             f"faulthandler.dump_traceback_later({timeout}, exit=True)",
         ]
-    check, source = textwrap.indent("\n".join(lines), "    "), script.source.rstrip()
-    if "ml_dtypes." in check and "import ml_dtypes" not in source:
-        source = f"import ml_dtypes\n{source}"
+    source = script.source.rstrip()
+    if "ml_dtypes." in "".join(lines) and "import ml_dtypes" not in source:
+        lines.insert(0, "import ml_dtypes")
+    check = textwrap.indent("\n".join(lines), "    ")
     return (
         f"{source}\n\n# refshard case {expectation.case.id}\nif __name__ == '__main__':\n{check}\n"
     )

@@ -87,6 +87,18 @@ def test_a_known_failure_is_expected_and_strict(run):
     assert "toy-sorts-devices is stale" in result.stdout.str()
 
 
+def test_a_backends_file_is_relative_to_the_test(run, pytester, monkeypatch):
+    run("--collect-only", backend="faulty.py:Sorting")
+    monkeypatch.chdir(pytester.mkdir("elsewhere"))
+    pytester.runpytest("-p", "no:benchmark", "..").assert_outcomes(passed=1, failed=1, skipped=1)
+
+
+def test_a_launcher_starts_the_worker(run):
+    result = run(launcher="env {worker}")
+    result.assert_outcomes(passed=1, failed=1, skipped=1)
+    result.stdout.fnmatch_lines(["*replay:* --launcher 'env {worker}'"])
+
+
 def test_a_worker_that_dies_fails_one_test_only(run, pytester):
     pytester.makepyfile(
         dying="""

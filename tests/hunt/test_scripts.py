@@ -68,7 +68,13 @@ def giving(answer):
     """A backend's half that returns this answer."""
     recorder = Recorder()
     shards = [
-        (s.device, s.index and tuple(slice(*bounds) for bounds in s.index), s.data.numpy())
+        (
+            s.device,
+            s.index and tuple(slice(*bounds) for bounds in s.index),
+            s.data.numpy(),
+            s.replica_id,
+            s.memory,
+        )
         for s in answer.shards
     ]
     recorder.line(f"def run(): return {recorder.source_of(dict(answer.facts) or shards)}")
@@ -90,6 +96,8 @@ def spoilt(answer):
     for changed in changes:
         yield Answer([*others, dataclasses.replace(last, data=Buffer.of(changed))])
     yield Answer(others)
+    for claim in ({"replica_id": 9}, {"memory": "elsewhere"}, {"index": answer.shards[0].index}):
+        yield Answer([*others, dataclasses.replace(last, **claim)])
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -97,16 +105,18 @@ def test_the_check_agrees_with_the_judge(tmp_path):
     pending = "case/x=2,y=2:ee/f32[2,4]@P(x,y)/from_terms(v0,to=P(y,unreduced=(x)))"
     split = "case/x=2,y=2:ee/f32[4]@P(y,unreduced=(x))"
     listed = [MOVE, pending, split, "case/x=2/f32[8]:edge@P(x)", "case/x=2/bf16[8]:edge@P(x)"]
-    verdicts = set()
+    listed += ["case/x=2/f32[2]:(1,1)@P(x)", "case/x=2/f32[2]@P(x,memory=pinned_host)"]
+    listed += ["case/x=1/f32[8]:edge@P(x)"]
+    signatures = set()
     for expectation in [*one_of_each_family(), *(expect(parse_id(each)) for each in listed)]:
         if expectation.refusal:
             continue
         for answer in spoilt(REFERENCE.run(expectation.case.question)):
-            failure = judge_answer(expectation, answer).verdict.is_failure
+            outcome = judge_answer(expectation, answer)
             text = complete_script(expectation, giving(answer))
-            assert status_of(text, tmp_path / "script.py") == failure, text
-            verdicts.add(failure)
-    assert verdicts == {True, False}
+            assert status_of(text, tmp_path / "script.py") == outcome.verdict.is_failure, text
+            signatures.add(outcome.signature)
+    assert signatures >= {"", "values", "bits", "dtype", "index", "replica id", "memory kind"}
 
 
 @pytest.mark.parametrize(
@@ -157,6 +167,22 @@ def test_jax_scripts_pass_and_fail_as_their_cases_do(tmp_path):
         assert bool(status) == failure, f"{status}\n{path.read_text()}"
     assert failures.count(False) > 5
     assert failures.count(True) > 2
+
+
+def test_a_jax_script_checks_what_jax_claims(tmp_path):
+    script = standalone_script("case/x=2,y=2/f32[2]@P(x,memory=unpinned_host)")
+    assert len(script.splitlines()) <= 35
+    lies = {
+        "s.replica_id": "0",
+        "s.data.sharding.memory_kind": "'device'",
+        " s.index": " np.s_[:1,]",
+    }
+    texts = [script, *(script.replace(*lie) for lie in lies.items())]
+    paths = [tmp_path / f"{number}.py" for number in range(len(texts))]
+    for path, text in zip(paths, texts, strict=True):
+        path.write_text(text)
+    ran = subprocess.run([sys.executable, "-c", DRIVER, *paths], capture_output=True, text=True)
+    assert json.loads(ran.stdout) == [0, 1, 1, 1]
 
 
 def test_a_backend_with_no_scripts_says_so():

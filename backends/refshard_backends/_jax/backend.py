@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from refshard_backends import _jax
+from refshard_backends._arrays import is_unreduced
 from refshard_backends._backend import (
     Answer,
     Backend,
@@ -64,8 +65,14 @@ def _is_refusal(error: Exception) -> bool:
     return isinstance(error, _REFUSALS) or type(error).__name__ in _PRIVATE_REFUSALS
 
 
-def _is_unreduced(array: Any) -> bool:
-    return bool(getattr(getattr(array.sharding, "spec", None), "unreduced", ()))
+def _shard_source(question: Question) -> str:
+    """`JaxBackend._read` of a shard ``s``, for scripts."""
+    shardings = question.all_shardings()
+    index, replica = (
+        (None, None) if any(each.unreduced for each in shardings) else ("s.index", "s.replica_id")
+    )
+    memory = ", s.data.sharding.memory_kind" * any(each.memory for each in shardings)
+    return f"devices.index(s.device), {index}, np.asarray(s.data), {replica}{memory}"
 
 
 class JaxBackend(Backend):
@@ -177,7 +184,7 @@ class JaxBackend(Backend):
     def _read(self, array: Any, shard: Any) -> Shard:
         device, data = self._positions[shard.device], Buffer.of(shard.data)
         memory = shard.data.sharding.memory_kind
-        if _is_unreduced(array):  # JAX makes no claim about where a term lies
+        if is_unreduced(array):  # JAX makes no claim about where a term lies
             return Shard(device, data, memory=memory)
         bounds = zip(shard.index, array.shape, strict=True)
         index = tuple(part.indices(extent)[:2] for part, extent in bounds)
@@ -206,9 +213,9 @@ class JaxBackend(Backend):
         if query:
             recorder.line(f"return {result}")
         else:
-            pending = any(sharding.unreduced for sharding in question.all_shardings())
-            shard = f"devices.index(s.device), {None if pending else 's.index'}, np.asarray(s.data)"
-            recorder.line(f"return [({shard}) for s in {result}.addressable_shards]")
+            recorder.line(
+                f"return [({_shard_source(question)}) for s in {result}.addressable_shards]"
+            )
         source = recorder.source()
         if self._owners:
             source = gathering_script(source, self.group_size(self.options), facts=query)

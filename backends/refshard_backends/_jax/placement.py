@@ -7,7 +7,7 @@ from typing import Any
 
 from refshard_backends._backend import Unsupported
 from refshard_backends._jax.processes import own_buffers
-from refshard_backends._jax.program import LIMITS, VERSION, Program, step
+from refshard_backends._jax.program import LIMITS, VERSION, Program, query, step
 from refshard_backends._question import Sharding
 
 LIMITS["unreduced-text"] = "JAX 0.12 lowers unreduced axes to an extra dimension, not to a mark"
@@ -69,7 +69,7 @@ def _first_match(p: Program, pattern: str, text: Any) -> Any:
     return p.stage.module("re").search(pattern, text)[1]
 
 
-@step("to_hlo", query=True)
+@query("to_hlo")
 def to_hlo(p: Program, sharding: Sharding, rank: int) -> Any:
     # XLA leaves the sharding out of a program for one device.
     if _is_plain(p, sharding, rank) and len(p.question.meshes[sharding.mesh].devices) > 1:
@@ -80,7 +80,7 @@ def to_hlo(p: Program, sharding: Sharding, rank: int) -> Any:
     }
 
 
-@step("to_sdy", query=True)
+@query("to_sdy")
 def to_sdy(p: Program, sharding: Sharding, rank: int) -> Any:
     if _is_plain(p, sharding, rank):
         text = _lowered(p, sharding, rank).as_text()

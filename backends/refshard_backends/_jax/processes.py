@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from refshard_backends._backend import Options, Unsupported
-from refshard_backends._jax.program import LIMITS, Program, step
+from refshard_backends._jax.program import LIMITS, Program, query, step
 from refshard_backends._question import Question, Sharding
 from refshard_backends._ranks import is_loopback
 from refshard_backends._stage import Stage
@@ -107,7 +107,7 @@ def pmap_across(
     return p.jax.make_array_from_single_device_arrays(_builtin(p, "tuple")(shape), sharding, blocks)
 
 
-@step("local_mesh", query=True)
+@query("local_mesh")
 def local_mesh(p: Program, process: int) -> Any:
     def facts() -> Any:
         positions = p.np.vectorize(p.devices.index)(p.meshes[0].local_mesh.devices)
@@ -116,7 +116,7 @@ def local_mesh(p: Program, process: int) -> Any:
     return p.stage.let("views", [_builtin(p, "dict"), facts])[p.jax.process_index() == process]()
 
 
-@step("addressable_shards", query=True)
+@query("addressable_shards")
 def addressable_shards(p: Program, x: Any) -> Any:
     def row(shard: Any) -> Any:
         bounds = _builtin(p, "map")(_builtin(p, "slice").indices, shard.index, x.shape)
@@ -139,7 +139,7 @@ def from_host_local(p: Program, stacked: Any, to: Sharding, builder: str = "") -
     return _utilities(p).host_local_array_to_global_array(local, p.meshes[to.mesh], p.spec(to))
 
 
-@step("to_host_local", query=True)
+@query("to_host_local")
 def to_host_local(p: Program, x: Any, to: Sharding) -> Any:
     local = _utilities(p).global_array_to_host_local_array(x, p.meshes[to.mesh], p.spec(to))
     return {_here(p, "array of"): p.np.asarray(local).tolist()}

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax as installed_jax
 
 from refshard_backends._question import Body, Mesh, Question, Sharding, Step
-from refshard_backends._stage import Stage
+from refshard_backends._stage import Stage, entry_for
 
 VERSION = tuple(int(part) for part in re.findall(r"\d+", installed_jax.__version__)[:3])
 
@@ -21,17 +22,13 @@ QUERIES: set[str] = set()
 # The gaps for which an entry may raise `Unsupported`, each with its reason.
 LIMITS: dict[str, str] = {}
 
-_Entry = TypeVar("_Entry", bound=Callable[..., Any])
+step = functools.partial(entry_for, STEPS)
 
 
-def step(op: str, *, query: bool = False) -> Callable[[_Entry], _Entry]:
-    def register(entry: _Entry) -> _Entry:
-        STEPS[op] = entry
-        if query:
-            QUERIES.add(op)
-        return entry
-
-    return register
+def query(op: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`step`, for one that gives facts."""
+    QUERIES.add(op)
+    return step(op)
 
 
 class Program:
@@ -89,11 +86,7 @@ class Program:
         return enter(self.meshes[mesh])
 
     def evaluate(self, steps: Sequence[Step], arguments: Sequence[Any]) -> Any:
-        values = list(arguments)
-        for each in steps:
-            result = STEPS[each.op](self, *(values[arg] for arg in each.args), **each.params)
-            values.append(self.stage.let(f"v{len(values)}", result))
-        return values[-1]
+        return self.stage.evaluate(STEPS, self, steps, arguments)
 
     def function(self, name: str, arity: int, body: Body) -> Any:
         return self.stage.function(name, arity, lambda *args: self.evaluate(body.steps, args))

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from refshard_backends._question import Body, Sharding
-from refshard_backends._tensorflow.program import STEPS, Program, Value, step, within
+from refshard_backends._stage import within
+from refshard_backends._tensorflow.program import STEPS, Program, Value, step
 
 Ints = Sequence[int]
 

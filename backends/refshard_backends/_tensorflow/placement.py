@@ -7,7 +7,8 @@ from typing import Any
 import tensorflow as installed_tf
 
 from refshard_backends._question import Sharding
-from refshard_backends._tensorflow.program import Program, Value, step, within
+from refshard_backends._stage import within
+from refshard_backends._tensorflow.program import Program, Value, step
 
 
 @step("reshard")

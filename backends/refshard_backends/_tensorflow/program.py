@@ -11,9 +11,8 @@ from typing import Any
 import tensorflow as installed_tf
 from numpy.typing import NDArray
 
-from refshard_backends._backend import Unsupported
 from refshard_backends._question import Input, Mesh, Question, Sharding, Step
-from refshard_backends._stage import Stage, entry_for
+from refshard_backends._stage import Stage, entry_for, within
 
 # An entry is called as `entry(program, *values, **params)` and returns a tensor.
 STEPS: dict[str, Callable[..., Any]] = {}
@@ -21,11 +20,6 @@ STEPS: dict[str, Callable[..., Any]] = {}
 _PLACING = ("reshard", "from_buffers")
 
 step = functools.partial(entry_for, STEPS)
-
-
-def within(limit: str, holds: object) -> None:
-    if not holds:
-        raise Unsupported(limit)
 
 
 def computes(question: Question) -> bool:

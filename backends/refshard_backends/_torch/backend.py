@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import re
 import resource
@@ -21,12 +22,11 @@ from refshard_backends._backend import (
     Phase,
     Rejected,
     Script,
-    Shard,
     Trial,
     Unavailable,
     Unsupported,
 )
-from refshard_backends._question import Buffer, Question
+from refshard_backends._question import Question
 from refshard_backends._ranks import gathering_script, host_and_port
 from refshard_backends._stage import Stage
 from refshard_backends._torch import ops, placement, plain  # noqa: F401  (they fill STEPS)
@@ -66,9 +66,12 @@ _LIMITS = {
 }
 
 # torch refuses and fails with the same classes, so only the words tell them apart.
-_REFUSAL = (
-    "redistributing to Partial is for internal use|conversion is not supported"
-    "|Dimension out of range|Expected tensor.dim|must be a multiple of group_size"
+_REFUSALS = (
+    "redistributing to Partial is for internal use",
+    "conversion is not supported",
+    "Dimension out of range",
+    "Expected tensor.dim",
+    "must be a multiple of group_size",
 )
 _DECLINED = {
     "simulation": "LocalIntNode",
@@ -77,12 +80,22 @@ _DECLINED = {
     "|Please redistribute the",
 }
 
+# `plain.join_ranks` and `plain.local_shards`, less what a script on one machine has no use for.
+_JOIN = """\
+os.environ['{0}_SOCKET_IFNAME'] = socket.if_indextoname(1)  # loopback
+listener = socket.create_server(('127.0.0.1', port)).detach() if rank == 0 else None
+store = dist.TCPStore('127.0.0.1', port, {2}, rank == 0, master_listen_fd=listener)
+dist.init_process_group('{1}', store=store, rank=rank, world_size={2})"""
+_OWN_SHARD = """\
+sizes, starts = compute_local_shape_and_global_offset({0}.shape, {0}.device_mesh, {0}.placements)
+return [(rank, tuple(slice(a, a + n) for a, n in zip(starts, sizes)), as_numpy({0}.to_local()))]"""
+
 
 def _classified(error: Exception) -> Exception:
     for limit, words in _DECLINED.items():
         if re.search(words, str(error)):
             return Unsupported(limit)
-    if re.search(_REFUSAL, str(error)):
+    if any(words in str(error) for words in _REFUSALS):
         return Rejected(f"{type(error).__name__}: {error}")
     return error
 
@@ -157,8 +170,7 @@ class TorchBackend(Backend):
             if not self._simulated and self.options.process not in program.grid.devices:
                 return Answer()
             with program.context():
-                found = plain.local_shards(program.result(), self._devices(question))
-            return Answer([_shard(*each) for each in found])
+                return self._answer(question, program.result())
         except Exception as error:
             raise _classified(error) from None
 
@@ -169,35 +181,37 @@ class TorchBackend(Backend):
         program = Program(Stage(), question, self._device_type, self._simulated)
         if self.options.process not in program.grid.devices:
             return Trial(lambda _: None, lambda _: Answer())
+        return trial(program, phase, functools.partial(self._answer, question))
 
-        def read(x: Any) -> Answer:
-            found = plain.local_shards(x, self._devices(question))
-            return Answer([_shard(*each) for each in found])
-
-        return trial(program, phase, read)
+    def _answer(self, question: Question, x: Any) -> Answer:
+        return Answer(
+            [plain.as_shard(*each) for each in plain.local_shards(x, self._devices(question))]
+        )
 
     def script(self, question: Question) -> Script:
-        recorder = TorchRecorder()
-        if self._simulated:
-            recorder.open_block("def run():")
-        else:
-            recorder.open_block("def run_process(rank, port):")
-            recorder.line(f"join_ranks({self._library!r}, rank, {self._count}, '127.0.0.1', port)")
-        program = Program(recorder, question, self._device_type, self._simulated)
-        if not self._simulated and len(program.grid.devices) < self._count:
-            recorder.line(f"if rank not in {program.grid.devices}:")
-            recorder.line("    return []")
+        write = self._simulated_source if self._simulated else self._forking_source
+        refused = f"any(words in str(error) for words in {_REFUSALS})"
+        return Script(write(TorchRecorder(), question), "Exception", refused)
+
+    def _simulated_source(self, recorder: TorchRecorder, question: Question) -> str:
+        recorder.open_block("def run():")
+        program = Program(recorder, question, self._device_type, simulated=True)
         with program.context():
             found = program.plain("local_shards")(program.result(), self._devices(question))
-            found = recorder.let("shards", found)
-        recorder.line(f"return as_numpy({recorder.source_of(found)})")
-        source = f"import re\n{recorder.source()}"
-        if not self._simulated:
-            source = gathering_script(source, self._count)
-        return Script(source, "Exception", f"re.search({_REFUSAL!r}, str(error))")
+            found = recorder.source_of(recorder.let("shards", found))
+        recorder.line(f"return [(at, box, as_numpy(local)) for at, box, local in {found}]")
+        return recorder.source()
 
-
-def _shard(device: int, box: tuple[slice, ...], tensor: torch.Tensor) -> Shard:
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    data = Buffer(dtype, tuple(tensor.shape), plain.raw_bytes(tensor))
-    return Shard(device, data, tuple((part.start, part.stop) for part in box))
+    def _forking_source(self, recorder: TorchRecorder, question: Question) -> str:
+        recorder.open_block("def run_process(rank, port):")
+        if self._library == "nccl":
+            recorder.line("torch.cuda.set_device(rank % torch.cuda.device_count())")
+        for line in _JOIN.format(self._library.upper(), self._library, self._count).splitlines():
+            recorder.line(line)
+        program = Program(recorder, question, self._device_type, simulated=False)
+        if len(program.grid.devices) < self._count:
+            recorder.line(f"if rank not in {program.grid.devices}:")
+            recorder.line("    return []")
+        for line in _OWN_SHARD.format(recorder.source_of(program.result())).splitlines():
+            recorder.line(line)
+        return gathering_script(recorder.source(), self._count)

@@ -1,6 +1,6 @@
 """Plain torch code for what must branch on a tensor or a rank. Scripts get a copy of its source.
 
-So a function here may use only the others, the names in `IMPORTS`, and `within` as a
+So a function that they call may use only the others, the names in `IMPORTS`, and `within` as a
 statement, which the copy leaves out.
 """
 
@@ -18,7 +18,9 @@ from torch.distributed._local_tensor import rank_map
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-from refshard_backends._torch.program import within
+from refshard_backends._backend import Shard
+from refshard_backends._question import Buffer
+from refshard_backends._stage import within
 
 IMPORTS = {
     "os": "import os",
@@ -108,16 +110,16 @@ def local_shards(x: Any, devices: list[int]) -> list[tuple[int, tuple[slice, ...
     return shards
 
 
-def raw_bytes(tensor: Any) -> bytes:
+def as_shard(device: int, box: tuple[slice, ...], tensor: Any) -> Shard:
+    """For the worker, which may lack ml_dtypes. Scripts use `as_numpy`."""
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.detach().reshape(-1))
-    return bytes(flat.view(torch.uint8).numpy()) if len(flat) else b""
+    raw = bytes(flat.view(torch.uint8).numpy()) if len(flat) else b""
+    data = Buffer(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), raw)
+    return Shard(device, data, tuple((part.start, part.stop) for part in box))
 
 
-def as_numpy(shards: Any) -> list[Any]:
-    return [
-        (at, box, np.frombuffer(raw_bytes(t), str(t.dtype).removeprefix("torch.")).reshape(t.shape))
-        for at, box, t in shards
-    ]
+def as_numpy(tensor: Any) -> Any:
+    return np.array(tensor.tolist(), str(tensor.dtype).removeprefix("torch.")).reshape(tensor.shape)
 
 
 # Per-device code. `group` is a process group, or a mesh and one of its dimensions.

@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from refshard_backends._backend import Unsupported
 from refshard_backends._question import Buffer, Input, Mesh, Question, Sharding, Step
-from refshard_backends._stage import Stage, entry_for
+from refshard_backends._stage import Stage, entry_for, within
 
 # An entry is called as `entry(program, *args, **params)`.
 STEPS: dict[str, Callable[..., Any]] = {}
@@ -28,11 +27,6 @@ _BITS = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
 _REDUCE_OPS = {"mean": "avg"}
 
 step = functools.partial(entry_for, STEPS)
-
-
-def within(limit: str, holds: object) -> None:
-    if not holds:
-        raise Unsupported(limit)
 
 
 def rank_groups(mesh: Mesh, axes: Sequence[str], groups: Any = None) -> list[list[int]]:
@@ -169,11 +163,7 @@ class Program:
         return self.distribute(tensor, given.sharding or Sharding(), len(given.value.shape))
 
     def evaluate(self, steps: Sequence[Step], arguments: Sequence[Any]) -> Any:
-        values = list(arguments)
-        for each in steps:
-            result = STEPS[each.op](self, *(values[arg] for arg in each.args), **each.params)
-            values.append(self.stage.let(f"v{len(values)}", result))
-        return values[-1]
+        return self.stage.evaluate(STEPS, self, steps, arguments)
 
     def context(self) -> Any:
         if not self.simulated:

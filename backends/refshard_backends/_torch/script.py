@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 
-from refshard_backends._stage import Expression, Recorder
+from refshard_backends._stage import Expression, Recorder, with_imports
 from refshard_backends._torch import plain
 
 
@@ -31,16 +31,16 @@ class TorchRecorder(Recorder):
 
     def source(self) -> str:
         imports, _, body = super().source().partition("\n\n")
-        lines, copies, unread = set(imports.splitlines()), {}, [ast.parse(body)]
+        needed, copies, unread = [], {}, [ast.parse(body)]
         while unread:
             for name in {node.id for node in ast.walk(unread.pop()) if isinstance(node, ast.Name)}:
                 function = getattr(plain, name, None)
                 if name in plain.IMPORTS:
-                    lines.add(plain.IMPORTS[name])
+                    needed.append(plain.IMPORTS[name])
                 elif getattr(function, "__module__", "") == plain.__name__ and name not in copies:
                     unread.append(
                         _ForScript().visit(ast.parse(inspect.getsource(vars(plain)[name])))
                     )
                     copies[name] = ast.unparse(unread[-1])
-        ordered = sorted(lines, key=lambda line: (line.startswith("from"), line))
-        return "\n\n\n".join(["\n".join(ordered), *map(copies.__getitem__, sorted(copies)), body])
+        source = "\n\n".join([imports, *map(copies.__getitem__, sorted(copies)), body])
+        return with_imports(source, *needed)

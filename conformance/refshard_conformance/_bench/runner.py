@@ -128,6 +128,8 @@ class _Bench:
             reply = self.session.ask(
                 "time", question=job.question, phase=job.phase, schedule=self.schedule
             )
+            if reply["type"] == "unavailable":
+                raise SetupError(f"backend {backend.name} cannot be timed: {reply.get('message')}")
             if reply["type"] in ("rejected", "unsupported", "error"):
                 outcome = judge(expectation, reply, backend)
                 refused = Outcome(Verdict.UNSUPPORTED, "refused", str(reply.get("message")))
@@ -190,7 +192,7 @@ def bench(
                     progress(measurements[-1], len(planned))
         except KeyboardInterrupt:
             stopped = INTERRUPTED
-        except SetupError as error:  # a lost worker could not be replaced
+        except SetupError as error:  # the worker has no clock, or could not be replaced
             stopped = str(error)
     measurements.sort(key=lambda each: list(WORKLOADS).index(each.workload))
     return BenchReport(

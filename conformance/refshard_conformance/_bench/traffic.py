@@ -204,7 +204,7 @@ def _compile(session: Session, question: Question) -> list[HloCollective] | str:
         reply = session.ask("hlo", question=question)
     except WorkerLost as lost:
         return lost.outcome.diagnosis
-    if reply["type"] != "hlo":
+    if reply["type"] not in ("hlo", "unavailable"):
         return str(reply.get("message") or reply.get("limit") or reply["type"])[:600]
     if not isinstance(reply.get("hlo"), str):
         name = session.description.name

@@ -14,14 +14,14 @@ Path = tuple[Any, ...]
 
 def children(tree: Any) -> dict[Any, Any] | None:
     """A node's children by key or position, or None for a leaf. As in JAX, keys are sorted."""
-    if tree is None:
-        return {}
-    if isinstance(tree, dict):
-        if not isinstance(tree, OrderedDict):
-            with suppress(TypeError):  # keys that have no order keep the one they came in
-                return {key: tree[key] for key in sorted(tree)}
-        return tree
-    return dict(enumerate(tree)) if isinstance(tree, tuple | list) else None
+    if isinstance(tree, (tuple, list)):
+        return dict(enumerate(tree))
+    if not isinstance(tree, dict):
+        return {} if tree is None else None
+    if len(tree) > 1 and not isinstance(tree, OrderedDict):
+        with suppress(TypeError):  # keys that have no order keep the one they came in
+            return {key: tree[key] for key in sorted(tree)}
+    return tree
 
 
 def rebuilt(node: Any, nested: dict[Any, Any]) -> Any:

@@ -121,8 +121,9 @@ class Region:
         """
 
         def call(point: int) -> Any:
-            own_args, own_kwargs = tree_map(lambda leaf: _own(leaf, point), (args, kwargs))
-            return function(*own_args, **own_kwargs)
+            own = functools.partial(_own, point)
+            named = {name: tree_map(own, arg) for name, arg in kwargs.items()}
+            return function(*[tree_map(own, arg) for arg in args], **named)
 
         ids = self.mesh.device_ids.ravel()[self._rows].tolist()
         run = Run(current, self.grid, ids, function)
@@ -148,7 +149,7 @@ class PerDevice:
         self.blocks, self.is_weak = blocks, is_weak(source)
 
 
-def _own(leaf: Any, point: int) -> Any:
+def _own(point: int, leaf: Any) -> Any:
     if isinstance(leaf, PerDevice):
         return weak(leaf.blocks[point]) if leaf.is_weak else leaf.blocks[point].copy()
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf

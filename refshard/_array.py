@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from refshard._copy import copy_blocks, same_blocks
+from refshard._copy import copy_blocks
 from refshard._device import Device, process_index
-from refshard._dtypes import Array, same_bits
+from refshard._dtypes import Array, all_same_bits, same_bits
 from refshard._errors import ShardingError, listing
 from refshard._frozen import read_only
 from refshard._host_view import HostView
@@ -218,7 +218,7 @@ def check_replicas(layout: Layout, buffers: Sequence[Array], rule: str, advice: 
     differing = [
         (row, first)
         for row, first in enumerate(layout.first_replicas.tolist())
-        if not same_blocks(buffers[row], buffers[first])
+        if not all_same_bits(buffers[row], buffers[first])
     ]
     if not differing:
         return

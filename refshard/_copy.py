@@ -1,14 +1,13 @@
-"""Copying and comparing blocks. One core cannot keep the memory busy, so large ones take a few."""
+"""Copying blocks. One core cannot keep the memory busy, so a large copy takes a few threads."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from refshard._dtypes import Array, all_same_bits
+from refshard._dtypes import Array
 from refshard._frozen import read_only
 
 _THREADS = min(os.cpu_count() or 1, 4)
@@ -20,13 +19,6 @@ def _slab(block: Array, share: int) -> Array:
     """One thread's share of a block: a run of its first dimension that is longer than 1."""
     rows = np.atleast_1d(block.squeeze())
     return rows[len(rows) * share // _THREADS : len(rows) * (share + 1) // _THREADS]
-
-
-def _each_share(work: Callable[[int], Any]) -> list[Any]:
-    from concurrent.futures import ThreadPoolExecutor  # late, as it is slow to import
-
-    with ThreadPoolExecutor(_THREADS) as pool:
-        return list(pool.map(work, range(_THREADS)))  # raises what a thread raised
 
 
 def copy_blocks(pairs: Sequence[tuple[Array, Array]]) -> None:
@@ -41,14 +33,10 @@ def copy_blocks(pairs: Sequence[tuple[Array, Array]]) -> None:
         for destination, source in pairs:
             _slab(destination, share)[...] = _slab(source, share)
 
-    _each_share(copy_share)
+    from concurrent.futures import ThreadPoolExecutor  # late, as it is slow to import
 
-
-def same_blocks(a: Array, b: Array) -> bool:
-    """`all_same_bits`, for blocks that may be large."""
-    if a is b or a.nbytes < _LARGE or a.dtype.hasobject:
-        return all_same_bits(a, b)
-    return all(_each_share(lambda share: all_same_bits(_slab(a, share), _slab(b, share))))
+    with ThreadPoolExecutor(_THREADS) as pool:
+        list(pool.map(copy_share, range(_THREADS)))  # raises what a thread raised
 
 
 def private_copy(value: Array) -> Array:

@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from refshard._array import ShardedArray, check_replicas, terms_of, value_of
 from refshard._context import require_mesh
-from refshard._copy import private_copy, same_blocks
+from refshard._copy import private_copy
 from refshard._device import Device, as_device
-from refshard._dtypes import Array, as_array, as_dtype
+from refshard._dtypes import Array, all_same_bits, as_array, as_dtype
 from refshard._errors import ShardingError, listing, wrong_type
 from refshard._layout import Index, Layout, Uneven
 from refshard._limits import as_sequence
@@ -157,7 +157,7 @@ def _from_blocks(
         if (
             twin is not None
             and (twin.shape, twin.dtype) == (block.shape, block.dtype)
-            and same_blocks(twin, block)
+            and all_same_bits(twin, block)
         ):
             buffers.append(twin)
         else:

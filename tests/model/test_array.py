@@ -287,7 +287,7 @@ def test_host_local_arrays_compare_by_value():
 
 @pytest.mark.parametrize("at", [0, 2**17 + 5, -1])
 def test_one_differing_bit_in_large_replicas_is_found(at):
-    blocks = np.zeros((4, 2**21 + 3), np.float32)
+    blocks = np.zeros((4, 2**18 + 3), np.float32)
     blocks[:, 7] = np.nan
     blocks[1, 7] = -np.nan
     rs.make_array_from_single_device_arrays(blocks.shape[1:], on(), blocks)

@@ -22,7 +22,7 @@ def _factor(expected: Array, actual: Array) -> float | None:
         return None
     with np.errstate(all="ignore"):
         ratios = (actual / expected)[expected != 0]
-    constant = np.isfinite(ratios).all() and np.allclose(ratios, ratios[0], rtol=1e-3)
+    constant = np.isfinite(ratios).all() and np.allclose(ratios, ratios[0], rtol=1e-3, atol=0)
     return float(ratios[0]) if constant and not np.isclose(ratios[0], 1, rtol=1e-2) else None
 
 

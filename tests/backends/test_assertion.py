@@ -49,6 +49,7 @@ def test_a_wrong_replica_is_caught_though_the_host_reads_the_right_value():
 @pytest.mark.parametrize(
     ("expected", "words"),
     [
+        (VALUE**2 * 1e12, "4 of 4 elements differ"),
         (VALUE / 2, "every value is 2 times the right one"),
         (VALUE.astype(np.float64), "float32, not float64"),
         (VALUE[:2], r"shape \(4, 2\), not \(2, 2\)"),

@@ -11,6 +11,7 @@ from refshard_backends import Options, Trial
 from refshard_backends._timing import Schedule, digest, filled, time_trial
 from refshard_backends._wire import encode
 from refshard_conformance import Launch, Measurement, SetupError, Timing, Verdict
+from refshard_conformance._bench.results import timing_of
 from refshard_conformance._bench.sizes import figure, parse_size
 from refshard_conformance._bench.workloads import WORKLOADS, side_for
 from refshard_conformance._expectation import expect
@@ -69,7 +70,7 @@ def test_only_the_run_is_on_the_clock_and_warm_up_is_apart(monkeypatch):
     trial = Trial(lambda _: spend(next(costs)), print, before=lambda: spend(100))
     times, last = time_trial(trial, Schedule(warmup=2, runs=3, seconds=500))
     assert (times["first"], times["runs"], last) == (50, [1, 2, 3, 4, 5], 5)
-    assert Timing.of(times) == Timing(median=3, low=2, high=4, runs=5, first=50)
+    assert timing_of(times) == Timing(median=3, low=2, high=4, runs=5, first=50)
 
 
 def test_jax_passes_every_workload_with_compilation_apart():

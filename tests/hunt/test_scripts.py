@@ -24,6 +24,12 @@ from refshard_conformance._suite import families
 from refshard_conformance._verdict import Verdict
 
 MOVE = "case/x=2,y=2@3,1,0,2/f32[4,2]@P((y,x),_)/reshard(v0,to=P(x,y))"
+# No sharding in it is unreduced, but its result is.
+GRADIENT = (
+    "case/x=2:e/f32[2,3]:small@P(x,_);f32[2,3]:small@P(_,_,reduced=(x));f32[2,2]:small@P(x,_)"
+    "/vjp(v0,v2,v1,body={einsum(v0,v1,inputs=((0,1),(1,2)),out_sharding=P(x,_),output=(0,2))},"
+    "wrt=1)/jit"
+)
 UNEVEN = "case/x=4/f32[6]@P(x)"
 
 # Runs each script as a program would, with refshard out of reach, and prints the exit statuses.
@@ -151,7 +157,10 @@ def test_jax_scripts_pass_and_fail_as_their_cases_do(tmp_path):
     with Session(Launch("jax")) as session:
         known = [entry for entry in load_known_failures() if entry.holds_for(session.description)]
         witnesses = [e.witness for e in known if set(e.verdicts) <= {"wrong", "error"}][::4]
-        cases = [*one_of_each_family(), *(expect(parse_id(each)) for each in witnesses)]
+        cases = [
+            *one_of_each_family(),
+            *(expect(parse_id(each)) for each in (*witnesses, GRADIENT)),
+        ]
         # A script leaves its settings behind, and these all run in one process.
         cases.sort(key=lambda each: bool(each.case.config))
         failures, paths = [], []

@@ -65,14 +65,20 @@ def _is_refusal(error: Exception) -> bool:
     return isinstance(error, _REFUSALS) or type(error).__name__ in _PRIVATE_REFUSALS
 
 
-def _shard_source(question: Question) -> str:
-    """`JaxBackend._read` of a shard ``s``, for scripts."""
-    shardings = question.all_shardings()
-    index, replica = (
-        (None, None) if any(each.unreduced for each in shardings) else ("s.index", "s.replica_id")
-    )
-    memory = ", s.data.sharding.memory_kind" * any(each.memory for each in shardings)
-    return f"devices.index(s.device), {index}, np.asarray(s.data), {replica}{memory}"
+def _record_shards(recorder: Recorder, question: Question, array: str) -> None:
+    """`JaxBackend._answer`, for scripts, less what this question cannot need."""
+    shardings, claim = question.all_shardings(), "s.{}"
+    if any(each.unreduced or each.reduced for each in shardings):  # a gradient swaps the two
+        recorder.line(f"pending = getattr({array}.sharding, 'spec', P()).unreduced")
+        claim = "None if pending else s.{}"
+    fields = [
+        "devices.index(s.device)",
+        claim.format("index"),
+        "np.asarray(s.data)",
+        claim.format("replica_id"),
+    ]
+    fields += ["s.data.sharding.memory_kind"] * any(each.memory for each in shardings)
+    recorder.line(f"return [({', '.join(fields)}) for s in {array}.addressable_shards]")
 
 
 class JaxBackend(Backend):
@@ -213,9 +219,7 @@ class JaxBackend(Backend):
         if query:
             recorder.line(f"return {result}")
         else:
-            recorder.line(
-                f"return [({_shard_source(question)}) for s in {result}.addressable_shards]"
-            )
+            _record_shards(recorder, question, result)
         source = recorder.source()
         if self._owners:
             source = gathering_script(source, self.group_size(self.options), facts=query)

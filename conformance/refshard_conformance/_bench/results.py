@@ -51,16 +51,6 @@ class Timing:
     compile: float | None = None
     isolated: bool = True
 
-    @classmethod
-    def of(cls, reply: Message) -> Timing:
-        """From a worker's reply. Raises `ValueError` if that holds no times."""
-        runs = list(map(_positive, reply["runs"]))
-        if not runs:
-            raise ValueError("no run was timed")
-        low, median, high = np.quantile(runs, (0.25, 0.5, 0.75)).tolist()
-        first, compiling = _positive(reply["first"]), _optional(reply.get("compile"))
-        return cls(median, low, high, len(runs), first, compiling, bool(reply.get("isolated")))
-
     @property
     def spread(self) -> float:
         """The interquartile range, as a fraction of the median."""
@@ -70,6 +60,16 @@ class Timing:
         """Whether the medians are 10% apart, and the middle halves of the runs do not overlap."""
         fast, slow = sorted((self, other), key=lambda timing: timing.median)
         return slow.median > _NOISE * fast.median and slow.low > fast.high
+
+
+def timing_of(reply: Message) -> Timing:
+    """From a worker's reply. Raises `ValueError` if that holds no times."""
+    runs = list(map(_positive, reply["runs"]))
+    if not runs:
+        raise ValueError("no run was timed")
+    low, median, high = np.quantile(runs, (0.25, 0.5, 0.75)).tolist()
+    first, compiling = _positive(reply["first"]), _optional(reply.get("compile"))
+    return Timing(median, low, high, len(runs), first, compiling, bool(reply.get("isolated")))
 
 
 @dataclass(frozen=True)

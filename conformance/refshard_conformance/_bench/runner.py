@@ -16,7 +16,7 @@ from pathlib import Path
 from refshard._array import buffers_of
 from refshard_backends._timing import Schedule, digest, time_trial
 from refshard_backends._wire import Message
-from refshard_conformance._bench.results import BenchReport, Measurement, Timing
+from refshard_conformance._bench.results import BenchReport, Measurement, Timing, timing_of
 from refshard_conformance._bench.sizes import format_size, parse_size
 from refshard_conformance._bench.workloads import ITEMSIZE, WORKLOADS, Job, Workload, side_for
 from refshard_conformance._errors import SetupError
@@ -109,7 +109,7 @@ class _Bench:
     def _reference(self, job: Job, shown: bool) -> tuple[Timing, _Digests]:
         times, result = time_trial(job.reference(), self.schedule if shown else _ONCE)
         blocks = zip(result.layout.device_ids.tolist(), buffers_of(result), strict=True)
-        return Timing.of(times), {at: (x.dtype.name, x.shape, digest(x)) for at, x in blocks}
+        return timing_of(times), {at: (x.dtype.name, x.shape, digest(x)) for at, x in blocks}
 
     def _attempt(self, workload: Workload, devices: int, side: int) -> Measurement:
         job, backend = workload.job(devices, side), self.session.description
@@ -134,7 +134,7 @@ class _Bench:
                 outcome = judge(expectation, reply, backend)
                 refused = Outcome(Verdict.UNSUPPORTED, "refused", str(reply.get("message")))
                 return untimed(refused if outcome.verdict is Verdict.PASS else outcome)
-            timing, actual = Timing.of(reply), _reported(reply)
+            timing, actual = timing_of(reply), _reported(reply)
         except WorkerLost as lost:
             return untimed(lost.outcome)
         except (ValueError, LookupError, TypeError) as error:

@@ -165,12 +165,15 @@ def take_rows(layout: Layout, rows: Ints, device_ids: Ints) -> Layout:
     )
 
 
+OR_UNEVEN = ", or uneven='pad' or 'nested'"
+
+
 def check_divisible(shape: Shape, dim: int, ways: int) -> None:
     if shape[dim] % ways:
         raise IndivisibleError(
             "LAYOUT-5",
             f"dimension {dim} of shape {shape} is cut {ways} ways, which does not divide "
-            f"{shape[dim]}; use a multiple of {ways}, or uneven='pad' or 'nested'",
+            f"{shape[dim]}; use a multiple of {ways}{OR_UNEVEN}",
         )
 
 

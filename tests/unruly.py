@@ -115,6 +115,17 @@ class NeverReady(Unruly):
         self._hang(None)
 
 
+class Stillborn(ReferenceBackend):
+    def describe(self):
+        print("LinkError: no such library\n  at start\nRuntime 1.0", file=sys.stderr, flush=True)
+        os._exit(1)
+
+
+class AnyPlatform(ReferenceBackend):
+    def __init__(self, options):
+        super().__init__(dataclasses.replace(options, platform="cpu"))
+
+
 class OneDevice(ReferenceBackend):
     def describe(self):
         description = super().describe()

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from refshard_backends._backend import Answer, Description, Device, Options, Shard
+from refshard_backends._backend import Answer, Description, Device, Options, Script, Shard
 from refshard_backends._question import (
     Body,
     Buffer,
@@ -179,6 +179,15 @@ def answer_from_json(data: Message) -> Answer:
     """Raises `ValueError`, which names the field, for what is not an answer."""
     shards = _field(data, "an answer", "shards", list, [])
     return Answer(tuple(map(_shard, shards)), _field(data, "an answer", "facts", dict, {}))
+
+
+def script_from_json(data: Any) -> Script:
+    """Raises `ValueError` for what is not a script."""
+    return Script(
+        _field(data, "a script", "source", str),
+        _field(data, "a script", "refusals", str, Script.refusals),
+        _field(data, "a script", "only_if", str, Script.only_if),
+    )
 
 
 def _device(data: Message) -> Device:

@@ -43,41 +43,6 @@ class Launch:
                 f"--timeout must be a positive number of seconds, not {self.timeout:g}"
             )
 
-    def command(self, process: int = 0, processes: int = 1) -> list[str]:
-        """The command that starts one of the workers. No shell reads it."""
-        script = Path(refshard_backends.__file__).with_name("__main__.py")
-        python = os.path.expanduser(self.python or sys.executable)
-        if os.path.isdir(python) and (os.sep in python or not shutil.which(python)):
-            python = os.path.join(python, "bin", "python")  # an environment's folder
-        worker = [python, str(script)]
-        if not self.launchers:
-            return worker
-        launcher = self.launchers[process * len(self.launchers) // processes]
-        try:
-            words = shlex.split(launcher.replace("{process}", str(process)))
-        except ValueError as error:
-            raise SetupError(f"cannot read the launcher {launcher!r}: {error}") from None
-        if not words:
-            raise SetupError("a launcher is empty; give a command such as 'ssh node1 {worker}'")
-        command = []
-        for word in words:  # inside a longer word, it is text for a shell
-            quoted = word.replace("{worker}", shlex.join(worker))
-            command += worker if word == "{worker}" else [quoted]
-        return command
-
-    @property
-    def coordinator(self) -> tuple[str | None, int | None]:
-        """The host and the port that the user chose for process 0 to listen on."""
-        if self.options.coordinator is None:
-            return None, None
-        match = _ADDRESS.fullmatch(self.options.coordinator.strip())
-        if match is None or not 0 < int(match[2] or 1) < 2**16:
-            raise SetupError(
-                f"{self.options.coordinator!r} is not a coordinator's address; "
-                "give HOST or HOST:PORT, such as node0:29500"
-            )
-        return match[1], int(match[2]) if match[2] else None
-
     @property
     def flags(self) -> list[str]:
         """The command-line flags that give this launch."""
@@ -88,3 +53,39 @@ class Launch:
         if self.timeout != Launch.timeout:
             flags += ["--timeout", f"{self.timeout:g}"]
         return flags + [word for each in self.launchers for word in ("--launcher", each)]
+
+
+def worker_command(launch: Launch, process: int, processes: int) -> list[str]:
+    """The command that starts one of the workers. No shell reads it."""
+    script = Path(refshard_backends.__file__).with_name("__main__.py")
+    python = os.path.expanduser(launch.python or sys.executable)
+    if os.path.isdir(python) and (os.sep in python or not shutil.which(python)):
+        python = os.path.join(python, "bin", "python")  # an environment's folder
+    worker = [python, str(script)]
+    if not launch.launchers:
+        return worker
+    launcher = launch.launchers[process * len(launch.launchers) // processes]
+    try:
+        words = shlex.split(launcher.replace("{process}", str(process)))
+    except ValueError as error:
+        raise SetupError(f"cannot read the launcher {launcher!r}: {error}") from None
+    if not words:
+        raise SetupError("a launcher is empty; give a command such as 'ssh node1 {worker}'")
+    command = []
+    for word in words:  # inside a longer word, it is text for a shell
+        quoted = word.replace("{worker}", shlex.join(worker))
+        command += worker if word == "{worker}" else [quoted]
+    return command
+
+
+def coordinator_of(launch: Launch) -> tuple[str | None, int | None]:
+    """The host and the port that the user chose for process 0 to listen on."""
+    if launch.options.coordinator is None:
+        return None, None
+    match = _ADDRESS.fullmatch(launch.options.coordinator.strip())
+    if match is None or not 0 < int(match[2] or 1) < 2**16:
+        raise SetupError(
+            f"{launch.options.coordinator!r} is not a coordinator's address; "
+            "give HOST or HOST:PORT, such as node0:29500"
+        )
+    return match[1], int(match[2]) if match[2] else None

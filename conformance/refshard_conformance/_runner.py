@@ -18,7 +18,7 @@ from refshard_conformance._ids import parse_id
 from refshard_conformance._known import KnownFailure, load_known_failures, witness_of
 from refshard_conformance._report import INTERRUPTED, Report
 from refshard_conformance._session import Launch, Session, Stopped
-from refshard_conformance._suite import expect_id, families, plan
+from refshard_conformance._suite import expect_id, plan
 from refshard_conformance._verdict import Verdict
 
 # Called with each result and the number of cases planned, from any thread.
@@ -119,11 +119,6 @@ def plan_run(
     known = load_known_failures() if known is None else known
     known = [entry for entry in known if entry.holds_for(backend)]
     cases = plan(target, seed, [select] if isinstance(select, str) else select)
-    if not cases:
-        raise SetupError(
-            f"no case of profile {profile} matches {' or '.join(map(repr, select))}; "
-            f"the families are {', '.join(families())}"
-        )
     if not select and profile != "smoke":
         cases = _with_witnesses(cases, known, target)
     return cases, known

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -9,12 +10,12 @@ from typing import Any, Self
 
 from refshard_backends import Description, Question, Script
 from refshard_backends._registry import known_backends
-from refshard_backends._wire import PROTOCOL, Message, description_from_json
+from refshard_backends._wire import PROTOCOL, Message, description_from_json, script_from_json
 from refshard_conformance._errors import SetupError
 from refshard_conformance._expectation import Expectation
 from refshard_conformance._group import MAX_PROCESSES, Group, join
 from refshard_conformance._judge import judge
-from refshard_conformance._launch import Launch
+from refshard_conformance._launch import Launch, coordinator_of, worker_command
 from refshard_conformance._process import WorkerLost, nonsense
 from refshard_conformance._verdict import Outcome, Verdict
 
@@ -22,6 +23,7 @@ __all__ = ["Launch", "Session", "Stopped", "probe_backends"]
 
 _START_TIMEOUT = 180.0
 _MEMORY_GROWTH = 2**30  # a worker that has grown by this much is replaced
+_COMPLAINT = re.compile(r"(error|exception|fatal|panic)\w*\b.*:", re.IGNORECASE)
 _FINAL = ("error", "unsupported")  # replies after which no other process can change the verdict
 
 
@@ -47,6 +49,8 @@ def _agreed_description(replies: Sequence[Message], launch: Launch) -> Descripti
     owners, options = len({device.process for device in first.devices}), launch.options
     if options.processes not in (None, owners):
         raise ValueError(f"it runs in {owners} process(es), not {options.processes}")
+    if options.platform != "cpu" and first.platform == "cpu":  # cpu is also the default
+        raise ValueError(f"it runs on cpu, not on {options.platform}")
     if options.mode not in ("", first.mode):
         raise ValueError(f"it has no mode {options.mode!r}")
     if len(launch.launchers) > len(replies):
@@ -54,6 +58,12 @@ def _agreed_description(replies: Sequence[Message], launch: Launch) -> Descripti
             f"{len(launch.launchers)} launchers are too many for {len(replies)} worker(s)"
         )
     return first
+
+
+def _last_complaint(log: str) -> list[str]:
+    """The last line that names an error, or else the last line, of what a worker printed."""
+    lines = log.strip().splitlines()
+    return ([line for line in lines if _COMPLAINT.search(line)] or lines)[-1:]
 
 
 class Session:
@@ -96,8 +106,8 @@ class Session:
             self.retire()
             if isinstance(error, SetupError):
                 raise
-            log = error.outcome.log.strip().splitlines() if isinstance(error, WorkerLost) else []
-            cause = " ".join(": ".join([str(error), *log[-1:]]).split())
+            log = error.outcome.log if isinstance(error, WorkerLost) else ""
+            cause = " ".join(": ".join([str(error), *_last_complaint(log)]).split())
             raise SetupError(f"cannot start backend {self.launch.backend}: {cause}") from None
         self._memory_limit = sum(reply["memory"] for reply in replies) + _MEMORY_GROWTH
         return self._description
@@ -107,12 +117,12 @@ class Session:
             if self._stopped:
                 raise Stopped
             self._group = self._group or Group()
-            self._group.add(self.launch.command(process, processes))
+            self._group.add(worker_command(self.launch, process, processes))
             return self._group
 
     def _greet(self) -> list[Message]:
         """Starts one worker, and then the rest of the group if that one asks for a group."""
-        launch, coordinator = self.launch, self.launch.coordinator
+        launch, coordinator = self.launch, coordinator_of(self.launch)
         timeout = max(_START_TIMEOUT, launch.timeout)
         hello: Message = {"type": "start", "protocol": PROTOCOL, "backend": launch.backend}
         group = self._spawn(0, 1)
@@ -211,10 +221,9 @@ class Session:
     def script(self, question: Question) -> Script | None:
         """The backend's standalone script for a question, if it can write one."""
         try:
-            script = self.ask("script", question=question).get("script")
-        except WorkerLost:
+            return script_from_json(self.ask("script", question=question).get("script"))
+        except (WorkerLost, ValueError):
             return None
-        return Script(**script) if isinstance(script, dict) else None
 
 
 def probe_backends(launch: Launch) -> Iterator[tuple[str, Description | SetupError]]:

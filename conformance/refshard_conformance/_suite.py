@@ -49,8 +49,23 @@ def expect_id(case_id: str, target: Target) -> Expectation:
         raise SetupError(f"the model has no answer for {case_id}: {error}") from None
 
 
+def _nothing_matches(pattern: str, target: Target) -> str:
+    message = f"no case of profile {target.profile} matches {pattern!r}"
+    if pattern in families():
+        return f"{message} on {target.devices} device(s)"
+    if pattern.count("/") > 1 and "*" not in pattern:
+        try:
+            expect_id(pattern, target)
+        except SetupError as error:
+            return f"{message}, and {error}"
+    return f"{message}; the families are {', '.join(families())}"
+
+
 def plan(target: Target, seed: int = 0, select: Sequence[str] = ()) -> list[Expectation]:
-    """The cases to run, each once. A whole id selects its case, whatever the profile and seed."""
+    """The cases to run, each once. A whole id selects its case, whatever the profile and seed.
+
+    A pattern that selects nothing is refused, since a run would pass without what it names.
+    """
     cases, patterns = [], []
     for pattern in select:
         with contextlib.suppress(SetupError):
@@ -63,4 +78,7 @@ def plan(target: Target, seed: int = 0, select: Sequence[str] = ()) -> list[Expe
         elif any(_may_select(pattern, family.name) for pattern in patterns):
             every = family.cases(target, seed)
             cases += [each for each in every if any(selects(p, each.case.id) for p in patterns)]
+    for pattern in patterns:
+        if not any(selects(pattern, each.case.id) for each in cases):
+            raise SetupError(_nothing_matches(pattern, target))
     return list({each.case.id: each for each in cases}.values())

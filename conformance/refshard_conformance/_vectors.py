@@ -102,8 +102,6 @@ def write_vectors(
     by_family = defaultdict(list)
     for expectation in plan(Target(devices, profile), seed, select):
         by_family[expectation.case.family].append(_vector(expectation))
-    if not by_family:
-        raise SetupError(f"no case of profile {profile} matches {' or '.join(map(repr, select))}")
 
     (directory / "cases").mkdir(parents=True, exist_ok=True)
     for path in earlier:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from refshard._errors import IndivisibleError
+from refshard._layout import OR_UNEVEN
 from refshard._notation.find import shardings_of
 from refshard._notation.write import notation_named, write
 from refshard._oracle.report import SCHEMA, Source, chosen, findings_of
@@ -58,7 +60,10 @@ def convert(
     """
     notation, findings = notation_named(to), findings_of(sharding, mesh, shape)
     shardings = shardings_of(findings) if value is None else [chosen(findings, value, shape)]
-    written = [write(each, notation) for each in shardings]
+    try:
+        written = [write(each, notation) for each in shardings]
+    except IndivisibleError as error:  # a conversion keeps its source's policy
+        raise IndivisibleError(error.rule, error.message.replace(OR_UNEVEN, "")) from None
     notes = [note for each in shardings for note in each.assumptions]
     notes += [note for _, more in written for note in more]
     text = _joined([text for text, _ in written], notation)

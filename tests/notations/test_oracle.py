@@ -207,6 +207,7 @@ def test_conversions(command):
         (["explain", "my dump.txt"], "no file"),
         (["explain", "."], "directory"),
         (["plan", "{maximal device=1}", "{replicated}", "--shape", "4"], "how many devices"),
+        (["convert", "P('x')", "--mesh", "x=4", "--shape", "10", "--to", "hlo"], "of 4 [LAYOUT-5]"),
         (["explain", "-"], "no text"),
         (["explain"], "Missing"),
         (["explain", "NamedSharding(mesh=Mesh('x': two), spec=P())"], "column 30"),

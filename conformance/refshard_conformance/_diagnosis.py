@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
@@ -11,19 +12,26 @@ from numpy.typing import NDArray
 from refshard._dtypes import Array, kind_of, widened
 from refshard_conformance._comparison import NUMBERS
 
+_MOST_TERMS = 4096
+
 
 def _same(a: Array, b: Array) -> bool:
     return a.shape == b.shape and a.dtype == b.dtype and bool(NUMBERS.agree(a, b).all())
 
 
 def _factor(expected: Array, actual: Array) -> float | None:
-    """The one number by which every expected value was multiplied, if there is one."""
+    """The ratio of small counts by which every expected value was multiplied, if there is one."""
     if kind_of(expected.dtype) not in "iuf" or np.count_nonzero(expected) < 2:
         return None
     with np.errstate(all="ignore"):
         ratios = (actual / expected)[expected != 0]
-    constant = np.isfinite(ratios).all() and np.allclose(ratios, ratios[0], rtol=1e-3, atol=0)
-    return float(ratios[0]) if constant and not np.isclose(ratios[0], 1, rtol=1e-2) else None
+    if not np.isfinite(ratios).all():
+        return None
+    # Neighbouring blocks of large values are nearly in proportion too, so a count must fit.
+    factor = Fraction(float(ratios[0])).limit_denominator(_MOST_TERMS)
+    less, more = sorted(factor.as_integer_ratio())
+    counted = 0 < less < more and (less == 1 or more <= 8)
+    return float(factor) if counted and np.allclose(ratios / float(factor), 1, 1e-3) else None
 
 
 def diagnose(

@@ -45,6 +45,10 @@ def is_pending(value: object) -> bool:
     return isinstance(value, rs.ShardedArray) and value.layout.reduction is not None
 
 
+def _unreduced_axes(value: rs.ShardedArray | Array) -> frozenset[Any]:
+    return value.sharding.spec.unreduced if isinstance(value, rs.ShardedArray) else frozenset()
+
+
 def _kinds_of_move(source: rs.NamedSharding, to: Sharding) -> set[str]:
     """What becomes of each split dimension: its axes are replaced, move to a whole one, or go."""
     before = [e if isinstance(e, tuple) else (e,) if e else () for e in source.spec]
@@ -182,9 +186,9 @@ class Evaluation:
         if is_pending(value) or is_pending(placed):
             self.compare(NUMBERS)
             self.terms_given = False
-        pending_before = value.sharding.spec.unreduced if isinstance(value, rs.ShardedArray) else ()
+        pending_before = _unreduced_axes(value)
         if is_pending(value) and value.layout.reduction != sharding.reduction:  # type: ignore[union-attr]
-            pending_before = ()
+            pending_before = frozenset()
         if set(sharding.unreduced).difference(pending_before):
             self.allow_refusal("UNRED-3")
             self.test("UNRED-3")
@@ -235,7 +239,13 @@ class Evaluation:
             if each.sharding is not None:
                 self.cite("ARRAY-1")
             inputs.append(value if each.sharding is None else self.place(value, each.sharding))
-        result = self.run(question.steps, inputs)
+        result: Value = self.run(question.steps, inputs)
         if self.computes:
             self.tag("computes")
-        return result if question.out is None else self.move(result, question.out)
+        if question.out is None:
+            return result
+        if isinstance(result, dict):
+            raise InvalidCase("a query's facts have no sharding")
+        if _unreduced_axes(result) not in (set(), set(question.out.unreduced)):
+            self.allow_refusal("UNRED-4")
+        return self.move(result, question.out)

@@ -193,6 +193,7 @@ class _Windows(NamedTuple):
             out_of_range=not fits.all(),
             repeated_indices=_repeats(places if mode == "clip" else places[fits]),
             batched=self.batching,
+            one_window=math.prod(indices.shape[:-1]) == 1,
             index_vectors=len(self.start_map) > 1,
             indexed_window=any(sizes[dim] > 1 for dim in self.start_map),
             partial_window=any(sizes[dim] < x[dim] for dim in self.spanned(len(x))),

@@ -218,6 +218,8 @@ def _pad_edges(x: Array, *, padding_value: float, padding_config: PaddingConfig)
     return named(
         negative_padding=any(min(low, high) < 0 for low, high, _ in padding_config),
         interior_padding=any(interior for _, _, interior in padding_config),
+        interior_and_low=any(interior and low > 0 for low, _, interior in padding_config),
+        shift=any(low == -high != 0 for low, high, _ in padding_config),
         interior_single=any(c[2] and n == 1 for c, n in zip(padding_config, x.shape, strict=True)),
     )
 

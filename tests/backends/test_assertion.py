@@ -51,6 +51,8 @@ def test_a_wrong_replica_is_caught_though_the_host_reads_the_right_value():
     [
         (VALUE**2 * 1e12, "4 of 4 elements differ"),
         (VALUE / 2, "every value is 2 times the right one"),
+        (VALUE * 3, "every value is 0.3333 times the right one"),
+        (VALUE * np.float32(104 / 101), "4 of 4 elements differ"),
         (VALUE.astype(np.float64), "float32, not float64"),
         (VALUE[:2], r"shape \(4, 2\), not \(2, 2\)"),
         (rs.device_put(VALUE, on_model(rs.P("y"))), "device 1 holds device 3's block"),

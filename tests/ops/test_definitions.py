@@ -214,6 +214,8 @@ def test_only_a_use_with_one_right_result_is_exact(op, operands, params, exact):
     [
         ("pad", [V], pad((-4, 0, 0)), {"negative-padding", "empty-result"}),
         ("pad", [V], pad((1, 0, 0)), set()),
+        ("pad", [V], pad((1, -1, 0)), {"negative-padding", "shift"}),
+        ("pad", [V], pad((1, 0, 1)), {"interior-padding", "interior-and-low"}),
         (
             "dynamic_update_slice",
             [V, [1], 4],

@@ -136,6 +136,12 @@ def test_patterns_select(pattern, families_selected):
     } == families_selected
 
 
+def test_only_an_output_sharding_that_changes_the_unreduced_axes_may_be_refused():
+    terms = "case/x=2:e/f32[2,2]@P(x,_)/from_terms(v0,to=P(_,unreduced=(x)))"
+    endings = ["/jit,out=P(_)", "/jit,out=P(_,unreduced=(x))", ";reshard(v1,to=P(_))/jit"]
+    assert [expect(parse_id(terms + each)).may_refuse for each in endings] == [True, False, False]
+
+
 @pytest.mark.parametrize("entry", regressions(), ids=lambda entry: entry["id"])
 def test_the_model_gives_each_regression_its_literal_value(entry):
     expectation, right = expect(parse_id(entry["id"])), entry["right"]

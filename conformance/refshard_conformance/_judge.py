@@ -31,7 +31,7 @@ def signature_of(message: str) -> str:
     """An error's first line, less the numbers, names and shapes that vary from case to case."""
     line = next((line for line in message.splitlines() if line.strip()), "")
     line = re.sub(r"%[\w.-]+|\b\w+\[[\d,]*\](\{[\d,]*\})?|'[^']*'|0x[0-9a-f]+|\b\d+\b", "_", line)
-    return re.sub(r"[(\[{][_, ]*[)\]}]", "_", line)[:160].strip()
+    return re.sub(r"[(\[{<][_, ]*[)\]}>]", "_", line)[:160].strip()
 
 
 def _text(array: Array) -> str:
@@ -118,6 +118,10 @@ def right_claims(layout: rs.Layout, memory: str | None) -> dict[int, tuple[Any, 
         empty = any(start == stop for start, stop in box)
         claims[device] = None if empty else box, int(layout.replica_ids[row]), memory
     return claims
+
+
+def breaks_a_claim(outcome: Outcome) -> bool:
+    return outcome.signature in dict(_CLAIMS)
 
 
 def memory_of(expectation: Expectation) -> str | None:

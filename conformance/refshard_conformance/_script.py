@@ -22,9 +22,10 @@ from refshard_conformance._errors import SetupError
 from refshard_conformance._expectation import Expectation
 from refshard_conformance._family import Target
 from refshard_conformance._ids import parse_id
-from refshard_conformance._judge import memory_of, reduction_groups, right_claims
+from refshard_conformance._judge import breaks_a_claim, memory_of, reduction_groups, right_claims
 from refshard_conformance._session import Launch, Session
 from refshard_conformance._suite import expect_id
+from refshard_conformance._verdict import Outcome
 
 _FUNCTIONS = {"product": "prod"}  # NumPy's names for the reductions, where they differ
 
@@ -77,7 +78,7 @@ def _check_unplaced(value: Array, comparison: Comparison) -> list[str]:
     ]
 
 
-def _check_placed(array: rs.ShardedArray, expectation: Expectation) -> list[str]:
+def _check_placed(array: rs.ShardedArray, expectation: Expectation, claims: bool) -> list[str]:
     layout, value = array.layout, value_of(array)
     devices, buffers = layout.device_ids.tolist(), buffers_of(array)
     pending, reduce = layout.reduction is not None, ""
@@ -97,24 +98,27 @@ def _check_placed(array: rs.ShardedArray, expectation: Expectation) -> list[str]
         terms = "np.array([shard[2] for shard in result if shard[0] in groups[device]])"
         reduce = f"got = {terms}.astype('{widened(value).dtype}').{function}(0).astype(got.dtype)"
         lines.append(f"groups = {_table(groups)}  # whose terms are reduced together")
-    claims = {at: repr(each) for at, each in right_claims(layout, memory_of(expectation)).items()}
-    box = f"index and tuple(s.indices(n)[:2] for s, n in zip(index, {value.shape}))"
-    check_claims = [
-        f"for claim, right in zip([{box}, *more], claims[device]):",
-        "    if None not in (claim, right) and claim != right:",
-        "        print(f'  WRONG: it claims {claim}, not {right}')",
-        "        failed = True",
-    ]
+    check_claims = []
+    if claims:
+        right = right_claims(layout, memory_of(expectation))
+        table = {device: repr(each) for device, each in right.items()}
+        lines.append(f"claims = {_table(table)}  # index, replica id, memory kind")
+        box = f"index and tuple(s.indices(n)[:2] for s, n in zip(index, {value.shape}))"
+        check_claims = [
+            f"for claim, right in zip([{box}, *more], claims[device]):",
+            "    if None not in (claim, right) and claim != right:",
+            "        print(f'  WRONG: it claims {claim}, not {right}')",
+            "        failed = True",
+        ]
     agreement = _agreement(expectation.comparison, values)
     return [
         *lines,
-        f"claims = {_table(claims)}  # index, replica id, memory kind",
-        "failed = sorted(shard[0] for shard in result) != sorted(claims)",
+        f"failed = sorted(shard[0] for shard in result) != {sorted(devices)}",
         *_each_shard(want, agreement, before=reduce, after=check_claims),
     ]
 
 
-def _check(expectation: Expectation) -> list[str]:
+def _check(expectation: Expectation, claims: bool) -> list[str]:
     """Lines that print what ``result`` is and should be, and set ``failed``."""
     value = expectation.value
     if value is None:
@@ -132,7 +136,7 @@ def _check(expectation: Expectation) -> list[str]:
             "failed = any(plain(result.get(name)) != plain(expected[name]) for name in expected)",
         ]
     if isinstance(value, rs.ShardedArray):
-        return _check_placed(value, expectation)
+        return _check_placed(value, expectation, claims)
     return _check_unplaced(np.asarray(value), expectation.comparison)
 
 
@@ -149,9 +153,18 @@ def _call(expectation: Expectation, script: Script) -> list[str]:
     ]
 
 
-def complete_script(expectation: Expectation, script: Script, timeout: float | None = None) -> str:
-    """The whole script. With ``timeout``, it gives up after that many seconds."""
-    lines = [*_call(expectation, script), *_check(expectation), "raise SystemExit(int(failed))"]
+def complete_script(
+    expectation: Expectation,
+    script: Script,
+    timeout: float | None = None,
+    seen: Outcome | None = None,
+) -> str:
+    """The whole script. With ``timeout``, it gives up after that many seconds.
+
+    One that shows a failure already ``seen`` checks the shards' claims only if they are at fault.
+    """
+    check = _check(expectation, claims=seen is None or breaks_a_claim(seen))
+    lines = [*_call(expectation, script), *check, "raise SystemExit(int(failed))"]
     if timeout:
         lines[:0] = [
             "import faulthandler",
@@ -160,9 +173,9 @@ def complete_script(expectation: Expectation, script: Script, timeout: float | N
     source = script.source.rstrip()
     if "ml_dtypes." in "".join(lines) and "import ml_dtypes" not in source:
         lines.insert(0, "import ml_dtypes")
-    check = textwrap.indent("\n".join(lines), "    ")
+    main = textwrap.indent("\n".join(lines), "    ")
     return (
-        f"{source}\n\n# refshard case {expectation.case.id}\nif __name__ == '__main__':\n{check}\n"
+        f"{source}\n\n# refshard case {expectation.case.id}\nif __name__ == '__main__':\n{main}\n"
     )
 
 

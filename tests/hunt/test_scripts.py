@@ -121,6 +121,9 @@ def test_the_check_agrees_with_the_judge(tmp_path):
             outcome = judge_answer(expectation, answer)
             text = complete_script(expectation, giving(answer))
             assert status_of(text, tmp_path / "script.py") == outcome.verdict.is_failure, text
+            brief = complete_script(expectation, giving(answer), seen=outcome)
+            assert status_of(brief, tmp_path / "script.py") == outcome.verdict.is_failure, brief
+            assert outcome.signature != "values" or "claims" not in brief
             signatures.add(outcome.signature)
     assert signatures >= {"", "values", "bits", "dtype", "index", "replica id", "memory kind"}
 

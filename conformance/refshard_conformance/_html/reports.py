@@ -45,7 +45,7 @@ def _scripts(report: Report, launch: Launch) -> dict[str, str]:
                 continue
             expectation = expect_id(result.id, Target.of(report.backend))
             if script := session.script(expectation.case.question):
-                scripts[result.id] = complete_script(expectation, script)
+                scripts[result.id] = complete_script(expectation, script, seen=result.outcome)
     return scripts
 
 

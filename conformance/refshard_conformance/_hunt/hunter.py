@@ -148,7 +148,7 @@ class _Hunt:
     def _script(self, session: Session, expectation: Expectation, outcome: Outcome) -> str | None:
         half = session.script(expectation.case.question)
         timeout = self._launch.timeout if outcome.verdict is Verdict.TIMEOUT else None
-        return None if half is None else complete_script(expectation, half, timeout)
+        return None if half is None else complete_script(expectation, half, timeout, outcome)
 
     # Searching
 

@@ -15,6 +15,7 @@ import pytest
 from command import COMMAND, TESTS, refshard
 from refshard_conformance import Launch, _session, conform, load_report
 from refshard_conformance._family import Target
+from refshard_conformance._judge import signature_of
 from refshard_conformance._suite import expect_id
 from unruly import case
 
@@ -57,6 +58,11 @@ def test_misbehaviour_costs_one_case(session, act, verdict, says):
     assert outcome.verdict == verdict
     assert says in outcome.diagnosis
     assert run(session, "behave").verdict == "pass"
+
+
+def test_errors_that_differ_in_shapes_alone_have_one_signature():
+    texts = ["shape <4,1> is not f32[2,1]{1,0} (2, 1)", "shape <4> is not s32[] (7,)"]
+    assert set(map(signature_of, texts)) == {"shape _ is not _ _"}
 
 
 def test_a_worker_that_grows_is_replaced(session, monkeypatch):

@@ -178,7 +178,13 @@ def test_files_of_schema_1_still_open():
     assert [entry.witness for entry in entries] == [case("wrong"), case("abort")]
 
 
-def test_the_page_of_defects_names_every_shipped_entry():
+def test_the_page_of_defects_names_every_shipped_entry_and_its_releases():
     page = (TESTS.parent / "docs" / "defects.md").read_text()
     names = [entry.name.removeprefix(f"{entry.backend}-") for entry in load_known_failures()]
     assert [name for name in names if f"`{name}`" not in page] == []
+    releases = dict(re.findall(r"^\| \[?`([\w-]+)`[^|]*\| (all|`[<>=][^`]*`)", page, re.M))
+    assert releases == {
+        entry.name.removeprefix("jax-"): f"`{entry.versions[0]}`" if entry.versions else "all"
+        for entry in load_known_failures()
+        if entry.backend == "jax"
+    }

@@ -138,7 +138,7 @@ class JaxBackend(Backend):
             *("axis:explicit", "axis:manual", "meshes:several", "uneven:reject"),
             *("spec:tuple", "spec:open", "spec:logical-ids", "spec:memory"),
         }
-        if VERSION >= (0, 7):  # 0.6 has the type, but its buffers hold whole sums
+        if VERSION >= (0, 8):  # earlier releases have the type, but no sum can be left pending
             features |= {"spec:unreduced", "spec:reduced"}
         return Description(
             name="jax",

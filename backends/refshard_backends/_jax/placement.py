@@ -89,6 +89,6 @@ def to_sdy(p: Program, sharding: Sharding, rank: int) -> Any:
         raise Unsupported("unreduced-text")
     structure = p.stage.let("structure", p.sharding(sharding)._to_sdy_sharding(rank))
     with p.stage.member("jax._src.interpreters", "mlir").make_ir_context():
-        attribute = structure.build({}) if VERSION >= (0, 10) else structure.build()
+        attribute = structure.build({}) if VERSION >= (0, 10, 1) else structure.build()
         text = p.stage.let("text", p.stage.member("builtins", "str")(attribute))
     return {"sdy": _first_match(p, r"#sdy.sharding<mesh<.*?>, (.*)>", text)}

@@ -82,7 +82,7 @@ class Program:
 
     def under_mesh(self, mesh: int = 0) -> Any:
         """A context in which this mesh is current."""
-        enter = self.jax.set_mesh if VERSION >= (0, 7) else self.jax.sharding.use_mesh
+        enter = self.jax.set_mesh if VERSION >= (0, 7, 1) else self.jax.sharding.use_mesh
         return enter(self.meshes[mesh])
 
     def evaluate(self, steps: Sequence[Step], arguments: Sequence[Any]) -> Any:

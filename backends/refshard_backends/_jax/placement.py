@@ -61,7 +61,7 @@ def _lowered(p: Program, sharding: Sharding, rank: int) -> Any:
 def _is_plain(p: Program, sharding: Sharding, rank: int) -> bool:
     """Whether a jitted function's argument can have it, so that the public text shows it."""
     manual = "manual" in p.question.meshes[sharding.mesh].types
-    unmarked = rank == 0 and VERSION < (0, 7)  # 0.6 writes no sharding on a scalar
+    unmarked = rank == 0 and VERSION < (0, 8)  # those releases write no sharding on a scalar
     return not (manual or unmarked or sharding.unreduced or None in sharding.spec)
 
 

@@ -71,6 +71,8 @@ def diagnose(
         )
     if np.array_equal(np.sort(wide_want), np.sort(wide_got)):
         return "values", f"the right elements stand in the wrong order: {where}, {first}{alone}"
+    if kind_of(want.dtype) in "ifc" and np.array_equal(widened(got), -widened(want)):
+        return "values", f"every value has the wrong sign ({first}){alone}"
     holders = [other for other, block in expected.items() if (block == got[at]).any()]
     source = f", which belongs on device {holders[0]}" if holders and device not in holders else ""
     return "values", f"{where}, {first}{source}{alone}"

@@ -52,6 +52,7 @@ def test_a_wrong_replica_is_caught_though_the_host_reads_the_right_value():
         (VALUE**2 * 1e12, "4 of 4 elements differ"),
         (VALUE / 2, "every value is 2 times the right one"),
         (VALUE * 3, "every value is 0.3333 times the right one"),
+        (-VALUE, "every value has the wrong sign"),
         (VALUE * np.float32(104 / 101), "4 of 4 elements differ"),
         (VALUE.astype(np.float64), "float32, not float64"),
         (VALUE[:2], r"shape \(4, 2\), not \(2, 2\)"),
@@ -124,7 +125,7 @@ with pytest.raises(AssertionError, match="device 0 holds device 1's block"):
     assert_sharded_equal(x, model([0, 1]))
 replicas = [tf.constant(value), tf.constant(-value)]
 differing = dtensor.pack(replicas, dtensor.Layout.replicated(mesh, 1))
-with pytest.raises(AssertionError, match="-1 times.*replica on device 1 is right"):
+with pytest.raises(AssertionError, match="wrong sign.*replica on device 1 is right"):
     assert_sharded_equal(differing, value)
 with pytest.raises(TypeError, match="not a DTensor"):
     assert_sharded_equal(tf.constant(value), value)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import get_args
 
 from refshard_backends import Description
+from refshard_conformance._backlog import Backlog
 from refshard_conformance._checker import Checker, Result
 from refshard_conformance._errors import SetupError
 from refshard_conformance._expectation import Expectation
@@ -18,11 +19,13 @@ from refshard_conformance._ids import parse_id
 from refshard_conformance._known import KnownFailure, load_known_failures, witness_of
 from refshard_conformance._report import INTERRUPTED, Report
 from refshard_conformance._session import Launch, Session, Stopped
-from refshard_conformance._suite import expect_id, plan
+from refshard_conformance._suite import distinct, every_case, expect_id, plan
 from refshard_conformance._verdict import Verdict
 
-# Called with each result and the number of cases planned, from any thread.
+# Called with each result and the number of cases planned so far, from any thread.
 Progress = Callable[[Result, int], None]
+
+_MOST_JOBS = 128
 
 
 def usable_cores() -> int:
@@ -94,13 +97,9 @@ def stale_entries(known: Sequence[KnownFailure], results: Sequence[Result]) -> t
     return tuple(entry.name for entry in known if parse_id(entry.witness).id in passed)
 
 
-def _with_witnesses(
-    cases: list[Expectation], known: Sequence[KnownFailure], target: Target
-) -> list[Expectation]:
-    present = {each.case.id for each in cases}
+def _witnesses(known: Sequence[KnownFailure], target: Target) -> list[Expectation]:
     fitting = (e for e in known if parse_id(e.witness).devices_needed <= target.devices)
-    witnesses = {w.case.id: w for w in (witness_of(entry, target.processes) for entry in fitting)}
-    return cases + [each for name, each in witnesses.items() if name not in present]
+    return [witness_of(entry, target.processes) for entry in fitting]
 
 
 def plan_run(
@@ -109,8 +108,11 @@ def plan_run(
     seed: int,
     select: Sequence[str],
     known: Sequence[KnownFailure] | None,
-) -> tuple[list[Expectation], list[KnownFailure]]:
-    """The cases for this session's backend, and the known failures that hold for it."""
+) -> tuple[Iterable[Expectation], list[KnownFailure]]:
+    """The cases for this session's backend, and the known failures that hold for it.
+
+    A whole profile's cases are made as they are asked for. Bad input is refused here even so.
+    """
     if profile not in get_args(Profile):
         raise SetupError(f"there is no profile {profile!r}; choose smoke, quick or full")
     backend = session.description
@@ -118,10 +120,10 @@ def plan_run(
     target = Target.of(backend, profile)
     known = load_known_failures() if known is None else known
     known = [entry for entry in known if entry.holds_for(backend)]
-    cases = plan(target, seed, [select] if isinstance(select, str) else select)
-    if not select and profile != "smoke":
-        cases = _with_witnesses(cases, known, target)
-    return cases, known
+    if select:
+        return plan(target, seed, [select] if isinstance(select, str) else select), known
+    witnesses = [] if profile == "smoke" else _witnesses(known, target)
+    return distinct(itertools.chain(every_case(target, seed), witnesses)), known
 
 
 def conform(
@@ -147,23 +149,22 @@ def conform(
             cases, known = plan_run(first, profile, seed, select, known)
         except KeyboardInterrupt:
             return Report(backend, tuple(launch.flags), profile, seed, (), stopped=INTERRUPTED)
-        waiting = deque(enumerate(cases))
+        backlog = Backlog()
         results: dict[int, Result] = {}
 
         def work(session: Session) -> None:
+            if session is first:  # planning takes seconds, in which the other workers run
+                backlog.fill(cases, lambda: session.stopped)
             checker = Checker(session, known)
             session.description  # noqa: B018  (a worker that is still starting holds no case)
-            while True:
-                try:
-                    number, expectation = waiting.popleft()
-                except IndexError:
-                    return
+            for number, expectation in backlog:
                 results[number] = checker.check(expectation)
                 if progress:
-                    progress(results[number], len(cases))
+                    progress(results[number], backlog.planned)
 
         # Another worker costs seconds to start, which a few cases do not repay.
-        count = min(jobs or default_jobs(launch), 1 + len(cases) // 20)
+        useful = 1 + len(cases) // 20 if isinstance(cases, Sized) else _MOST_JOBS
+        count = min(jobs or default_jobs(launch), useful)
         stopped = run_on_sessions([first, *(Session(launch) for _ in range(count - 1))], work)
 
     ordered = tuple(results[number] for number in sorted(results))
@@ -175,7 +176,7 @@ def conform(
         results=ordered,
         known_failures=tuple(known),
         stale=stale_entries(known, ordered),
-        planned=len(cases),
+        planned=backlog.planned,
         seconds=time.monotonic() - started,
         stopped=stopped,
     )

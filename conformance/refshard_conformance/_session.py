@@ -77,7 +77,7 @@ class Session:
         self._serial = 0
         self._memory_limit = 0
         self._lock = threading.Lock()
-        self._stopped = False
+        self.stopped = False
 
     def __enter__(self) -> Self:
         return self
@@ -114,7 +114,7 @@ class Session:
 
     def _spawn(self, process: int, processes: int) -> Group:
         with self._lock:
-            if self._stopped:
+            if self.stopped:
                 raise Stopped
             self._group = self._group or Group()
             self._group.add(worker_command(self.launch, process, processes))
@@ -153,7 +153,7 @@ class Session:
     def stop(self) -> None:
         """Ends the workers for good; whoever is waiting for them gets `Stopped`."""
         with self._lock:
-            self._stopped = True
+            self.stopped = True
             if self._group is not None:
                 self._group.kill()
 
@@ -168,7 +168,7 @@ class Session:
             return self._group.exchange(numbered, timeout, final)
         except WorkerLost:
             self.retire()
-            if self._stopped:
+            if self.stopped:
                 raise Stopped from None
             raise
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 
 from refshard_conformance import _families
@@ -61,11 +61,26 @@ def _nothing_matches(pattern: str, target: Target) -> str:
     return f"{message}; the families are {', '.join(families())}"
 
 
+def every_case(target: Target, seed: int) -> Iterator[Expectation]:
+    for family in families().values():
+        yield from family.cases(target, seed)
+
+
+def distinct(cases: Iterable[Expectation]) -> Iterator[Expectation]:
+    seen = set()
+    for each in cases:
+        if each.case.id not in seen:
+            seen.add(each.case.id)
+            yield each
+
+
 def plan(target: Target, seed: int = 0, select: Sequence[str] = ()) -> list[Expectation]:
     """The cases to run, each once. A whole id selects its case, whatever the profile and seed.
 
     A pattern that selects nothing is refused, since a run would pass without what it names.
     """
+    if not select:
+        return list(distinct(every_case(target, seed)))
     cases, patterns = [], []
     for pattern in select:
         with contextlib.suppress(SetupError):
@@ -73,12 +88,10 @@ def plan(target: Target, seed: int = 0, select: Sequence[str] = ()) -> list[Expe
             continue
         patterns.append(pattern.strip())
     for family in families().values():
-        if not select:
-            cases += family.cases(target, seed)
-        elif any(_may_select(pattern, family.name) for pattern in patterns):
+        if any(_may_select(pattern, family.name) for pattern in patterns):
             every = family.cases(target, seed)
             cases += [each for each in every if any(selects(p, each.case.id) for p in patterns)]
     for pattern in patterns:
         if not any(selects(pattern, each.case.id) for each in cases):
             raise SetupError(_nothing_matches(pattern, target))
-    return list({each.case.id: each for each in cases}.values())
+    return list(distinct(cases))

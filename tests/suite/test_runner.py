@@ -1,6 +1,7 @@
 """A worker that misbehaves costs one case, and the command says what happened."""
 
 import contextlib
+import itertools
 import json
 import os
 import shlex
@@ -13,10 +14,10 @@ from xml.etree import ElementTree
 import pytest
 
 from command import COMMAND, TESTS, refshard
-from refshard_conformance import Launch, _session, conform, load_report
+from refshard_conformance import Launch, _runner, _session, conform, load_report
 from refshard_conformance._family import Target
 from refshard_conformance._judge import signature_of
-from refshard_conformance._suite import expect_id
+from refshard_conformance._suite import expect_id, plan
 from unruly import case
 
 UNRULY = ("--backend", "unruly:Unruly", "--jobs", "1")
@@ -194,3 +195,32 @@ def test_cases_adapt_to_the_devices(devices):
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"on {devices} cpu device" in done.stdout
     assert "No new failures" in done.stdout
+
+
+def test_a_report_has_the_plans_order_however_many_workers_ran():
+    report = conform(Launch("reference"), profile="smoke", jobs=3)
+    target = Target.of(report.backend, "smoke")
+    assert [result.id for result in report.results] == [each.case.id for each in plan(target)]
+    assert report.planned == len(report.results)
+
+
+def endless_plan(*_):
+    for number in itertools.count():
+        yield expect_id(f"case/x=2/s32[2]:(0,{number})@P(x)", Target())
+
+
+def test_cases_run_and_ctrl_c_works_while_others_are_being_planned(monkeypatch):
+    def interrupt(result, planned):
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(1)
+
+    monkeypatch.setattr(_runner, "every_case", endless_plan)
+    report = conform(Launch("reference"), jobs=2, progress=interrupt)
+    assert report.interrupted
+    assert report.results[0].verdict == "pass"
+
+
+def test_a_fault_in_planning_leaves_no_worker_waiting(monkeypatch):
+    monkeypatch.setattr(_runner, "every_case", lambda *_: (1 / 0 for _ in "x"))
+    with pytest.raises(ZeroDivisionError):
+        conform(Launch("reference"), jobs=3)

@@ -31,6 +31,7 @@ from refshard._per_device.sharding_spec import (
     spec_to_indices,
 )
 from refshard._placement import (
+    device_get,
     device_put,
     make_array_from_callback,
     make_array_from_single_device_arrays,
@@ -146,6 +147,7 @@ __all__ = [
     "array_mapping_to_axis_resources",
     "as_process",
     "convert",
+    "device_get",
     "device_put",
     "device_put_replicated",
     "device_put_sharded",

@@ -21,7 +21,7 @@ from refshard._mesh import AxisName, Mesh
 from refshard._reduction import filler, reduced
 from refshard._sharding import NamedSharding, concrete_mesh
 from refshard._spec import UNCONSTRAINED, PartitionSpec
-from refshard._tree import map_with_prefix
+from refshard._tree import map_with_prefix, tree_map
 
 
 def as_sharding(target: Any) -> NamedSharding:
@@ -101,6 +101,11 @@ def device_put(
         if donated and isinstance(source, ShardedArray):
             source.delete()
     return placed
+
+
+def device_get(x: Any) -> Any:
+    """The pytree with each sharded array as a read-only NumPy array. Other leaves are kept."""
+    return tree_map(lambda leaf: np.asarray(leaf) if isinstance(leaf, ShardedArray) else leaf, x)
 
 
 def reshard(xs: Any, out_shardings: Any, *, uneven: Uneven = "reject") -> Any:

@@ -294,3 +294,12 @@ def test_one_differing_bit_in_large_replicas_is_found(at):
     blocks[2, at] = -0.0
     with pytest.raises(rs.ShardingError, match="devices 3 and 0"):
         rs.make_array_from_single_device_arrays(blocks.shape[1:], on(), blocks)
+
+
+def test_device_get_gathers_each_array_of_a_tree():
+    rows = rs.NamedSharding(rs.make_mesh((2,), ("x",)), P("x"))
+    stacked = rs.device_put_sharded([np.array([1]), np.array([2])], [0, 1])
+    host = rs.device_get({"w": [rs.device_put(np.arange(4), rows), stacked], "step": 3, "no": None})
+    assert [type(each) for each in host["w"]] == [np.ndarray] * 2
+    assert [each.tolist() for each in host["w"]] == [[0, 1, 2, 3], [[1], [2]]]
+    assert (host["step"], host["no"]) == (3, None)

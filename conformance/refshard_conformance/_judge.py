@@ -31,7 +31,7 @@ def signature_of(message: str) -> str:
     """An error's first line, less the numbers, names and shapes that vary from case to case."""
     line = next((line for line in message.splitlines() if line.strip()), "")
     line = re.sub(r"%[\w.-]+|\b\w+\[[\d,]*\](\{[\d,]*\})?|'[^']*'|0x[0-9a-f]+|\b\d+\b", "_", line)
-    return re.sub(r"[(\[{<][_, ]*[)\]}>]", "_", line)[:160].strip()
+    return re.sub(r"[(\[{<][_,: ]*[)\]}>]", "_", line)[:160].strip()
 
 
 def _text(array: Array) -> str:

@@ -172,3 +172,9 @@ def test_the_model_gives_each_regression_its_literal_value(entry):
 def test_fills_never_change(dtype, fill, number, values):
     """Stored ids mean these values."""
     assert make_values(dtype, (5,), fill, number).tobytes() == np.array(values, dtype).tobytes()
+
+
+def test_an_uneven_constraint_may_be_refused_only_where_it_can_reach_the_result():
+    programs = [("2", "jit"), ("2", "jit,out=P()"), ("4", "jit")]
+    ids = [f"case/x=4/f32[{n}]@P()/with_sharding_constraint(v0,to=P(x))/{o}" for n, o in programs]
+    assert [expect(parse_id(each)).may_refuse for each in ids] == [True, False, False]

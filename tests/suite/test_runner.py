@@ -64,6 +64,7 @@ def test_misbehaviour_costs_one_case(session, act, verdict, says):
 def test_errors_that_differ_in_shapes_alone_have_one_signature():
     texts = ["shape <4,1> is not f32[2,1]{1,0} (2, 1)", "shape <4> is not s32[] (7,)"]
     assert set(map(signature_of, texts)) == {"shape _ is not _ _"}
+    assert signature_of("mesh {'x': 4}") == signature_of("mesh {'x': 4, 'y': 1}") == "mesh _"
 
 
 def test_a_worker_that_grows_is_replaced(session, monkeypatch):

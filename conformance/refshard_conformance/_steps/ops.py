@@ -148,6 +148,8 @@ def with_sharding_constraint(run: Evaluation, x: Operand, to: Sharding) -> Array
     run.note_blocks(layout)
     if any(n % ways for n, ways in zip(x.shape, layout.tiles, strict=True)):
         run.tag("with_sharding_constraint:uneven")
+        if run.question.out is None:
+            run.allow_refusal("OP-21")
     _computing(run, "OP-15")
     return whole(x)
 

@@ -77,7 +77,8 @@ class Checker:
 
     def known_as(self, expectation: Expectation, outcome: Outcome) -> str | None:
         backend = self.session.description
-        matching = (each for each in self.known if each.matches(expectation, outcome, backend))
+        matching = [each for each in self.known if each.matches(expectation, outcome, backend)]
+        matching.sort(key=lambda each: each.witness != expectation.case.id)  # its own entry first
         return next((each.name for each in matching if self._is_cause(each, expectation)), None)
 
     def _is_cause(self, entry: KnownFailure, expectation: Expectation) -> bool:

@@ -51,6 +51,12 @@ def test_an_entry_excuses_its_defect_and_no_other(tmp_path):
     assert dataclasses.replace(report, results=report.results[:1]).exit_status == 0
 
 
+def test_of_two_entries_that_match_a_witness_its_own_is_named(tmp_path):
+    (own,) = read(tmp_path, FILE)
+    other = dataclasses.replace(own, name="other", witness=case("raise"))
+    assert run([other, own], "wrong").results[0].known_as == "copied-block"
+
+
 def test_every_condition_narrows_an_entry(tmp_path):
     (entry,) = read(tmp_path, FILE)
     report = run([entry], "wrong")

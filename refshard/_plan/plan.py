@@ -80,6 +80,17 @@ def _box(layout: Layout, row: int) -> tuple[Shape, Shape]:
     return tuple(layout.starts[row].tolist()), tuple(layout.stops[row].tolist())
 
 
+def _boxes(layout: Layout, rows: Ints | slice) -> tuple[Ints, Ints]:
+    """The starts and stops of some rows, as ``[dimension, row]``."""
+    starts, stops = layout.starts.T, layout.stops.T
+    if not isinstance(rows, np.ndarray):
+        return starts[:, rows], stops[:, rows]
+    taken = starts.take(rows, axis=1)
+    if equal_blocks(layout):  # an addition is quicker than a second gather
+        return taken, taken + (stops[:, :1] - starts[:, :1])
+    return taken, stops.take(rows, axis=1)
+
+
 def _rows_of(ids: Ints, among: Ints) -> Ints:
     """Where each id stands in ``among``, or -1."""
     size = int(max(ids.max(), among.max())) + 1
@@ -201,10 +212,7 @@ class ReshardPlan(Frozen):
         source, target, rows = self.source, self.target, self._source_rows
         kept: Array = np.empty(target.num_devices, self._count_type)
         for (at,) in chunks(kept.shape):
-            starts, stops = (
-                each[:, at] if isinstance(rows, slice) else each.take(rows[at], axis=1, mode="clip")
-                for each in (source.starts.T, source.stops.T)
-            )
+            starts, stops = _boxes(source, at if isinstance(rows, slice) else rows[at])
             kept[at] = self._volumes(
                 np.maximum(starts, target.starts.T[:, at]), np.minimum(stops, target.stops.T[:, at])
             )

@@ -28,10 +28,13 @@ _GROUPS_AS_TERMS = (("manual", "replicated"), ("manual", "unreduced"))
 
 
 def signature_of(message: str) -> str:
-    """An error's first line, less the numbers, names and shapes that vary from case to case."""
+    """An error's first line, less the numbers, names and shapes that vary from case to case.
+
+    Users' known failures quote signatures, so the result for a given message must not change.
+    """
     line = next((line for line in message.splitlines() if line.strip()), "")
     line = re.sub(r"%[\w.-]+|\b\w+\[[\d,]*\](\{[\d,]*\})?|'[^']*'|0x[0-9a-f]+|\b\d+\b", "_", line)
-    return re.sub(r"[(\[{<][_,: ]*[)\]}>]", "_", line)[:160].strip()
+    return re.sub(r"[(\[{<][_, ]*[)\]}>]", "_", line)[:160].strip()
 
 
 def _text(array: Array) -> str:

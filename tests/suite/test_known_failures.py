@@ -194,3 +194,9 @@ def test_the_page_of_defects_names_every_shipped_entry_and_its_releases():
         for entry in load_known_failures()
         if entry.backend == "jax"
     }
+
+
+def test_a_released_entry_keeps_its_name():
+    """Users replay an entry, and replace it, by name."""
+    released = (TESTS / "stored" / "known-failure-names.txt").read_text().split()
+    assert set(released) - {entry.name for entry in load_known_failures()} == set()

@@ -16,8 +16,10 @@ import pytest
 from command import COMMAND, TESTS, refshard
 from refshard_conformance import Launch, _runner, _session, conform, load_report
 from refshard_conformance._family import Target
+from refshard_conformance._hunt.causes import same_symptom
 from refshard_conformance._judge import signature_of
 from refshard_conformance._suite import expect_id, plan
+from refshard_conformance._verdict import Outcome, Verdict
 from unruly import case
 
 UNRULY = ("--backend", "unruly:Unruly", "--jobs", "1")
@@ -64,7 +66,14 @@ def test_misbehaviour_costs_one_case(session, act, verdict, says):
 def test_errors_that_differ_in_shapes_alone_have_one_signature():
     texts = ["shape <4,1> is not f32[2,1]{1,0} (2, 1)", "shape <4> is not s32[] (7,)"]
     assert set(map(signature_of, texts)) == {"shape _ is not _ _"}
-    assert signature_of("mesh {'x': 4}") == signature_of("mesh {'x': 4, 'y': 1}") == "mesh _"
+
+
+def test_errors_that_differ_in_the_mesh_alone_are_one_symptom_and_keep_their_signatures():
+    texts = ["mesh {'x': 4}", "mesh {'x': 4, 'y': 1}", "grid {'x': 4}"]
+    one, two, other = (Outcome(Verdict.ERROR, signature_of(text)) for text in texts)
+    assert (one.signature, two.signature) == ("mesh {_: _}", "mesh {_: _, _: _}")
+    assert same_symptom(one, two)
+    assert not same_symptom(one, other)
 
 
 def test_a_worker_that_grows_is_replaced(session, monkeypatch):

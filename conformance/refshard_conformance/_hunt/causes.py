@@ -72,8 +72,13 @@ def _trigger(expectation: Expectation) -> frozenset[str]:
     )
 
 
+def _symptom(outcome: Outcome) -> tuple[Verdict, str]:
+    """A signature still shows how many axes a mesh has, as in ``{_: _, _: _}``."""
+    return outcome.verdict, re.sub(r"[(\[{<][_,: ]*[)\]}>]", "_", outcome.signature)
+
+
 def same_symptom(one: Outcome, other: Outcome) -> bool:
-    return (one.verdict, one.signature) == (other.verdict, other.signature)
+    return _symptom(one) == _symptom(other)
 
 
 def names_its_cause(outcome: Outcome) -> bool:

@@ -6,7 +6,7 @@ import pytest
 from jax._src import named_sharding, op_shardings, sharding
 
 import refshard as rs
-from refshard._layout import _unit_bounds
+from refshard._core.layout import _unit_bounds
 
 AXES = ("x", "y", "z")
 SHAPE = (2**16, 2**16)

@@ -11,10 +11,10 @@ import pytest
 
 from refshard_backends import Options
 from refshard_backends._jax.backend import JaxBackend
-from refshard_backends._timing import Schedule, filled, time_trial
+from refshard_backends._protocol.timing import Schedule, filled, time_trial
 from refshard_conformance._bench.sizes import parse_size
 from refshard_conformance._bench.workloads import WORKLOADS, side_for
-from refshard_conformance._expectation import expect
+from refshard_conformance._expect.expectation import expect
 
 DEVICES, RUNS = 8, 11
 SIZES = os.environ.get("REFSHARD_BENCH_SIZES", "64KiB").split(",")

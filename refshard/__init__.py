@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from refshard._array import Shard, ShardedArray
-from refshard._context import (
+from refshard._core.array import Shard, ShardedArray
+from refshard._core.context import (
     ResourceEnv,
     get_abstract_mesh,
     get_mesh,
@@ -12,15 +12,33 @@ from refshard._context import (
     thread_resources,
     use_abstract_mesh,
 )
-from refshard._device import Device, as_process, process_index
-from refshard._errors import DuplicateSpecError, IndivisibleError, ShardingError
-from refshard._host_local import (
+from refshard._core.device import Device, as_process, process_index
+from refshard._core.errors import DuplicateSpecError, IndivisibleError, ShardingError
+from refshard._core.host_local import (
     HostLocal,
     global_array_to_host_local_array,
     host_local_array_to_global_array,
 )
-from refshard._layout import Layout
-from refshard._mesh import AbstractMesh, AxisType, Mesh, make_mesh
+from refshard._core.layout import Layout
+from refshard._core.mesh import AbstractMesh, AxisType, Mesh, make_mesh
+from refshard._core.placement import (
+    device_get,
+    device_put,
+    make_array_from_callback,
+    make_array_from_single_device_arrays,
+    reshard,
+)
+from refshard._core.sdy import SdyArray, SdyDim
+from refshard._core.sharding import NamedSharding
+from refshard._core.spec import (
+    AUTO,
+    UNCONSTRAINED,
+    UNSPECIFIED,
+    P,
+    PartitionSpec,
+    array_mapping_to_axis_resources,
+    get_array_mapping,
+)
 from refshard._per_device.sharding_spec import (
     Chunked,
     NoSharding,
@@ -30,24 +48,6 @@ from refshard._per_device.sharding_spec import (
     Unstacked,
     spec_to_indices,
 )
-from refshard._placement import (
-    device_get,
-    device_put,
-    make_array_from_callback,
-    make_array_from_single_device_arrays,
-    reshard,
-)
-from refshard._sdy import SdyArray, SdyDim
-from refshard._sharding import NamedSharding
-from refshard._spec import (
-    AUTO,
-    UNCONSTRAINED,
-    UNSPECIFIED,
-    P,
-    PartitionSpec,
-    array_mapping_to_axis_resources,
-    get_array_mapping,
-)
 
 if TYPE_CHECKING:
     from refshard import lax, replica, sharding
@@ -55,7 +55,7 @@ if TYPE_CHECKING:
     from refshard._notation.hlo import parse_replica_groups
     from refshard._notation.parsed import ParsedSharding, ShardingList
     from refshard._notation.values import parse_dtype, parse_shape
-    from refshard._operations import apply_op, explicit_sharding
+    from refshard._ops.apply import apply_op, explicit_sharding
     from refshard._oracle.convert import Conversion, convert
     from refshard._oracle.explain import Explanation, explain
     from refshard._oracle.explain_reshard import ReshardExplanation, explain_reshard
@@ -85,7 +85,7 @@ _LAZY = {
     "_notation.hlo": ("parse_replica_groups",),
     "_notation.parsed": ("ParsedSharding", "ShardingList"),
     "_notation.values": ("parse_dtype", "parse_shape"),
-    "_operations": ("apply_op", "explicit_sharding"),
+    "_ops.apply": ("apply_op", "explicit_sharding"),
     "_oracle.picture": ("layout_svg",),
     "_plan.plan": ("ReshardPlan", "Transfer", "plan_reshard"),
     "_plan.collective": ("Collective",),

@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from refshard._dtypes import Array, as_array
-from refshard._errors import ShardingError, listing, wrong_type
-from refshard._limits import as_integers
-from refshard._mesh import AxisName
+from refshard._core.dtypes import Array, as_array
+from refshard._core.errors import ShardingError, listing, wrong_type
+from refshard._core.limits import as_integers
+from refshard._core.mesh import AxisName
+from refshard._core.tree import Path, map_with_path, tree_map
 from refshard._per_device.collectives import (
     KERNELS,
     CollectiveCall,
@@ -35,7 +36,6 @@ from refshard._per_device.lockstep import (
     own_blocks,
 )
 from refshard._per_device.weak import is_python_number, is_weak, weak
-from refshard._tree import Path, map_with_path, tree_map
 
 __all__ = [
     "all_gather",

@@ -13,16 +13,16 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from refshard._array import ShardedArray
-from refshard._dtypes import Array, as_array, kind_of, widened
-from refshard._errors import ShardingError, listing, wrong_type
-from refshard._frozen import Frozen, read_only
-from refshard._limits import as_integers
-from refshard._mesh import Mesh
-from refshard._placement import make_array_from_single_device_arrays
-from refshard._sharding import NamedSharding
-from refshard._spec import PartitionSpec
-from refshard._tree import children, rebuilt
+from refshard._core.array import ShardedArray
+from refshard._core.dtypes import Array, as_array, kind_of, widened
+from refshard._core.errors import ShardingError, listing, wrong_type
+from refshard._core.frozen import Frozen, read_only
+from refshard._core.limits import as_integers
+from refshard._core.mesh import Mesh
+from refshard._core.placement import make_array_from_single_device_arrays
+from refshard._core.sharding import NamedSharding
+from refshard._core.spec import PartitionSpec
+from refshard._core.tree import children, rebuilt
 
 __all__ = [
     "DEFAULT_BATCH_MESH_DIM_NAME",

@@ -1,10 +1,10 @@
 """The names of ``jax.sharding``, so that code written against it runs on the model."""
 
-from refshard._context import get_abstract_mesh, get_mesh, set_mesh, use_abstract_mesh
-from refshard._mesh import AbstractMesh, AxisType, Mesh
-from refshard._placement import reshard
-from refshard._sharding import NamedSharding
-from refshard._spec import PartitionSpec
+from refshard._core.context import get_abstract_mesh, get_mesh, set_mesh, use_abstract_mesh
+from refshard._core.mesh import AbstractMesh, AxisType, Mesh
+from refshard._core.placement import reshard
+from refshard._core.sharding import NamedSharding
+from refshard._core.spec import PartitionSpec
 
 __all__ = [
     "AbstractMesh",

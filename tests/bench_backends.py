@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 
 from refshard_backends import Answer, Buffer
-from refshard_conformance._reference import ReferenceBackend
+from refshard_conformance._expect.reference import ReferenceBackend
 
 
 class Faulty(ReferenceBackend):

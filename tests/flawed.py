@@ -8,8 +8,8 @@ import time
 
 import numpy as np
 
-from refshard_conformance._evaluation import STEPS
-from refshard_conformance._reference import ReferenceBackend
+from refshard_conformance._expect.evaluation import STEPS
+from refshard_conformance._expect.reference import ReferenceBackend
 
 
 def _sharded(run):

@@ -4,11 +4,11 @@ import functools
 from unittest import mock
 
 from refshard_backends import Options, Rejected
-from refshard_conformance._evaluation import STEPS
-from refshard_conformance._family import Target
-from refshard_conformance._judge import judge_answer
-from refshard_conformance._reference import ReferenceBackend
-from refshard_conformance._suite import families
+from refshard_conformance._expect.evaluation import STEPS
+from refshard_conformance._expect.reference import ReferenceBackend
+from refshard_conformance._generate.family import Target
+from refshard_conformance._generate.profiles import families
+from refshard_conformance._judge.judge import judge_answer
 
 REFERENCE = ReferenceBackend(Options())
 

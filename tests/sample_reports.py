@@ -4,12 +4,12 @@ import functools
 from dataclasses import replace
 
 from refshard_backends import Device, Options
-from refshard_backends._wire import to_json
+from refshard_backends._protocol.wire import to_json
 from refshard_conformance import KnownFailure, Report, Result
-from refshard_conformance._expectation import expect
-from refshard_conformance._ids import parse_id
-from refshard_conformance._judge import judge
-from refshard_conformance._reference import ReferenceBackend
+from refshard_conformance._case.ids import parse_id
+from refshard_conformance._expect.expectation import expect
+from refshard_conformance._expect.reference import ReferenceBackend
+from refshard_conformance._judge.judge import judge
 
 MARKUP = "</script><img src=x onerror='window.obeyed=1'><b id=obeyed>&amp;"
 SWAPPED = "placement/x=2,y=2/f32[4,2]@P(x)"

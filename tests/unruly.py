@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from refshard_backends import Answer, Buffer, Rejected, Shard, Unsupported
-from refshard_conformance._reference import ReferenceBackend
+from refshard_conformance._expect.reference import ReferenceBackend
 
 ACTS = dict(
     enumerate(

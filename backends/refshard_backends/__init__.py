@@ -1,6 +1,6 @@
 """Backends and their worker. This package needs only NumPy, and never imports the model."""
 
-from refshard_backends._backend import (
+from refshard_backends._protocol.backend import (
     Answer,
     Backend,
     Description,
@@ -14,7 +14,7 @@ from refshard_backends._backend import (
     Unavailable,
     Unsupported,
 )
-from refshard_backends._question import Body, Buffer, Input, Mesh, Question, Sharding, Step
+from refshard_backends._protocol.question import Body, Buffer, Input, Mesh, Question, Sharding, Step
 
 __all__ = [
     "Answer",

@@ -24,6 +24,6 @@ def _lend_package() -> None:
 if __name__ == "__main__":
     if not __package__:
         _lend_package()
-    from refshard_backends._worker import serve
+    from refshard_backends._serve.worker import serve
 
     serve()

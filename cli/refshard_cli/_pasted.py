@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from refshard._notation.transport import MAX_TEXT
+from refshard._internals import MAX_TEXT
 from refshard_cli._errors import CommandError
 
 Mesh = Annotated[

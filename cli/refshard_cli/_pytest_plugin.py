@@ -87,8 +87,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         return
     from refshard_backends import Options
     from refshard_conformance import Launch, SetupError, load_known_failures
-    from refshard_conformance._pytest import parameters
-    from refshard_conformance._session import Session
+    from refshard_conformance._run.pytest import parameters
+    from refshard_conformance._workers.session import Session
 
     try:
         given = _settings(metafunc)

@@ -1,26 +1,25 @@
 """The conformance suite: cases, the runner that asks a backend, and the verdicts."""
 
-from refshard_conformance._assertion import assert_sharded_equal
-from refshard_conformance._baseline import Changes, compare_reports, known_failures_text
 from refshard_conformance._bench.display import bench_markdown
 from refshard_conformance._bench.hlo import HloCollective, hlo_collectives
+from refshard_conformance._bench.plots import bench_html
 from refshard_conformance._bench.results import BenchReport, Measurement, Timing, load_bench
 from refshard_conformance._bench.runner import bench
 from refshard_conformance._bench.traffic import Traffic, TrafficReport, traffic
-from refshard_conformance._checker import Result
-from refshard_conformance._errors import SetupError
-from refshard_conformance._html.plots import bench_html
-from refshard_conformance._html.reports import matrix_html, report_html
+from refshard_conformance._case.errors import SetupError
 from refshard_conformance._hunt.findings import Finding, HuntReport
 from refshard_conformance._hunt.hunter import hunt
-from refshard_conformance._known import KnownFailure, load_known_failures
-from refshard_conformance._report import Report, load_report
-from refshard_conformance._runner import conform, replay
-from refshard_conformance._scoreboard import scoreboard
-from refshard_conformance._script import standalone_script
-from refshard_conformance._session import Launch, probe_backends
-from refshard_conformance._vectors import write_vectors
-from refshard_conformance._verdict import Outcome, Verdict
+from refshard_conformance._judge.assertion import assert_sharded_equal
+from refshard_conformance._judge.known import KnownFailure, load_known_failures
+from refshard_conformance._judge.verdict import Outcome, Result, Verdict
+from refshard_conformance._report.baseline import Changes, compare_reports, known_failures_text
+from refshard_conformance._report.html.reports import matrix_html, report_html
+from refshard_conformance._report.report import Report, load_report
+from refshard_conformance._report.scoreboard import scoreboard
+from refshard_conformance._report.vectors import write_vectors
+from refshard_conformance._run.runner import conform, replay
+from refshard_conformance._run.script import standalone_script
+from refshard_conformance._workers.session import Launch, probe_backends
 
 __all__ = [
     "BenchReport",

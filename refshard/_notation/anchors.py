@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from refshard._errors import ShardingError
+from refshard._core.errors import ShardingError
 from refshard._notation import hlo, jax, pmap, sdy, tensorflow, torch
 from refshard._notation.meshes import Draft, TextMesh, placement_key
 from refshard._notation.scanner import Scanner

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refshard._device import Ints
-from refshard._errors import DuplicateSpecError, ShardingError, listing
-from refshard._mesh import AbstractMesh, Mesh
+from refshard._core.device import Ints
+from refshard._core.errors import DuplicateSpecError, ShardingError, listing
+from refshard._core.mesh import AbstractMesh, Mesh
 
 AnyMesh = Mesh | AbstractMesh
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from refshard._errors import ShardingError
-from refshard._limits import MAX_AXES
+from refshard._core.errors import ShardingError
+from refshard._core.limits import MAX_AXES
 from refshard._notation import sdy
 from refshard._notation.axes import Ref
 from refshard._notation.scanner import Scanner

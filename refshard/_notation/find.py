@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from refshard._errors import ShardingError
-from refshard._limits import Shape
+from refshard._core.errors import ShardingError
+from refshard._core.limits import Shape
 from refshard._notation import hlo, jax, sdy
 from refshard._notation.anchors import Found, Scan
 from refshard._notation.axes import AnyMesh, mesh_text, ways

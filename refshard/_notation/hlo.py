@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from refshard._device import Ints
-from refshard._errors import ShardingError, listing
-from refshard._mesh import Mesh
+from refshard._core.device import Ints
+from refshard._core.errors import ShardingError, listing
+from refshard._core.mesh import Mesh
 from refshard._notation import sdy
 from refshard._notation.axes import (
     Iota,

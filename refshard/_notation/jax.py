@@ -8,10 +8,13 @@ from typing import cast
 
 import numpy as np
 
-from refshard._device import Ints
-from refshard._errors import ShardingError
-from refshard._limits import Shape
-from refshard._mesh import AxisType
+from refshard._core.device import Ints
+from refshard._core.errors import ShardingError
+from refshard._core.limits import Shape
+from refshard._core.mesh import AxisType
+from refshard._core.reduction import Reduction
+from refshard._core.sharding import NamedSharding
+from refshard._core.spec import UNCONSTRAINED, entry_axes
 from refshard._notation import hlo, sdy
 from refshard._notation.axes import Ref, whole
 from refshard._notation.meshes import (
@@ -30,9 +33,6 @@ from refshard._notation.meshes import (
 from refshard._notation.parsed import Dim, ParsedSharding, Roles, changed
 from refshard._notation.scanner import Scanner
 from refshard._notation.values import known_dtype
-from refshard._reduction import Reduction
-from refshard._sharding import NamedSharding
-from refshard._spec import UNCONSTRAINED, entry_axes
 
 MESHES = ("Mesh", "AbstractMesh", "make_mesh", "OrderedDict")
 _SPECS = ("P", "PartitionSpec")

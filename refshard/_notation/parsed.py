@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from refshard._device import Ints
-from refshard._errors import ShardingError
-from refshard._layout import Layout, Uneven, grid_layout, take_rows
-from refshard._limits import Shape, as_shape
-from refshard._mesh import Mesh
+from refshard._core.device import Ints
+from refshard._core.errors import ShardingError
+from refshard._core.layout import Layout, Uneven, grid_layout, take_rows
+from refshard._core.limits import Shape, as_shape
+from refshard._core.mesh import Mesh
+from refshard._core.reduction import Reduction
 from refshard._notation.axes import AnyMesh, Order, Part, Parts, factors, listed, ways
 from refshard._notation.scanner import shortened
-from refshard._reduction import Reduction
 
 NEEDS_MESH = "give a mesh, as in --mesh x=2,y=4 or mesh='x=2,y=4'"
 NEEDS_SHAPE = "give a shape, as in --shape 8x16 or shape=(8, 16)"

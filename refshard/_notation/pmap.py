@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from refshard._device import Ints
+from refshard._core.device import Ints
 from refshard._notation.axes import whole
 from refshard._notation.jax import read_devices
 from refshard._notation.meshes import Draft, Setting, on_mesh, text_mesh

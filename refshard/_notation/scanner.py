@@ -11,9 +11,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from refshard._device import Ints
-from refshard._errors import ShardingError
-from refshard._limits import MAX_AXES, MAX_DEVICES, MAX_EXTENT, check_device_count
+from refshard._core.device import Ints
+from refshard._core.errors import ShardingError
+from refshard._core.limits import MAX_AXES, MAX_DEVICES, MAX_EXTENT, check_device_count
 
 MAX_DEPTH = 64
 

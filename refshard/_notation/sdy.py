@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple, cast
 
-from refshard._errors import ShardingError
+from refshard._core.errors import ShardingError
+from refshard._core.reduction import Reduction
 from refshard._notation.axes import Part, Parts, Ref, merged, ref_of
 from refshard._notation.meshes import (
     Draft,
@@ -21,7 +22,6 @@ from refshard._notation.meshes import (
 )
 from refshard._notation.parsed import Dim, ParsedSharding, required_mesh
 from refshard._notation.scanner import Scanner, shortened
-from refshard._reduction import Reduction
 
 _SYMBOL = re.compile(r"[\w$.-]++")
 _PREFIX = re.compile(r"#?(?:sdy\.)?sharding(?:_per_value)?")

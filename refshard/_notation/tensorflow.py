@@ -6,8 +6,8 @@ import re
 
 import numpy as np
 
-from refshard._device import Ints
-from refshard._limits import MAX_AXES
+from refshard._core.device import Ints
+from refshard._core.limits import MAX_AXES
 from refshard._notation.axes import Ref
 from refshard._notation.meshes import (
     Draft,

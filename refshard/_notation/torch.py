@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from refshard._device import Ints
-from refshard._errors import ShardingError
-from refshard._limits import MAX_AXES, MAX_EXTENT, Shape
+from refshard._core.device import Ints
+from refshard._core.errors import ShardingError
+from refshard._core.limits import MAX_AXES, MAX_EXTENT, Shape
+from refshard._core.reduction import Reduction
 from refshard._notation.axes import Digit, Iota, Part, mesh_text, whole
 from refshard._notation.meshes import (
     COMPUTED_MESH,
@@ -24,7 +25,6 @@ from refshard._notation.meshes import (
 from refshard._notation.parsed import NEEDS_SHAPE, Dim, ParsedSharding, Roles, changed
 from refshard._notation.scanner import Scanner
 from refshard._notation.values import ArrayType, known_dtype
-from refshard._reduction import Reduction
 
 REDUCTIONS: dict[str, Reduction] = {
     "sum": "sum",

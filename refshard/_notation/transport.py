@@ -7,7 +7,7 @@ import html
 import re
 from itertools import pairwise
 
-from refshard._errors import ShardingError, wrong_type
+from refshard._core.errors import ShardingError, wrong_type
 
 MAX_TEXT = 256 * 2**20
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refshard._errors import ShardingError
-from refshard._limits import MAX_AXES, Shape, as_shape
+from refshard._core.errors import ShardingError
+from refshard._core.limits import MAX_AXES, Shape, as_shape
 from refshard._notation.scanner import Scanner, shortened
 from refshard._notation.transport import cleaned, typed
 

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from refshard._errors import ShardingError, listing
-from refshard._hlo import hlo_text, iota_text
-from refshard._mesh import AbstractMesh, Mesh
+from refshard._core.errors import ShardingError, listing
+from refshard._core.hlo import hlo_text, iota_text
+from refshard._core.mesh import AbstractMesh, Mesh
+from refshard._core.sdy import quoted
+from refshard._core.spec import UNCONSTRAINED, PartitionSpec
 from refshard._notation import tensorflow, torch
 from refshard._notation.axes import Iota, Part, Parts, factors, is_whole, mesh_text, ways, whole
 from refshard._notation.find import find, shardings_of
@@ -27,8 +29,6 @@ from refshard._notation.parsed import (
     required_mesh,
 )
 from refshard._notation.sdy import AxisWriter
-from refshard._sdy import quoted
-from refshard._spec import UNCONSTRAINED, PartitionSpec
 
 
 def _lost(what: str) -> ShardingError:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from refshard._dtypes import Array, widened
-from refshard._limits import Shape
+from refshard._core.dtypes import Array, widened
+from refshard._core.limits import Shape
 from refshard._ops import draw, explicit
 from refshard._ops.op import Op, Operand, Use, named, require, require_axes, sums_exactly
 

@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from refshard._limits import Shape
-from refshard._mesh import AxisName
+from refshard._core.limits import Shape
+from refshard._core.mesh import AxisName
 
 Axes = tuple[AxisName, ...]
 Dims = tuple[Axes, ...]

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from refshard._dtypes import Array, as_dtype, kind_of, widened
-from refshard._errors import ShardingError
-from refshard._limits import Shape
+from refshard._core.dtypes import Array, as_dtype, kind_of, widened
+from refshard._core.errors import ShardingError
+from refshard._core.limits import Shape
 from refshard._ops.explicit import Ruling
 
 Params = Mapping[str, Any]

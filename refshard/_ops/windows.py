@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refshard._dtypes import Array, kind_of, widened
-from refshard._limits import Shape
+from refshard._core.dtypes import Array, kind_of, widened
+from refshard._core.limits import Shape
 from refshard._ops import draw, explicit
 from refshard._ops.op import (
     Op,

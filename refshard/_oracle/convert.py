@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from refshard._errors import IndivisibleError
-from refshard._layout import OR_UNEVEN
+from refshard._core.errors import IndivisibleError
+from refshard._core.layout import OR_UNEVEN
 from refshard._notation.find import shardings_of
 from refshard._notation.write import notation_named, write
 from refshard._oracle.report import SCHEMA, Source, chosen, findings_of

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from refshard._device import Ints
-from refshard._errors import IndivisibleError, ShardingError
-from refshard._layout import Layout, Uneven, row_of
-from refshard._limits import Shape
+from refshard._core.device import Ints
+from refshard._core.errors import IndivisibleError, ShardingError
+from refshard._core.layout import Layout, Uneven, row_of
+from refshard._core.limits import Shape
+from refshard._core.sharding import NamedSharding
 from refshard._notation.axes import factors, mesh_text, ways
 from refshard._notation.find import Unreadable
 from refshard._notation.meshes import counts_up
@@ -42,7 +43,6 @@ from refshard._oracle.report import (
     type_text,
 )
 from refshard._oracle.summary import Summary
-from refshard._sharding import NamedSharding
 
 _NOTATIONS = {"hlo": "HLO", "sdy": "Shardy", "jax": "JAX", "tensorflow": "TensorFlow"}
 _MOST_LISTED = 4096  # devices whose boxes `to_json` lists

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from refshard._dtypes import Array
-from refshard._errors import ShardingError
-from refshard._layout import Uneven, row_of
+from refshard._core.dtypes import Array
+from refshard._core.errors import ShardingError
+from refshard._core.layout import Uneven, row_of
 from refshard._notation.axes import AnyMesh, ways
 from refshard._notation.find import Findings, shardings_of
 from refshard._notation.meshes import TextMesh, flattened

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from refshard._mesh import Mesh
+from refshard._core.mesh import Mesh
 from refshard._notation.axes import mesh_text
 from refshard._notation.find import Findings, Unreadable
 from refshard._notation.meshes import TextMesh, counts_up, distinct, flattened

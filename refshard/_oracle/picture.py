@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refshard._device import Ints
-from refshard._layout import Layout
+from refshard._core.device import Ints
+from refshard._core.layout import Layout
 
 # Pale, so that black text reads on each; with the nearest of a terminal's 256 colours.
 _PALETTE = (

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from refshard._array import ShardedArray
-from refshard._device import Ints
-from refshard._errors import ShardingError, listing, wrong_type
+from refshard._core.array import ShardedArray
+from refshard._core.device import Ints
+from refshard._core.errors import ShardingError, listing, wrong_type
+from refshard._core.sharding import NamedSharding
+from refshard._core.spec import PartitionSpec
 from refshard._notation.find import Findings, Unreadable, find, shardings_of
 from refshard._notation.jax import from_named
 from refshard._notation.parsed import ParsedSharding, ShardingList, changed, reshaped
 from refshard._notation.values import parse_dtype, parse_shape
 from refshard._oracle.picture import printable
 from refshard._per_device.sharding_spec import ShardingSpec
-from refshard._sharding import NamedSharding
-from refshard._spec import PartitionSpec
 
 SCHEMA = 1
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from refshard._limits import Shape
+from refshard._core.limits import Shape
 from refshard._notation.axes import Part, factors, merged, ref_of, ref_text, ways
 from refshard._notation.parsed import ParsedSharding, dims_at, placed_ids, ranked
 from refshard._notation.values import itemsize

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
-from refshard._errors import ShardingError
+from refshard._core.errors import ShardingError
 
 
 class _Cancelled(BaseException):

@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from refshard._device import Ints
-from refshard._dtypes import Array, kind_of, widened
-from refshard._errors import ShardingError, listing
-from refshard._mesh import AxisName
-from refshard._reduction import Reduction, combine, combine_apart
+from refshard._core.device import Ints
+from refshard._core.dtypes import Array, kind_of, widened
+from refshard._core.errors import ShardingError, listing
+from refshard._core.mesh import AxisName
+from refshard._core.reduction import Reduction, combine, combine_apart
 
 Grid = tuple[tuple[AxisName, int], ...]
 """The axes along which code runs per device, with their sizes. Its points count row-major."""

@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any, NamedTuple
 
-from refshard._dtypes import Array, as_array
-from refshard._errors import ShardingError, listing, wrong_type
-from refshard._mesh import Mesh
+from refshard._core.dtypes import Array, as_array
+from refshard._core.errors import ShardingError, listing, wrong_type
+from refshard._core.mesh import Mesh
+from refshard._core.tree import Path, leaves_by_path, path_text
 from refshard._per_device.baton import Relay, Returned
 from refshard._per_device.collectives import CollectiveCall, Grid, apply, groups_of
 from refshard._per_device.trace import CollectiveRecord, open_traces
-from refshard._tree import Path, leaves_by_path, path_text
 
 MAX_RUN_DEVICES = 4096
 

@@ -11,18 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from refshard._array import ShardedArray
-from refshard._device import Device, as_devices
-from refshard._dtypes import Array
-from refshard._errors import ShardingError, listing, wrong_type
-from refshard._host_local import HostLocal
-from refshard._limits import Shape, as_integers
-from refshard._mesh import AxisName, Mesh
-from refshard._per_device.lockstep import check_run_size, current_seat
-from refshard._per_device.shard_map import PerDevice, Region, region_of
-from refshard._per_device.sharded_device_array import with_pmap_view
-from refshard._spec import PartitionSpec
-from refshard._tree import (
+from refshard._core.array import ShardedArray
+from refshard._core.device import Device, as_devices
+from refshard._core.dtypes import Array
+from refshard._core.errors import ShardingError, listing, wrong_type
+from refshard._core.host_local import HostLocal
+from refshard._core.limits import Shape, as_integers
+from refshard._core.mesh import AxisName, Mesh
+from refshard._core.spec import PartitionSpec
+from refshard._core.tree import (
     Path,
     children,
     leaves_by_path,
@@ -31,6 +28,9 @@ from refshard._tree import (
     tree_map,
     with_settings,
 )
+from refshard._per_device.lockstep import check_run_size, current_seat
+from refshard._per_device.shard_map import PerDevice, Region, region_of
+from refshard._per_device.sharded_device_array import with_pmap_view
 
 _UNNAMED = "_pmap"
 

@@ -11,21 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from refshard._array import ShardedArray, buffers_of, check_replicas
-from refshard._context import require_mesh, use_abstract_mesh
-from refshard._dtypes import Array
-from refshard._errors import IndivisibleError, ShardingError, listing, wrong_type
-from refshard._frozen import read_only
-from refshard._layout import Layout
-from refshard._limits import Shape
-from refshard._mesh import AbstractMesh, AxisName, AxisType, Mesh, make_mesh
+from refshard._core.array import ShardedArray, buffers_of, check_replicas
+from refshard._core.context import require_mesh, use_abstract_mesh
+from refshard._core.dtypes import Array
+from refshard._core.errors import IndivisibleError, ShardingError, listing, wrong_type
+from refshard._core.frozen import read_only
+from refshard._core.layout import Layout
+from refshard._core.limits import Shape
+from refshard._core.mesh import AbstractMesh, AxisName, AxisType, Mesh, make_mesh
+from refshard._core.placement import as_sharding, device_put
+from refshard._core.sharding import NamedSharding, concrete_mesh
+from refshard._core.spec import PartitionSpec, entry_axes
+from refshard._core.tree import Path, leaves_by_path, path_text, tree_map, with_settings
 from refshard._per_device.collectives import Grid, axis_indices, lines_of
 from refshard._per_device.lockstep import Blocks, Run, Seat, check_run_size, current_seat
 from refshard._per_device.weak import is_weak, weak
-from refshard._placement import as_sharding, device_put
-from refshard._sharding import NamedSharding, concrete_mesh
-from refshard._spec import PartitionSpec, entry_axes
-from refshard._tree import Path, leaves_by_path, path_text, tree_map, with_settings
 
 _Placement = tuple[NamedSharding, Layout]
 _KEPT_PLACEMENTS = 32

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from refshard._array import ShardedArray, buffers_of
-from refshard._device import as_devices
-from refshard._dtypes import Array, as_array
-from refshard._errors import ShardingError, wrong_type
-from refshard._limits import as_sequence
+from refshard._core.array import ShardedArray, buffers_of
+from refshard._core.device import as_devices
+from refshard._core.dtypes import Array, as_array
+from refshard._core.errors import ShardingError, wrong_type
+from refshard._core.limits import as_sequence
+from refshard._core.placement import make_array_from_single_device_arrays
+from refshard._core.tree import leaves_by_path, map_with_path, tree_map
 from refshard._per_device.sharding_spec import (
     Chunked,
     LegacyIndex,
@@ -22,8 +24,6 @@ from refshard._per_device.sharding_spec import (
     Unstacked,
     spec_to_indices,
 )
-from refshard._placement import make_array_from_single_device_arrays
-from refshard._tree import leaves_by_path, map_with_path, tree_map
 
 
 def _unstacked_dims(spec: ShardingSpec) -> tuple[int, ...]:

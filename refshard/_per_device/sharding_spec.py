@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from refshard._device import as_devices
-from refshard._errors import ShardingError, wrong_type
-from refshard._layout import Layout, take_rows
-from refshard._limits import Shape, as_integers, as_rank, as_shape, check_device_count
-from refshard._mesh import AxisName, AxisType, make_mesh
-from refshard._sharding import NamedSharding
-from refshard._spec import PartitionSpec
+from refshard._core.device import as_devices
+from refshard._core.errors import ShardingError, wrong_type
+from refshard._core.layout import Layout, take_rows
+from refshard._core.limits import Shape, as_integers, as_rank, as_shape, check_device_count
+from refshard._core.mesh import AxisName, AxisType, make_mesh
+from refshard._core.sharding import NamedSharding
+from refshard._core.spec import PartitionSpec
 
 LegacyIndex = tuple[int | slice, ...]
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from refshard._errors import listing
-from refshard._mesh import AxisName
+from refshard._core.errors import listing
+from refshard._core.mesh import AxisName
 
 
 @dataclass(frozen=True)

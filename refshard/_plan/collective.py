@@ -9,8 +9,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from refshard._device import Ints
-from refshard._frozen import read_only
+from refshard._core.device import Ints
+from refshard._core.frozen import read_only
 from refshard._plan.tiling import Tiling, flat_index, rows_by_key
 
 Kind = Literal["all_gather", "all_to_all", "all_reduce", "reduce_scatter", "collective_permute"]

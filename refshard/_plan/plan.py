@@ -12,18 +12,18 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from refshard._array import ShardedArray, buffers_of
-from refshard._device import Ints
-from refshard._dtypes import Array, as_dtype, chunks
-from refshard._errors import ShardingError, wrong_type
-from refshard._frozen import Frozen, read_only
-from refshard._layout import Index, Layout, Uneven, equal_blocks, grid_holders, row_of
-from refshard._limits import MAX_EXTENT, Shape, as_shape
+from refshard._core.array import ShardedArray, buffers_of
+from refshard._core.device import Ints
+from refshard._core.dtypes import Array, as_dtype, chunks
+from refshard._core.errors import ShardingError, wrong_type
+from refshard._core.frozen import Frozen, read_only
+from refshard._core.layout import Index, Layout, Uneven, equal_blocks, grid_holders, row_of
+from refshard._core.limits import MAX_EXTENT, Shape, as_shape
+from refshard._core.placement import checked_buffers, in_mesh_order
+from refshard._core.reduction import NEUTRAL, combine, filler
 from refshard._notation.values import itemsize, known_dtype
-from refshard._placement import checked_buffers, in_mesh_order
 from refshard._plan.collective import Collective, find_grouped, find_permute
 from refshard._plan.tiling import Tiling
-from refshard._reduction import NEUTRAL, combine, filler
 
 _Demand = tuple[int, Shape, Shape]  # a device, and the start and stop of a box that it lacks
 

@@ -9,10 +9,10 @@ from functools import cached_property
 
 import numpy as np
 
-from refshard._device import Ints
-from refshard._errors import ShardingError
-from refshard._layout import Layout
-from refshard._limits import Shape
+from refshard._core.device import Ints
+from refshard._core.errors import ShardingError
+from refshard._core.layout import Layout
+from refshard._core.limits import Shape
 
 
 def rows_by_key(keys: Ints, count: int) -> Ints | None:

@@ -62,7 +62,7 @@ def test_its_own_test_passes(installed, monkeypatch):
 
 
 def test_the_guide_lists_every_feature():
-    guide = (EXAMPLE.parents[1] / "docs" / "backends.md").read_text()
+    guide = (EXAMPLE.parents[1] / "docs" / "guide" / "backends.md").read_text()
     by_name = ("op:", "dtype:", "memory:")
     features = {each for each in REFERENCE.describe().features if not each.startswith(by_name)}
     assert {each for each in features if f"`{each}`" not in guide} == set()

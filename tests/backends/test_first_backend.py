@@ -12,8 +12,8 @@ import pytest
 from command import refshard
 from planted import REFERENCE
 from refshard_backends import Buffer, Shard
-from refshard_backends._wire import description_from_json, to_json
-from refshard_backends._worker import reply_to
+from refshard_backends._protocol.wire import description_from_json, to_json
+from refshard_backends._serve.worker import reply_to
 from refshard_conformance import (
     Launch,
     SetupError,
@@ -25,9 +25,9 @@ from refshard_conformance import (
     scoreboard,
     traffic,
 )
-from refshard_conformance._expectation import expect
-from refshard_conformance._ids import parse_id
-from refshard_conformance._judge import judge
+from refshard_conformance._case.ids import parse_id
+from refshard_conformance._expect.expectation import expect
+from refshard_conformance._judge.judge import judge
 
 TOY = Path(__file__).parents[2] / "examples" / "toy_backend" / "refshard_toy.py"
 CASE = "case/x=2/f32[4]@P(x)"

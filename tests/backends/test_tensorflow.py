@@ -7,12 +7,12 @@ import pytest
 
 from refshard_backends import Options
 from refshard_conformance import Launch, load_known_failures
-from refshard_conformance._expectation import expect
-from refshard_conformance._family import Target
-from refshard_conformance._ids import parse_id
-from refshard_conformance._script import complete_script
-from refshard_conformance._session import Session
-from refshard_conformance._suite import families
+from refshard_conformance._case.ids import parse_id
+from refshard_conformance._expect.expectation import expect
+from refshard_conformance._generate.family import Target
+from refshard_conformance._generate.profiles import families
+from refshard_conformance._run.script import complete_script
+from refshard_conformance._workers.session import Session
 
 pytestmark = pytest.mark.environments
 

@@ -11,8 +11,11 @@ import jax
 import numpy as np
 
 from refshard_backends import _jax
-from refshard_backends._arrays import is_unreduced
-from refshard_backends._backend import (
+from refshard_backends._jax.per_device import declared
+from refshard_backends._jax.processes import join_processes, taking_part
+from refshard_backends._jax.program import LIMITS, QUERIES, STEPS, VERSION, Program
+from refshard_backends._jax.timing import compiled, trial
+from refshard_backends._protocol.backend import (
     Answer,
     Backend,
     Description,
@@ -25,13 +28,10 @@ from refshard_backends._backend import (
     Trial,
     Unavailable,
 )
-from refshard_backends._jax.per_device import declared
-from refshard_backends._jax.processes import join_processes, taking_part
-from refshard_backends._jax.program import LIMITS, QUERIES, STEPS, VERSION, Program
-from refshard_backends._jax.timing import compiled, trial
-from refshard_backends._question import Buffer, Question
-from refshard_backends._ranks import gathering_script, host_and_port
-from refshard_backends._stage import Expression, Recorder, Stage
+from refshard_backends._protocol.question import Buffer, Question
+from refshard_backends._record.ranks import gathering_script, host_and_port
+from refshard_backends._record.stage import Expression, Recorder, Stage
+from refshard_backends._serve.arrays import is_unreduced
 
 for _module in pkgutil.iter_modules(_jax.__path__):
     importlib.import_module(f"{_jax.__name__}.{_module.name}")

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from refshard_backends._jax.program import STEPS, Program, step
-from refshard_backends._question import Body, Sharding
+from refshard_backends._protocol.question import Body, Sharding
 
 Ints = Sequence[int]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from refshard_backends._jax.processes import pmap_across
 from refshard_backends._jax.program import VERSION, Program, step
-from refshard_backends._question import Body, Sharding
+from refshard_backends._protocol.question import Body, Sharding
 
 _HAS_PCAST = VERSION >= (0, 8, 2)
 

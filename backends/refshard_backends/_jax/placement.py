@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from refshard_backends._backend import Unsupported
 from refshard_backends._jax.processes import own_buffers
 from refshard_backends._jax.program import LIMITS, VERSION, Program, query, step
-from refshard_backends._question import Sharding
+from refshard_backends._protocol.backend import Unsupported
+from refshard_backends._protocol.question import Sharding
 
 LIMITS["unreduced-text"] = "JAX 0.12 lowers unreduced axes to an extra dimension, not to a mark"
 

@@ -6,11 +6,11 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from refshard_backends._backend import Options, Unsupported
 from refshard_backends._jax.program import LIMITS, Program, query, step
-from refshard_backends._question import Question, Sharding
-from refshard_backends._ranks import is_loopback
-from refshard_backends._stage import Stage
+from refshard_backends._protocol.backend import Options, Unsupported
+from refshard_backends._protocol.question import Question, Sharding
+from refshard_backends._record.ranks import is_loopback
+from refshard_backends._record.stage import Stage
 
 LIMITS["across-hosts"] = "between processes, an array moves only within one set of devices"
 LIMITS["pmap-across-hosts"] = (

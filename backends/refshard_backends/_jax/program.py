@@ -10,8 +10,8 @@ from typing import Any
 
 import jax as installed_jax
 
-from refshard_backends._question import Body, Mesh, Question, Sharding, Step
-from refshard_backends._stage import Stage, entry_for
+from refshard_backends._protocol.question import Body, Mesh, Question, Sharding, Step
+from refshard_backends._record.stage import Stage, entry_for
 
 VERSION = tuple(int(part) for part in re.findall(r"\d+", installed_jax.__version__)[:3])
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from refshard_backends._backend import Answer, Phase, Trial
 from refshard_backends._jax.program import Program
-from refshard_backends._question import Buffer, Sharding, numpy_dtype
-from refshard_backends._timing import cut_like
+from refshard_backends._protocol.backend import Answer, Phase, Trial
+from refshard_backends._protocol.question import Buffer, Sharding, numpy_dtype
+from refshard_backends._protocol.timing import cut_like
 
 
 def _shardings(p: Program) -> list[Any]:

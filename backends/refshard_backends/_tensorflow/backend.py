@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensorflow.dtensor.python import api
 from tensorflow.python.eager import context
 
-from refshard_backends._backend import (
+from refshard_backends._protocol.backend import (
     Answer,
     Backend,
     Description,
@@ -24,8 +24,8 @@ from refshard_backends._backend import (
     Unavailable,
     Unsupported,
 )
-from refshard_backends._question import Buffer, Question
-from refshard_backends._stage import Recorder, Stage
+from refshard_backends._protocol.question import Buffer, Question
+from refshard_backends._record.stage import Recorder, Stage
 from refshard_backends._tensorflow import ops, placement  # noqa: F401  (they fill STEPS)
 from refshard_backends._tensorflow.program import STEPS, Program, RecordedProgram, computes
 from refshard_backends._tensorflow.shards import shards_of

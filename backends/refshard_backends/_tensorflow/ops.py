@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from refshard_backends._question import Body, Sharding
-from refshard_backends._stage import within
+from refshard_backends._protocol.question import Body, Sharding
+from refshard_backends._record.stage import within
 from refshard_backends._tensorflow.program import STEPS, Program, Value, step
 
 Ints = Sequence[int]

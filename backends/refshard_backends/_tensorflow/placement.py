@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as installed_tf
 
-from refshard_backends._question import Sharding
-from refshard_backends._stage import within
+from refshard_backends._protocol.question import Sharding
+from refshard_backends._record.stage import within
 from refshard_backends._tensorflow.program import Program, Value, step
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import tensorflow as installed_tf
 from numpy.typing import NDArray
 
-from refshard_backends._question import Input, Mesh, Question, Sharding, Step
-from refshard_backends._stage import Stage, entry_for, within
+from refshard_backends._protocol.question import Input, Mesh, Question, Sharding, Step
+from refshard_backends._record.stage import Stage, entry_for, within
 
 # An entry is called as `entry(program, *values, **params)` and returns a tensor.
 STEPS: dict[str, Callable[..., Any]] = {}

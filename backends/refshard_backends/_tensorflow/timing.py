@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from refshard_backends._backend import Answer, Phase, Trial
-from refshard_backends._question import Sharding
+from refshard_backends._protocol.backend import Answer, Phase, Trial
+from refshard_backends._protocol.question import Sharding
+from refshard_backends._protocol.timing import cut_like
 from refshard_backends._tensorflow.program import Program
-from refshard_backends._timing import cut_like
 
 
 def trial(p: Program, phase: Phase, read: Callable[[Any], Answer]) -> Trial:

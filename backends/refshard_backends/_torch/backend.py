@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch._dynamo  # the first DTensor op imports it, and ranks that are forked share this one
 
-from refshard_backends._backend import (
+from refshard_backends._protocol.backend import (
     Answer,
     Backend,
     Description,
@@ -26,9 +26,9 @@ from refshard_backends._backend import (
     Unavailable,
     Unsupported,
 )
-from refshard_backends._question import Question
-from refshard_backends._ranks import gathering_script, host_and_port
-from refshard_backends._stage import Stage
+from refshard_backends._protocol.question import Question
+from refshard_backends._record.ranks import gathering_script, host_and_port
+from refshard_backends._record.stage import Stage
 from refshard_backends._torch import ops, placement, plain  # noqa: F401  (they fill STEPS)
 from refshard_backends._torch.groups import SharedGroups
 from refshard_backends._torch.program import STEPS, Program

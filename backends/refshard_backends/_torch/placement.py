@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from refshard_backends._question import Body, Sharding
-from refshard_backends._stage import within
+from refshard_backends._protocol.question import Body, Sharding
+from refshard_backends._record.stage import within
 from refshard_backends._torch.program import COLLECTIVES, STEPS, Program, rank_groups, step
 
 Axes = tuple[str, ...]

@@ -18,9 +18,9 @@ from torch.distributed._local_tensor import rank_map
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-from refshard_backends._backend import Shard
-from refshard_backends._question import Buffer
-from refshard_backends._stage import within
+from refshard_backends._protocol.backend import Shard
+from refshard_backends._protocol.question import Buffer
+from refshard_backends._record.stage import within
 
 IMPORTS = {
     "os": "import os",

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from refshard_backends._question import Buffer, Input, Mesh, Question, Sharding, Step
-from refshard_backends._stage import Stage, entry_for, within
+from refshard_backends._protocol.question import Buffer, Input, Mesh, Question, Sharding, Step
+from refshard_backends._record.stage import Stage, entry_for, within
 
 # An entry is called as `entry(program, *args, **params)`.
 STEPS: dict[str, Callable[..., Any]] = {}

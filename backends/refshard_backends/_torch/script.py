@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 
-from refshard_backends._stage import Expression, Recorder, with_imports
+from refshard_backends._record.stage import Expression, Recorder, with_imports
 from refshard_backends._torch import plain
 
 

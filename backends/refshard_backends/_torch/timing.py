@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
-from refshard_backends._backend import Answer, Phase, Trial
-from refshard_backends._question import Sharding
-from refshard_backends._timing import cut_like
+from refshard_backends._protocol.backend import Answer, Phase, Trial
+from refshard_backends._protocol.question import Sharding
+from refshard_backends._protocol.timing import cut_like
 from refshard_backends._torch.program import Program
 
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 from refshard_conformance._bench.results import BenchReport, Measurement, Timing, largest
 from refshard_conformance._bench.sizes import figure, format_size
-from refshard_conformance._scoreboard import backend_name
-from refshard_conformance._tables import markdown_table
+from refshard_conformance._report.scoreboard import backend_name
+from refshard_conformance._report.tables import markdown_table
 
 Table = tuple[list[str], list[list[str]]]
 

@@ -7,9 +7,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from refshard._notation.hlo import parse_replica_groups
-from refshard._notation.values import itemsize, parse_hlo_shape
-from refshard_conformance._errors import SetupError
+from refshard._internals import itemsize, parse_hlo_shape, parse_replica_groups
+from refshard_conformance._case.errors import SetupError
 
 # What a device receives, from its result's bytes, its group's size and its place in the group.
 _RECEIVED: dict[str, Callable[[int, int, int], int]] = {

@@ -13,11 +13,11 @@ import numpy as np
 
 from refshard import __version__
 from refshard_backends import Description
-from refshard_backends._wire import Message, description_from_json, to_json
-from refshard_conformance._errors import SetupError
-from refshard_conformance._files import read_text
-from refshard_conformance._report import INTERRUPTED
-from refshard_conformance._verdict import Verdict
+from refshard_backends._protocol.wire import Message, description_from_json, to_json
+from refshard_conformance._case.errors import SetupError
+from refshard_conformance._case.files import read_text
+from refshard_conformance._judge.verdict import Verdict
+from refshard_conformance._report.report import INTERRUPTED
 
 SCHEMA = 1
 KIND = "bench"

@@ -13,21 +13,21 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from refshard._array import buffers_of
-from refshard_backends._timing import Schedule, digest, time_trial
-from refshard_backends._wire import Message
+from refshard._internals import buffers_of
+from refshard_backends._protocol.timing import Schedule, digest, time_trial
+from refshard_backends._protocol.wire import Message
 from refshard_conformance._bench.results import BenchReport, Measurement, Timing, timing_of
 from refshard_conformance._bench.sizes import format_size, parse_size
 from refshard_conformance._bench.workloads import ITEMSIZE, WORKLOADS, Job, Workload, side_for
-from refshard_conformance._errors import SetupError
-from refshard_conformance._expectation import Expectation, expect
-from refshard_conformance._judge import judge
-from refshard_conformance._launch import Launch
-from refshard_conformance._process import WorkerLost, nonsense
-from refshard_conformance._report import INTERRUPTED
-from refshard_conformance._runner import check_devices, usable_cores
-from refshard_conformance._session import Session
-from refshard_conformance._verdict import PASSED, Outcome, Verdict
+from refshard_conformance._case.errors import SetupError
+from refshard_conformance._expect.expectation import Expectation, expect
+from refshard_conformance._judge.judge import judge
+from refshard_conformance._judge.verdict import PASSED, Outcome, Verdict
+from refshard_conformance._report.report import INTERRUPTED
+from refshard_conformance._run.runner import check_devices, usable_cores
+from refshard_conformance._workers.launch import Launch
+from refshard_conformance._workers.process import WorkerLost, nonsense
+from refshard_conformance._workers.session import Session
 
 SIZES = ("16KiB", "256KiB", "4MiB")
 _ONCE = Schedule(warmup=1, runs=1, seconds=0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 
-from refshard_conformance._errors import SetupError
+from refshard_conformance._case.errors import SetupError
 
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?)\s*(?:([kmg])i?)?b?", re.I)
 _UNITS = ("B", "KiB", "MiB", "GiB")

@@ -11,23 +11,21 @@ from typing import Any
 
 import refshard as rs
 from refshard import __version__
-from refshard._notation.find import parse, parse_mesh
-from refshard._notation.parsed import ParsedSharding
-from refshard._notation.values import parse_dtype, parse_shape
+from refshard._internals import ParsedSharding, parse, parse_dtype, parse_mesh, parse_shape
 from refshard_backends import Buffer, Description, Input, Mesh, Question, Sharding
-from refshard_backends._question import numpy_dtype
-from refshard_backends._wire import to_json
+from refshard_backends._protocol.question import numpy_dtype
+from refshard_backends._protocol.wire import to_json
 from refshard_conformance._bench.hlo import HloCollective, hlo_collectives
 from refshard_conformance._bench.workloads import named
-from refshard_conformance._errors import SetupError
-from refshard_conformance._families.placement import every_sharding
-from refshard_conformance._launch import Launch
-from refshard_conformance._process import WorkerLost
-from refshard_conformance._report import INTERRUPTED
-from refshard_conformance._sampling import mesh_of
-from refshard_conformance._scoreboard import backend_name
-from refshard_conformance._session import Session
-from refshard_conformance._tables import Code, markdown_table
+from refshard_conformance._case.errors import SetupError
+from refshard_conformance._generate.families.placement import every_sharding
+from refshard_conformance._generate.sampling import mesh_of
+from refshard_conformance._report.report import INTERRUPTED
+from refshard_conformance._report.scoreboard import backend_name
+from refshard_conformance._report.tables import Code, markdown_table
+from refshard_conformance._workers.launch import Launch
+from refshard_conformance._workers.process import WorkerLost
+from refshard_conformance._workers.session import Session
 
 SCHEMA = 1
 

@@ -13,14 +13,12 @@ from typing import Any
 import numpy as np
 
 import refshard as rs
-from refshard._array import buffers_of
-from refshard._dtypes import Array
-from refshard._frozen import read_only
+from refshard._internals import Array, buffers_of, read_only
 from refshard_backends import Body, Buffer, Input, Mesh, Phase, Question, Sharding, Step, Trial
-from refshard_backends._timing import filled
-from refshard_conformance._case import Case, Operand
-from refshard_conformance._reference import answer_of
-from refshard_conformance._sampling import mesh_of, sharding_of
+from refshard_backends._protocol.timing import filled
+from refshard_conformance._case.case import Case, Operand
+from refshard_conformance._expect.reference import answer_of
+from refshard_conformance._generate.sampling import mesh_of, sharding_of
 
 DTYPE = "float32"
 ITEMSIZE = np.dtype(DTYPE).itemsize

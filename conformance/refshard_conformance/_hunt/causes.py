@@ -7,15 +7,14 @@ import re
 from collections import deque
 from dataclasses import dataclass, field
 
-from refshard._ops import OPS
-from refshard_conformance import _features as features
-from refshard_conformance._case import Case
-from refshard_conformance._checker import Result
-from refshard_conformance._expectation import Expectation
+from refshard._internals import OPS
+from refshard_conformance._case import features
+from refshard_conformance._case.case import Case
+from refshard_conformance._case.values import DTYPES
+from refshard_conformance._expect.expectation import Expectation
 from refshard_conformance._hunt.findings import Finding
 from refshard_conformance._hunt.shrinker import Shrinker, size_of
-from refshard_conformance._values import DTYPES
-from refshard_conformance._verdict import Outcome, Verdict
+from refshard_conformance._judge.verdict import Outcome, Result, Verdict
 
 # Steps that only carry a value to the op that is at fault.
 _PLUMBING = (

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from refshard_backends import Body, Buffer, Input, Question, Sharding, Step
-from refshard_conformance._case import Case, Operand
+from refshard_conformance._case.case import Case, Operand
 
 
 def outline(case: Case) -> Question:

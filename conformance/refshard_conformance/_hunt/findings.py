@@ -14,11 +14,11 @@ from typing import Any
 
 from refshard import __version__
 from refshard_backends import Description
-from refshard_conformance._checker import Result
-from refshard_conformance._errors import SetupError
-from refshard_conformance._html.reports import run_page
-from refshard_conformance._report import INTERRUPTED, Report, _result_json
-from refshard_conformance._scoreboard import tally
+from refshard_conformance._case.errors import SetupError
+from refshard_conformance._judge.verdict import Result
+from refshard_conformance._report.html.reports import run_page
+from refshard_conformance._report.report import INTERRUPTED, Report, _result_json
+from refshard_conformance._report.scoreboard import tally
 
 SCHEMA = 1
 

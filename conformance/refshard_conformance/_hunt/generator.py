@@ -12,25 +12,24 @@ from typing import Any
 import numpy as np
 
 import refshard as rs
-from refshard._dtypes import kind_of
-from refshard._ops import OPS, Op, draw
+from refshard._internals import OPS, Op, draw, kind_of
 from refshard_backends import Body, Description, Mesh, Sharding, Step
-from refshard_conformance._case import Case, Operand
-from refshard_conformance._errors import InvalidCase, SetupError
-from refshard_conformance._evaluation import whole
-from refshard_conformance._expectation import Expectation, expect
-from refshard_conformance._family import Target
-from refshard_conformance._hunt.edits import without_dead_code
-from refshard_conformance._programs import Draft, Value
-from refshard_conformance._sampling import (
+from refshard_conformance._case.case import Case, Operand
+from refshard_conformance._case.errors import InvalidCase, SetupError
+from refshard_conformance._expect.evaluation import whole
+from refshard_conformance._expect.expectation import Expectation, expect
+from refshard_conformance._generate.family import Target
+from refshard_conformance._generate.profiles import families
+from refshard_conformance._generate.programs import Draft, Value
+from refshard_conformance._generate.sampling import (
     ALL_DTYPES,
     random_mesh,
     random_rank,
     random_sharding,
     shape_for,
 )
-from refshard_conformance._sampling_per_device import random_shard_map
-from refshard_conformance._suite import families
+from refshard_conformance._generate.sampling_per_device import random_shard_map
+from refshard_conformance._hunt.edits import without_dead_code
 
 FAMILY = "hunt"
 MOST_STEPS = 6

@@ -12,9 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from refshard_backends import Description
-from refshard_conformance._checker import Checker, Result, second_opinion
-from refshard_conformance._errors import SetupError
-from refshard_conformance._expectation import Expectation
+from refshard_conformance._case.errors import SetupError
+from refshard_conformance._expect.expectation import Expectation
 from refshard_conformance._hunt.causes import (
     Cause,
     Steering,
@@ -25,11 +24,12 @@ from refshard_conformance._hunt.causes import (
 from refshard_conformance._hunt.findings import Directory, Finding, HuntReport
 from refshard_conformance._hunt.generator import Generator
 from refshard_conformance._hunt.shrinker import Shrinker
-from refshard_conformance._known import KnownFailure, load_known_failures
-from refshard_conformance._runner import check_devices, default_jobs, run_on_sessions
-from refshard_conformance._script import complete_script
-from refshard_conformance._session import Launch, Session
-from refshard_conformance._verdict import Outcome, Verdict
+from refshard_conformance._judge.known import KnownFailure, load_known_failures
+from refshard_conformance._judge.verdict import Outcome, Result, Verdict
+from refshard_conformance._run.checker import Checker, second_opinion
+from refshard_conformance._run.runner import check_devices, default_jobs, run_on_sessions
+from refshard_conformance._run.script import complete_script
+from refshard_conformance._workers.session import Launch, Session
 
 # Called with the report so far, from any thread, at most a few times a second.
 HuntProgress = Callable[[HuntReport], None]

@@ -9,16 +9,16 @@ from dataclasses import replace
 from random import Random
 from typing import Any
 
-from refshard._dtypes import Array, kind_of, widened
+from refshard._internals import Array, kind_of, widened
 from refshard_backends import Body, Sharding, Step
-from refshard_conformance._case import Case, Operand
-from refshard_conformance._errors import InvalidCase
-from refshard_conformance._evaluation import whole
-from refshard_conformance._expectation import Expectation, expect
+from refshard_conformance._case.case import Case, Operand
+from refshard_conformance._case.errors import InvalidCase
+from refshard_conformance._expect.evaluation import whole
+from refshard_conformance._expect.expectation import Expectation, expect
+from refshard_conformance._generate.sampling import sharding_for
 from refshard_conformance._hunt import edits
 from refshard_conformance._hunt.edits import put, with_params
 from refshard_conformance._hunt.generator import Generator, divides
-from refshard_conformance._sampling import sharding_for
 
 _MOVES = ("reshard", "with_sharding_constraint")
 _PLAIN_DTYPES = ("float32", "int32")

@@ -1,0 +1,1 @@
+"""The worker that serves a backend to the runner."""

@@ -1,0 +1,164 @@
+"""The worker: serves one backend over standard input and output."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import resource
+import select
+import signal
+import sys
+import threading
+import traceback
+from typing import BinaryIO
+
+from refshard_backends._protocol.backend import Answer, Backend, Rejected, Unavailable, Unsupported
+from refshard_backends._protocol.timing import Schedule, time_question
+from refshard_backends._protocol.wire import (
+    PROTOCOL,
+    Message,
+    encode,
+    options_from_json,
+    question_from_json,
+    to_json,
+)
+from refshard_backends._record.ranks import Turns, fork_ranks
+from refshard_backends._serve.registry import load_backend
+
+
+def _take_streams() -> tuple[BinaryIO, BinaryIO]:
+    """Keeps the pipes for the protocol. Whatever the framework prints goes to standard error."""
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr  # which keeps no line back, so that a crash loses none
+    return requests, replies
+
+
+def _end_with_runner(replies: BinaryIO) -> None:
+    """A runner that is killed, or on another machine, cannot end a worker that hangs.
+
+    So the worker watches for the loss of its parent, or of the reader of its replies.
+    """
+    parent, hangup = os.getppid(), select.poll()
+    hangup.register(replies, 0)
+
+    def watch() -> None:
+        while os.getppid() == parent and not hangup.poll(1000):
+            pass
+        if os.getpgrp() == os.getpid():
+            os.killpg(0, signal.SIGKILL)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _memory() -> int:
+    """Resident bytes. On Linux the peak will not do: a child inherits its parent's."""
+    try:
+        with open("/proc/self/statm") as pages:
+            return int(pages.read().split()[1]) * resource.getpagesize()
+    except OSError:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _unavailable(error: Exception) -> Message:
+    if isinstance(error, ModuleNotFoundError):
+        message = (
+            f"{error.name} is not installed for {sys.executable}; "
+            "install it there, or name another interpreter with --python"
+        )
+    elif isinstance(error, Unavailable):
+        message = str(error)
+    else:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        ours = frame.filename == __file__ or frame.filename.startswith("<")
+        place = "" if ours else f" (at {frame.filename}:{frame.lineno})"
+        message = f"{type(error).__name__}: {error}{place}"
+    return {"type": "unavailable", "message": message}
+
+
+def _served(backend: Backend, request: Message) -> Message:
+    kind = request["type"]
+    if kind not in ("run", "script", "hlo", "time"):
+        return {"type": "unavailable", "message": f"the worker knows no request {kind!r}"}
+    question = question_from_json(request["question"])
+    if kind == "script":
+        return {"type": "script", "script": backend.script(question)}
+    if kind == "hlo":
+        return {"type": "hlo", "hlo": backend.hlo(question)}
+    if kind == "time":
+        return time_question(backend, question, request["phase"], Schedule(**request["schedule"]))
+    answer: object = backend.run(question)
+    if not isinstance(answer, Answer):
+        raise TypeError(f"run must return an Answer, not {type(answer).__name__}")
+    return {"type": "answer", "shards": tuple(answer.shards), "facts": answer.facts}
+
+
+def reply_to(backend: Backend, request: Message) -> Message:
+    """The reply to one request, as JSON data. It raises nothing that the backend raised."""
+    try:
+        return dict(to_json(_served(backend, request)))
+    except Rejected as error:
+        return {"type": "rejected", "message": str(error)}
+    except Unsupported as error:
+        return {"type": "unsupported", "limit": str(error)}
+    except Exception as error:
+        message = f"{type(error).__name__}: {error}"
+        return {"type": "error", "message": message, "log": traceback.format_exc()}
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.requests, self.replies = _take_streams()
+        self.request: Message = {}
+        self.process = 0
+        self.turns = Turns()
+        _end_with_runner(self.replies)
+
+    def receive(self) -> bool:
+        line = self.requests.readline()
+        self.request = json.loads(line) if line else {}
+        return bool(line)
+
+    def send(self, reply: Message) -> None:
+        envelope = {"serial": self.request["serial"], "process": self.process}
+        line = encode({**reply, **envelope, "memory": _memory()})
+        with self.turns.take():
+            self.replies.write(line)
+            self.replies.flush()
+
+    def start(self) -> Backend:
+        self.process, *others = self.request.get("ranks", [0])
+        if self.request["protocol"] != PROTOCOL:
+            raise Unavailable(
+                f"the worker speaks protocol {PROTOCOL}, not {self.request['protocol']}"
+            )
+        kind = load_backend(self.request["backend"])
+        options = options_from_json(self.request["options"])
+        if "ranks" not in self.request and (size := kind.group_size(options)) > 1:
+            forks = kind.forkable and sys.platform == "linux"
+            self.send({"type": "group", "processes": size, "forks": forks})
+            if not self.receive():
+                sys.exit()
+            return self.start()
+        if others:
+            self.turns.share()
+            self.process, self.requests = fork_ranks(self.request["ranks"], self.requests)
+            _end_with_runner(self.replies)
+        return kind(dataclasses.replace(options, process=self.process))
+
+
+def serve() -> None:
+    worker = _Worker()
+    if not worker.receive():
+        return
+    try:
+        backend = worker.start()
+        worker.send({"type": "ready", "protocol": PROTOCOL, "description": backend.describe()})
+    except Exception as error:
+        worker.send(_unavailable(error))
+        return
+    while worker.receive():
+        worker.send(reply_to(backend, worker.request))

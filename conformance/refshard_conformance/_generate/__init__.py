@@ -1,0 +1,1 @@
+"""Which cases there are, and which of them a profile runs."""

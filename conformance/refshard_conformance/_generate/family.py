@@ -1,0 +1,140 @@
+"""Families of cases, and how a profile chooses among their candidates."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from typing import Literal
+
+from refshard_backends import Description
+from refshard_conformance._case.case import Case
+from refshard_conformance._case.errors import InvalidCase
+from refshard_conformance._case.features import CORNERS
+from refshard_conformance._expect.expectation import Expectation, expect
+
+Profile = Literal["smoke", "quick", "full"]
+
+POOL = 3  # candidates drawn for each case that `smoke` or `quick` keeps
+_DRAWS = 600  # further draws in search of a feature that the pool lacks
+
+
+@dataclass(frozen=True)
+class Target:
+    """What cases adapt to. Capabilities are not among it: every backend gets the same cases."""
+
+    devices: int = 8
+    profile: Profile = "quick"
+    settings: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    processes: tuple[int, ...] = ()  # the owner of each device; empty for a single process
+
+    @classmethod
+    def of(cls, backend: Description, profile: Profile = "quick") -> Target:
+        owners = tuple(device.process for device in backend.devices)
+        return cls(len(owners), profile, backend.settings, owners if any(owners) else ())
+
+    def config(self, rng: Random) -> dict[str, str]:
+        """For one case in three, values other than the default for the backend's settings."""
+        draw = rng.random()  # one draw whatever the settings, so that later ones stay the same
+        others = {name: values[1:] for name, values in self.settings.items() if len(values) > 1}
+        if draw >= 1 / 3:
+            return {}
+        return {name: values[int(3 * draw * len(values))] for name, values in others.items()}
+
+
+@dataclass(frozen=True)
+class Family:
+    """Cases on one subject: the ``listed`` ones, and ``count`` sampled ones in `quick`.
+
+    ``sample`` may return None, or a case that the model finds invalid; it is then drawn again.
+    `quick` takes more than ``count`` if that is needed to cover every feature in ``covers``.
+
+    Random programs find new compiler defects, which is `hunt`'s job and would make `quick` fail
+    by chance. So in a ``pooled`` family the seed only chooses from one fixed pool, which `full`
+    runs whole before it goes on to cases of the seed's own.
+    """
+
+    name: str
+    sample: Callable[[Random, Target], Case | None] | None = None
+    count: int = 0
+    listed: Callable[[Target], Iterable[Case]] | None = None
+    covers: frozenset[str] = CORNERS
+    pooled: bool = False
+
+    def _draws(self, target: Target, stream: str) -> Iterator[Expectation]:
+        """Distinct valid cases. It ends when they run out, as they may on few devices."""
+        seen, misses = set(), 0
+        for number in itertools.count():
+            if self.sample is None or misses > 200:
+                return
+            rng = Random(f"{self.name}/{stream}/{number}")
+            misses += 1
+            case = self.sample(rng, target)
+            if case is None or case.devices_needed > target.devices:
+                continue
+            config = case.config or (target.config(rng) if case.jit else {})
+            case = case.replace(family=self.name, config=config)
+            if case.id in seen:
+                continue
+            seen.add(case.id)
+            try:
+                yield expect(case, target.processes)
+            except InvalidCase:
+                continue
+            misses = 0
+
+    def pool(self, target: Target, seed: int = 0) -> list[Expectation]:
+        """The candidates of `quick`: between them they have every feature in ``covers``."""
+        draws = self._draws(target, "pool" if self.pooled else str(seed))
+        pool = list(itertools.islice(draws, POOL * self.count))
+        missing = self.covers.difference(*(each.features for each in pool))
+        for each in itertools.islice(draws, _DRAWS if missing else 0):
+            if missing & each.features:
+                pool.append(each)
+                if not (missing := missing - each.features):
+                    break
+        return pool
+
+    def _sampled(self, target: Target, seed: int) -> list[Expectation]:
+        if target.profile == "full":
+            pool = self.pool(target, seed)
+            further = self._draws(target, f"full/{seed}")
+            return pool + list(itertools.islice(further, max(0, 10 * self.count - len(pool))))
+        if target.profile == "quick":
+            count, candidates, wanted = self.count, self.pool(target, seed), self.covers
+        else:
+            count = -(-self.count // 10)
+            draws = self._draws(target, "pool" if self.pooled else str(seed))
+            candidates, wanted = list(itertools.islice(draws, POOL * count)), frozenset()
+        Random(f"{self.name}/{seed}").shuffle(candidates)
+        return _choose(candidates, count, wanted)
+
+    def cases(self, target: Target, seed: int) -> list[Expectation]:
+        listed = self.listed(target) if self.listed else ()
+        return [
+            expect(case.replace(family=self.name), target.processes)
+            for case in listed
+            if case.devices_needed <= target.devices
+        ] + self._sampled(target, seed)
+
+
+def _choose(candidates: list[Expectation], count: int, wanted: frozenset[str]) -> list[Expectation]:
+    """Covers ``wanted``; then, up to ``count``, new features, new pairs of them, and any."""
+    chosen: dict[Expectation, None] = {}
+    while candidates:
+        best = max(candidates, key=lambda each: len(wanted & each.features))
+        if not wanted & best.features:
+            break
+        chosen[best], wanted = None, wanted - best.features
+    for size in (1, 2):
+        seen: set[tuple[str, ...]] = set()
+        for each in [*chosen, *candidates]:
+            if len(chosen) >= count:
+                break
+            groups = set(itertools.combinations(sorted(each.features), size))
+            if not groups <= seen:
+                chosen[each] = None
+                seen |= groups
+    rest = (each for each in candidates if each not in chosen)
+    return [*chosen, *itertools.islice(rest, max(0, count - len(chosen)))]

@@ -1,0 +1,97 @@
+"""The cases of a run: every family's, under a profile, narrowed by patterns."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+
+from refshard_conformance._case.discovery import import_all
+from refshard_conformance._case.errors import InvalidCase, SetupError
+from refshard_conformance._case.ids import parse_id
+from refshard_conformance._expect.expectation import Expectation, expect
+from refshard_conformance._generate import families as _families
+from refshard_conformance._generate.family import Family, Target
+
+
+@cache
+def families() -> dict[str, Family]:
+    """Every module of `_families` lists its own in ``FAMILIES``."""
+    found = (getattr(module, "FAMILIES", ()) for module in import_all(_families))
+    return {family.name: family for listed in found for family in listed}
+
+
+def _glob(pattern: str) -> str:
+    return ".*".join(map(re.escape, pattern.split("*")))
+
+
+def selects(pattern: str, case_id: str) -> bool:
+    """A family's name selects it, ``*`` stands for any text, and other text is sought in the id."""
+    if pattern in families():
+        return case_id.startswith(f"{pattern}/")
+    return bool(re.fullmatch(_glob(pattern), case_id)) if "*" in pattern else pattern in case_id
+
+
+def _may_select(pattern: str, family: str) -> bool:
+    """False only if no case of the family can match, which saves generating them."""
+    if pattern in families():
+        return pattern == family
+    head = pattern.partition("*")[0] if "*" in pattern else ""
+    return f"{family}/".startswith(head) or head.startswith(f"{family}/")
+
+
+def expect_id(case_id: str, target: Target) -> Expectation:
+    """The expectation for an id that a user gave."""
+    try:
+        return expect(parse_id(case_id), target.processes)
+    except InvalidCase as error:
+        raise SetupError(f"the model has no answer for {case_id}: {error}") from None
+
+
+def _nothing_matches(pattern: str, target: Target) -> str:
+    message = f"no case of profile {target.profile} matches {pattern!r}"
+    if pattern in families():
+        return f"{message} on {target.devices} device(s)"
+    if pattern.count("/") > 1 and "*" not in pattern:
+        try:
+            expect_id(pattern, target)
+        except SetupError as error:
+            return f"{message}, and {error}"
+    return f"{message}; the families are {', '.join(families())}"
+
+
+def every_case(target: Target, seed: int) -> Iterator[Expectation]:
+    for family in families().values():
+        yield from family.cases(target, seed)
+
+
+def distinct(cases: Iterable[Expectation]) -> Iterator[Expectation]:
+    seen = set()
+    for each in cases:
+        if each.case.id not in seen:
+            seen.add(each.case.id)
+            yield each
+
+
+def plan(target: Target, seed: int = 0, select: Sequence[str] = ()) -> list[Expectation]:
+    """The cases to run, each once. A whole id selects its case, whatever the profile and seed.
+
+    A pattern that selects nothing is refused, since a run would pass without what it names.
+    """
+    if not select:
+        return list(distinct(every_case(target, seed)))
+    cases, patterns = [], []
+    for pattern in select:
+        with contextlib.suppress(SetupError):
+            cases.append(expect_id(pattern, target))
+            continue
+        patterns.append(pattern.strip())
+    for family in families().values():
+        if any(_may_select(pattern, family.name) for pattern in patterns):
+            every = family.cases(target, seed)
+            cases += [each for each in every if any(selects(p, each.case.id) for p in patterns)]
+    for pattern in patterns:
+        if not any(selects(pattern, each.case.id) for each in cases):
+            raise SetupError(_nothing_matches(pattern, target))
+    return list(distinct(cases))

@@ -1,0 +1,1 @@
+"""Verdicts, and the known failures that excuse some."""

@@ -1,0 +1,93 @@
+"""Verdicts, and the evidence for a failure."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+
+class Verdict(enum.StrEnum):
+    PASS = "pass"
+    WRONG = "wrong"
+    ERROR = "error"  # raised where it may not
+    ACCEPTED = "accepted"  # took what it must refuse
+    CRASH = "crash"
+    TIMEOUT = "timeout"
+    UNSUPPORTED = "unsupported"
+    INCONCLUSIVE = "inconclusive"  # our limit, or the unsharded run differs too
+
+    @property
+    def is_failure(self) -> bool:
+        return self not in (Verdict.PASS, Verdict.UNSUPPORTED, Verdict.INCONCLUSIVE)
+
+
+@dataclass(frozen=True)
+class Block:
+    """An array for display: its leading elements as text, in row-major order."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    values: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class DeviceView:
+    """What one device must hold and what it does. ``wrong`` numbers the elements that differ."""
+
+    device: int
+    expected: Block
+    actual: Block
+    wrong: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The verdict on one run of a case.
+
+    ``signature`` says how it failed, in words that do not vary with sizes or devices, so that
+    failures can be grouped and recognised. ``diagnosis`` explains it to a person. ``device`` is
+    the first wrong one, and ``log`` is the backend's own account.
+    """
+
+    verdict: Verdict
+    signature: str = ""
+    diagnosis: str = ""
+    rule: str | None = None
+    device: int | None = None
+    expected: str | None = None
+    actual: str | None = None
+    devices: tuple[DeviceView, ...] = ()
+    log: str = ""
+
+
+PASSED = Outcome(Verdict.PASS)
+
+
+@dataclass(frozen=True)
+class Result:
+    """A case's verdict. ``known_as`` names the known failure that explains it.
+
+    ``repeated`` says whether a new failure showed again in a fresh worker (None: not tried).
+    If it did not, ``history`` has earlier cases after which it does.
+    """
+
+    id: str
+    outcome: Outcome
+    rules: tuple[str, ...] = ()
+    features: tuple[str, ...] = ()
+    known_as: str | None = None
+    repeated: bool | None = None
+    history: tuple[str, ...] = ()
+    seconds: float = 0.0
+
+    @property
+    def family(self) -> str:
+        return self.id.partition("/")[0]
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.outcome.verdict
+
+    @property
+    def is_new_failure(self) -> bool:
+        return self.verdict.is_failure and self.known_as is None

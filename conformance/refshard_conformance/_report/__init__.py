@@ -1,0 +1,1 @@
+"""Saving, comparing and showing the results of a run."""

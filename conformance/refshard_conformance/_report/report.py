@@ -1,0 +1,232 @@
+"""The report of a run, and its JSON and JUnit forms."""
+
+from __future__ import annotations
+
+import json
+import re
+import shlex
+from collections import Counter
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from refshard import __version__
+from refshard_backends import Description
+from refshard_backends._protocol.wire import description_from_json, to_json
+from refshard_conformance._case.errors import SetupError
+from refshard_conformance._case.files import read_text
+from refshard_conformance._case.rules import rules
+from refshard_conformance._judge.known import KnownFailure, known_failure_from
+from refshard_conformance._judge.verdict import Block, DeviceView, Outcome, Result, Verdict
+
+SCHEMA = 1
+INTERRUPTED = "interrupted"
+
+_LOG_LINES = 25
+_NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+
+
+@dataclass(frozen=True)
+class Report:
+    """``flags`` start the same backend again. ``stopped`` says why a run ended early."""
+
+    backend: Description
+    flags: tuple[str, ...]
+    profile: str
+    seed: int
+    results: tuple[Result, ...]
+    known_failures: tuple[KnownFailure, ...] = ()
+    stale: tuple[str, ...] = ()
+    planned: int = 0
+    seconds: float = 0.0
+    stopped: str | None = None
+
+    @property
+    def summary(self) -> dict[str, int]:
+        counts = Counter(result.verdict for result in self.results)
+        return {verdict.value: counts[verdict] for verdict in Verdict}
+
+    @property
+    def interrupted(self) -> bool:
+        return self.stopped == INTERRUPTED
+
+    @property
+    def new_failures(self) -> list[Result]:
+        return [result for result in self.results if result.is_new_failure]
+
+    @property
+    def decided(self) -> list[Result]:
+        """The results that say something of the backend: passes and failures."""
+        return [r for r in self.results if r.verdict is Verdict.PASS or r.verdict.is_failure]
+
+    @property
+    def unexercised_rules(self) -> list[str]:
+        """The required rules on which no case gave a pass or a failure."""
+        exercised = {rule for result in self.decided for rule in result.rules}
+        return [rule.id for rule in rules().values() if rule.required and rule.id not in exercised]
+
+    @property
+    def exit_status(self) -> int:
+        """0: nothing new failed. 1: a new failure or a stale entry. 2: the run shows nothing."""
+        if self.new_failures or self.stale:
+            return 1
+        return 0 if self.decided and not self.stopped else 2
+
+    def replay_command(self, result: Result) -> str:
+        earlier = [word for case in result.history for word in ("--after", case)]
+        return shlex.join(["refshard", "replay", result.id, *earlier, *self.flags])
+
+    def explanation(self, result: Result, *, log: bool = False) -> list[tuple[str, str]]:
+        """A failure as labelled lines, ending with the command that replays it.
+
+        With ``log``, they include the end of the backend's output and traceback.
+        """
+        outcome = result.outcome
+        rule = rules().get(outcome.rule or "")
+        history = None
+        if result.repeated is False:
+            history = "it passes in a fresh worker" + (
+                f", and fails after {len(result.history)} earlier case(s): see --after below"
+                if result.history
+                else "; no earlier cases were found that bring it about"
+            )
+        lines = {
+            "rule": rule and f"{rule.id} {rule.title}",
+            "device": outcome.device,
+            "expected": outcome.expected,
+            "actual": outcome.actual,
+            "diagnosis": outcome.diagnosis[:600],
+            "log": "\n".join(outcome.log.strip().splitlines()[-_LOG_LINES:]) if log else None,
+            "history": history,
+            "known as": result.known_as,
+            "replay": self.replay_command(result),
+        }
+        return [(label, str(text)) for label, text in lines.items() if text not in (None, "")]
+
+    def to_json(self) -> str:
+        document = {
+            "schema": SCHEMA,
+            "refshard": __version__,
+            "backend": to_json(self.backend),
+            "flags": self.flags,
+            "profile": self.profile,
+            "seed": self.seed,
+            "planned": self.planned,
+            "seconds": round(self.seconds, 3),
+            "stopped": self.stopped,
+            "summary": self.summary,
+            "known_failures": [asdict(entry) for entry in self.known_failures],
+            "stale": self.stale,
+            "unexercised_rules": self.unexercised_rules,
+            "cases": [_result_json(result) for result in self.results],
+        }
+        return json.dumps(document, indent=1) + "\n"
+
+    def to_junit(self) -> str:
+        """Known failures, and cases with no verdict on the backend, count as skipped."""
+        suite = ElementTree.Element("testsuite", name=f"{self.backend.name} {self.backend.version}")
+        for result in self.results:
+            case = ElementTree.SubElement(
+                suite,
+                "testcase",
+                classname=result.family,
+                name=result.id,
+                time=f"{result.seconds:.3f}",
+            )
+            if result.verdict is not Verdict.PASS:
+                label = f"known failure {result.known_as}" if result.known_as else result.verdict
+                detail = ElementTree.SubElement(
+                    case,
+                    "failure" if result.is_new_failure else "skipped",
+                    message=f"{label}: {result.outcome.diagnosis[:600]}",
+                )
+                if result.is_new_failure:
+                    detail.text = "\n".join(map(": ".join, self.explanation(result, log=True)))
+        for name in self.stale:
+            case = ElementTree.SubElement(suite, "testcase", classname="known-failures", name=name)
+            ElementTree.SubElement(case, "failure", message="stale: its witness passes")
+        if self.stopped:
+            case = ElementTree.SubElement(suite, "testcase", classname="run", name="finished")
+            ElementTree.SubElement(case, "error", message=self.stopped)
+        counted = {"tests": "", "failures": "/failure", "errors": "/error", "skipped": "/skipped"}
+        for attribute, path in counted.items():
+            suite.set(attribute, str(len(suite.findall(f"testcase{path}"))))
+        suite.set("time", f"{self.seconds:.3f}")
+        root = ElementTree.Element("testsuites")
+        root.append(suite)
+        ElementTree.indent(root)
+        text = _NOT_XML.sub("\ufffd", ElementTree.tostring(root, "unicode"))
+        return f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n'
+
+
+def _result_json(result: Result) -> dict[str, Any]:
+    entry: dict[str, Any] = {
+        "id": result.id,
+        "verdict": result.verdict,
+        "known": result.known_as is not None,
+        "rules": result.rules,
+        "seconds": round(result.seconds, 4),
+    }
+    if result.verdict is not Verdict.PASS:
+        details = asdict(result.outcome)
+        if result.verdict.is_failure:
+            names = ("known_as", "repeated", "history", "features")
+            details |= {name: getattr(result, name) for name in names}
+        entry |= {name: value for name, value in details.items() if value not in (None, "", ())}
+    return entry
+
+
+def _block_from_json(data: dict[str, Any]) -> Block:
+    return Block(data["dtype"], tuple(data["shape"]), tuple(data["values"]))
+
+
+def outcome_from_json(data: dict[str, Any]) -> Outcome:
+    views = tuple(
+        DeviceView(
+            view["device"],
+            _block_from_json(view["expected"]),
+            _block_from_json(view["actual"]),
+            tuple(view["wrong"]),
+        )
+        for view in data.get("devices", ())
+    )
+    given = {name: data[name] for name in Outcome.__dataclass_fields__ if name in data}
+    given.update(verdict=Verdict(data["verdict"]), devices=views)
+    return Outcome(**given)
+
+
+def _result_from_json(data: dict[str, Any]) -> Result:
+    return Result(
+        id=str(data["id"]),
+        outcome=outcome_from_json(data),
+        rules=tuple(data["rules"]),
+        features=tuple(data.get("features", ())),
+        known_as=data.get("known_as"),
+        repeated=data.get("repeated"),
+        history=tuple(data.get("history", ())),
+        seconds=float(data["seconds"]),
+    )
+
+
+def load_report(path: str | Path) -> Report:
+    """A report that ``conform --json`` saved."""
+    try:
+        data = json.loads(read_text(Path(path)))
+        if data["schema"] != SCHEMA:
+            raise SetupError(f"{path} has schema {data['schema']!r}; this release reads {SCHEMA}")
+        return Report(
+            backend=description_from_json(data["backend"]),
+            flags=tuple(data["flags"]),
+            profile=data["profile"],
+            seed=int(data["seed"]),
+            results=tuple(map(_result_from_json, data["cases"])),
+            known_failures=tuple(map(known_failure_from, data["known_failures"])),
+            stale=tuple(data["stale"]),
+            planned=int(data["planned"]),
+            seconds=float(data["seconds"]),
+            stopped=data["stopped"],
+        )
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise SetupError(f"{path} is not a report from `conform --json`: {cause}") from None

@@ -1,0 +1,1 @@
+"""Running cases on a backend, and confirming their failures."""

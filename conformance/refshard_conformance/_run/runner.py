@@ -1,0 +1,213 @@
+"""Running a suite against a backend, on several workers at once."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence, Sized
+from typing import get_args
+
+from refshard_backends import Description
+from refshard_conformance._case.errors import SetupError
+from refshard_conformance._case.ids import parse_id
+from refshard_conformance._expect.expectation import Expectation
+from refshard_conformance._generate.family import Profile, Target
+from refshard_conformance._generate.profiles import distinct, every_case, expect_id, plan
+from refshard_conformance._judge.known import KnownFailure, load_known_failures, witness_of
+from refshard_conformance._judge.verdict import Result, Verdict
+from refshard_conformance._report.report import INTERRUPTED, Report
+from refshard_conformance._run.backlog import Backlog
+from refshard_conformance._run.checker import Checker
+from refshard_conformance._workers.session import Launch, Session, Stopped
+
+# Called with each result and the number of cases planned so far, from any thread.
+Progress = Callable[[Result, int], None]
+
+_MOST_JOBS = 128
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return cores or 1
+
+
+def default_jobs(launch: Launch) -> int:
+    """One worker a core, up to 8. Accelerators, groups and other machines are not shared."""
+    options = launch.options
+    if options.platform != "cpu" or (options.processes or 1) > 1 or launch.launchers:
+        return 1
+    return min(usable_cores(), 8)
+
+
+def check_devices(launch: Launch, backend: Description) -> None:
+    """One device shows nothing about sharding, so it must have been asked for."""
+    found, asked = len(backend.devices), launch.options.devices
+    if found < (asked or 1):
+        raise SetupError(f"{backend.name} has {found} {backend.platform} device(s), not {asked}")
+    if found == 1 and asked is None:
+        raise SetupError(
+            f"{backend.name} found only one {backend.platform} device, on which nothing is "
+            "sharded; give --devices 1 to run anyway"
+        )
+
+
+def run_on_sessions(sessions: Sequence[Session], work: Callable[[Session], None]) -> str | None:
+    """Runs ``work`` on a thread for each session. Returns why it ended early, if it did.
+
+    However it ends, every worker has ended when this returns.
+    """
+    errors: list[BaseException] = []
+    finished = [threading.Event() for _ in sessions]
+
+    def stop_all() -> None:
+        for session in sessions:
+            session.stop()
+
+    def serve(session: Session, done: threading.Event) -> None:
+        try:
+            with session:
+                work(session)
+        except Stopped:
+            pass
+        except BaseException as error:
+            errors.append(error)
+            stop_all()
+        finally:
+            done.set()
+
+    for pair in zip(sessions, finished, strict=True):
+        threading.Thread(target=serve, args=pair, daemon=True).start()
+    interrupted = False
+    while not all(done.is_set() for done in finished):
+        try:
+            for done in finished:
+                done.wait()
+        except KeyboardInterrupt:
+            interrupted = True
+            stop_all()
+    if errors and not isinstance(errors[0], SetupError):
+        raise errors[0]
+    return INTERRUPTED if interrupted else str(errors[0]) if errors else None
+
+
+def stale_entries(known: Sequence[KnownFailure], results: Sequence[Result]) -> tuple[str, ...]:
+    passed = {result.id for result in results if result.verdict is Verdict.PASS}
+    return tuple(entry.name for entry in known if parse_id(entry.witness).id in passed)
+
+
+def _witnesses(known: Sequence[KnownFailure], target: Target) -> list[Expectation]:
+    fitting = (e for e in known if parse_id(e.witness).devices_needed <= target.devices)
+    return [witness_of(entry, target.processes) for entry in fitting]
+
+
+def plan_run(
+    session: Session,
+    profile: Profile,
+    seed: int,
+    select: Sequence[str],
+    known: Sequence[KnownFailure] | None,
+) -> tuple[Iterable[Expectation], list[KnownFailure]]:
+    """The cases for this session's backend, and the known failures that hold for it.
+
+    A whole profile's cases are made as they are asked for. Bad input is refused here even so.
+    """
+    if profile not in get_args(Profile):
+        raise SetupError(f"there is no profile {profile!r}; choose smoke, quick or full")
+    backend = session.description
+    check_devices(session.launch, backend)
+    target = Target.of(backend, profile)
+    known = load_known_failures() if known is None else known
+    known = [entry for entry in known if entry.holds_for(backend)]
+    if select:
+        return plan(target, seed, [select] if isinstance(select, str) else select), known
+    witnesses = [] if profile == "smoke" else _witnesses(known, target)
+    return distinct(itertools.chain(every_case(target, seed), witnesses)), known
+
+
+def conform(
+    launch: Launch | None = None,
+    *,
+    profile: Profile = "quick",
+    select: Sequence[str] = (),
+    seed: int = 0,
+    jobs: int | None = None,
+    known: Sequence[KnownFailure] | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Holds a backend to the model. ``known`` defaults to the shipped known failures.
+
+    Raises `SetupError` if nothing can be run. Ctrl-C gives the report of what has run.
+    """
+    launch = launch or Launch()
+    started = time.monotonic()
+    with Session(launch) as first:
+        backend = Description(launch.backend, "", launch.options.platform, (), frozenset())
+        try:
+            backend = first.description
+            cases, known = plan_run(first, profile, seed, select, known)
+        except KeyboardInterrupt:
+            return Report(backend, tuple(launch.flags), profile, seed, (), stopped=INTERRUPTED)
+        backlog = Backlog()
+        results: dict[int, Result] = {}
+
+        def work(session: Session) -> None:
+            if session is first:  # planning takes seconds, in which the other workers run
+                backlog.fill(cases, lambda: session.stopped)
+            checker = Checker(session, known)
+            session.description  # noqa: B018  (a worker that is still starting holds no case)
+            for number, expectation in backlog:
+                results[number] = checker.check(expectation)
+                if progress:
+                    progress(results[number], backlog.planned)
+
+        # Another worker costs seconds to start, which a few cases do not repay.
+        useful = 1 + len(cases) // 20 if isinstance(cases, Sized) else _MOST_JOBS
+        count = min(jobs or default_jobs(launch), useful)
+        stopped = run_on_sessions([first, *(Session(launch) for _ in range(count - 1))], work)
+
+    ordered = tuple(results[number] for number in sorted(results))
+    return Report(
+        backend=backend,
+        flags=tuple(launch.flags),
+        profile=profile,
+        seed=seed,
+        results=ordered,
+        known_failures=tuple(known),
+        stale=stale_entries(known, ordered),
+        planned=backlog.planned,
+        seconds=time.monotonic() - started,
+        stopped=stopped,
+    )
+
+
+def replay(
+    case_id: str,
+    launch: Launch | None = None,
+    *,
+    after: Sequence[str] = (),
+    known: Sequence[KnownFailure] | None = None,
+) -> Report:
+    """Runs one case in a fresh worker, ``after`` other cases if its failure depends on them."""
+    launch = launch or Launch()
+    for each in (*after, case_id):
+        parse_id(each)  # a bad id is refused before a worker is started for it
+    started = time.monotonic()
+    with Session(launch) as session:
+        backend = session.description
+        *earlier, expectation = (expect_id(each, Target.of(backend)) for each in (*after, case_id))
+        for one in earlier:
+            session.run(one)
+        known = load_known_failures() if known is None else known
+        result = Checker(session, known).check(expectation, recheck=False)
+    return Report(
+        backend=backend,
+        flags=tuple(launch.flags),
+        profile="replay",
+        seed=0,
+        results=(result,),
+        known_failures=tuple(entry for entry in known if entry.name == result.known_as),
+        planned=1,
+        seconds=time.monotonic() - started,
+    )

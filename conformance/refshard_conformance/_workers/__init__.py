@@ -1,0 +1,1 @@
+"""Starting workers and talking to them."""

@@ -1,0 +1,1 @@
+"""Devices, meshes, specs, layouts and arrays: what the rest of the model is built on."""

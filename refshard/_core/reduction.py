@@ -1,0 +1,88 @@
+"""Pending reductions: combining terms into a value, and splitting a value into terms."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from refshard._core.dtypes import Array, chunks, kind_of, widest
+from refshard._core.errors import ShardingError
+from refshard._core.frozen import read_only, repeated
+
+Reduction = Literal["sum", "mean", "max", "min", "product"]
+
+NEUTRAL = {"sum": 0, "product": 1}
+
+_SMALL = 1024  # elements in a term, below which stacking is quicker than a call for each term
+
+_UFUNCS: dict[Reduction, np.ufunc] = {
+    "sum": np.add,
+    "mean": np.add,
+    "max": np.maximum,
+    "min": np.minimum,
+    "product": np.multiply,
+}
+
+
+def _check_numeric(array: Array, reduction: Reduction) -> None:
+    if kind_of(array.dtype) not in "biufc":
+        raise ShardingError(
+            "UNRED-1", f"a pending {reduction} needs numbers, but the dtype is {array.dtype}"
+        )
+
+
+def _working_dtype(dtype: np.dtype[Any], reduction: Reduction) -> np.dtype[Any]:
+    """The widest type, unless NumPy gets the same answer in the type itself."""
+    wraps = dtype.kind in "iu" and reduction != "mean"
+    selects = dtype == np.float32 and reduction in ("max", "min")
+    return dtype if wraps or selects else widest(dtype)
+
+
+def combine(terms: Array, reduction: Reduction, axis: int | tuple[int, ...] = 0) -> Array:
+    """Reduces along ``axis`` in the terms' dtype: integers wrap, floats are rounded once."""
+    _check_numeric(terms, reduction)
+    with np.errstate(all="ignore"):
+        working = terms.astype(_working_dtype(terms.dtype, reduction), copy=False)
+        total = working.dtype.type if working.dtype.kind in "iu" else None  # or NumPy widens it
+        result = np.asarray(_UFUNCS[reduction].reduce(working, axis, total))
+        if reduction == "mean" and result.size:
+            result = np.asarray(result / (terms.size // result.size))
+        return result.astype(terms.dtype, copy=False)
+
+
+def combine_apart(terms: Sequence[Array], reduction: Reduction) -> Array:
+    """`combine` for terms that are separate arrays. Large ones are never stacked."""
+    first, ufunc = terms[0], _UFUNCS[reduction]
+    if first.size < _SMALL:
+        return combine(np.array([term.ravel() for term in terms]), reduction).reshape(first.shape)
+    _check_numeric(first, reduction)
+    result, working = np.empty(first.shape, first.dtype), _working_dtype(first.dtype, reduction)
+    with np.errstate(all="ignore"):
+        for at in chunks(result.shape):
+            start = first[at] if ufunc.identity is None else ufunc.identity
+            total = np.full(first[at].shape, start, working)
+            for term in terms:
+                ufunc(total, term[at].astype(working, copy=False), out=total)
+            result[at] = total / len(terms) if reduction == "mean" else total
+    return result
+
+
+def reduced(terms: Sequence[Array], reduction: Reduction) -> Array:
+    """The read-only value of read-only terms."""
+    return terms[0] if len(terms) == 1 else read_only(combine_apart(terms, reduction))
+
+
+def filler(value: Array, reduction: Reduction) -> Array:
+    """What every term but the first holds, so that the terms reduce to ``value``."""
+    _check_numeric(value, reduction)
+    neutral = NEUTRAL.get(reduction)
+    if neutral is None:
+        return value
+    if repeated(neutral, (), value.dtype).item() != neutral:
+        raise ShardingError(
+            "UNRED-3",
+            f"{value.dtype} has no {neutral} for the other terms; cast to a dtype that has",
+        )
+    return repeated(neutral, value.shape, value.dtype)

@@ -1,0 +1,91 @@
+"""Pytrees: nests of tuples, lists, dicts and namedtuples, in which None is an empty nest."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from refshard._core.errors import ShardingError
+
+Path = tuple[Any, ...]
+
+
+def children(tree: Any) -> dict[Any, Any] | None:
+    """A node's children by key or position, or None for a leaf. As in JAX, keys are sorted."""
+    if isinstance(tree, (tuple, list)):
+        return dict(enumerate(tree))
+    if not isinstance(tree, dict):
+        return {} if tree is None else None
+    if len(tree) > 1 and not isinstance(tree, OrderedDict):
+        with suppress(TypeError):  # keys that have no order keep the one they came in
+            return {key: tree[key] for key in sorted(tree)}
+    return tree
+
+
+def rebuilt(node: Any, nested: dict[Any, Any]) -> Any:
+    """A node like ``node`` with these `children`."""
+    if node is None:
+        return None
+    if isinstance(node, defaultdict):
+        return defaultdict(node.default_factory, nested)
+    if isinstance(node, dict):
+        return type(node)(nested)
+    values = nested.values()
+    return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
+
+
+def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+    nested = children(tree)
+    if nested is None:
+        return function(tree)
+    return rebuilt(tree, {key: tree_map(function, child) for key, child in nested.items()})
+
+
+def map_with_prefix(function: Callable[[Any, Any], Any], tree: Any, prefix: Any, what: str) -> Any:
+    """Maps ``function(leaf, setting)``. A leaf of ``prefix``, or None, serves a whole subtree."""
+    settings = None if prefix is None else children(prefix)
+    if settings is None:
+        return tree_map(lambda leaf: function(leaf, prefix), tree)
+    nested = children(tree)
+    if nested is None or nested.keys() != settings.keys():
+        found = "one array" if nested is None else f"entries {list(nested)}"
+        raise ShardingError(
+            "USE-2",
+            f"{what} has entries {list(settings)} where the value has {found}; "
+            "give it the value's structure, or a prefix of it",
+        )
+    mapped = {
+        key: map_with_prefix(function, child, settings[key], f"{what}[{key!r}]")
+        for key, child in nested.items()
+    }
+    return rebuilt(tree, mapped)
+
+
+def map_with_path(function: Callable[[Path, Any], Any], tree: Any, path: Path = ()) -> Any:
+    """Maps ``function(path, leaf)``; a path lists the keys and positions that lead to a leaf."""
+    nested = children(tree)
+    if nested is None:
+        return function(path, tree)
+    return rebuilt(tree, {k: map_with_path(function, c, (*path, k)) for k, c in nested.items()})
+
+
+def leaves_by_path(tree: Any) -> dict[Path, Any]:
+    leaves: dict[Path, Any] = {}
+    map_with_path(leaves.__setitem__, tree)
+    return leaves
+
+
+def path_text(path: Path) -> str:
+    return "".join(f"[{key!r}]" for key in path)
+
+
+def with_settings(
+    function: Callable[[Path, Any, Any], Any], tree: Any, prefix: Any, what: str
+) -> Any:
+    """Maps ``function(path, leaf, setting)``, with the settings of `map_with_prefix`."""
+    settings: list[Any] = []
+    map_with_prefix(lambda _, setting: settings.append(setting), tree, prefix, what)
+    in_order = iter(settings)
+    return map_with_path(lambda path, leaf: function(path, leaf, next(in_order)), tree)

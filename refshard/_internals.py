@@ -1,0 +1,63 @@
+"""The suite's only door to what is private in the model. None of it is promised to users."""
+
+from refshard._core.array import buffers_of, check_replicas, value_of
+from refshard._core.dtypes import Array, all_same_bits, kind_of, same_bits, widened
+from refshard._core.frozen import read_only
+from refshard._core.host_local import HostLocal
+from refshard._core.layout import Layout, Uneven
+from refshard._core.reduction import combine, filler
+from refshard._core.sharding import MEMORY_KINDS
+from refshard._notation.find import parse, parse_mesh
+from refshard._notation.hlo import parse_replica_groups
+from refshard._notation.parsed import ParsedSharding
+from refshard._notation.transport import MAX_TEXT
+from refshard._notation.values import itemsize, parse_dtype, parse_hlo_shape, parse_shape
+from refshard._ops import OPS, Op, Operand, draw
+from refshard._ops.apply import explicit_ruling, type_of
+from refshard._ops.explicit import UNSETTLED, Axes, Dims, Type
+from refshard._per_device import collectives
+from refshard._per_device.collectives import KERNELS, REDUCTIONS, CollectiveCall, Grid
+from refshard._per_device.shard_map import Region
+
+__all__ = [
+    "KERNELS",
+    "MAX_TEXT",
+    "MEMORY_KINDS",
+    "OPS",
+    "REDUCTIONS",
+    "UNSETTLED",
+    "Array",
+    "Axes",
+    "CollectiveCall",
+    "Dims",
+    "Grid",
+    "HostLocal",
+    "Layout",
+    "Op",
+    "Operand",
+    "ParsedSharding",
+    "Region",
+    "Type",
+    "Uneven",
+    "all_same_bits",
+    "buffers_of",
+    "check_replicas",
+    "collectives",
+    "combine",
+    "draw",
+    "explicit_ruling",
+    "filler",
+    "itemsize",
+    "kind_of",
+    "parse",
+    "parse_dtype",
+    "parse_hlo_shape",
+    "parse_mesh",
+    "parse_replica_groups",
+    "parse_shape",
+    "read_only",
+    "same_bits",
+    "type_of",
+    "value_of",
+    "widened",
+]

@@ -1,0 +1,69 @@
+"""The generators, and the model against JAX on one device."""
+
+import runpy
+from random import Random
+
+import numpy as np
+import pytest
+
+from planted import quick_cases
+from refshard._ops import OPS
+from refshard_backends import Options
+from refshard_conformance._case.ids import parse_id
+from refshard_conformance._expect.evaluation import whole
+from refshard_conformance._expect.expectation import expect
+from refshard_conformance._generate.programs import Draft
+from refshard_conformance._generate.sampling import random_dtype, random_mesh, random_rank
+from refshard_conformance._judge.controls import unsharded
+from refshard_conformance._judge.judge import judge_answer
+from refshard_conformance._run.script import complete_script
+
+
+@pytest.fixture(scope="module")
+def jax_backend():
+    import jax
+
+    from refshard_backends._jax.backend import JaxBackend
+
+    settings = ("jax_enable_x64", "jax_use_shardy_partitioner")
+    before = {name: getattr(jax.config, name) for name in settings}
+    yield JaxBackend(Options())
+    for name, value in before.items():
+        jax.config.update(name, value)
+
+
+@pytest.mark.parametrize("family", [*(f"op-{name}" for name in OPS), "gradient", "loop"])
+def test_the_model_agrees_with_unsharded_jax(jax_backend, family):
+    cases = quick_cases(family)
+    for case in cases[: len(cases) // 4]:
+        alone = expect(unsharded(case.case).replace(out=None))
+        outcome = judge_answer(alone, jax_backend.run(alone.case.question))
+        assert not outcome.verdict.is_failure, (alone.case.id, outcome.diagnosis)
+
+
+@pytest.mark.parametrize(
+    "family", [*(f"op-{name}" for name in OPS), "gradient", "loop", "op-unreduced", "random-bits"]
+)
+def test_a_case_runs_as_a_script(jax_backend, family, tmp_path):
+    case = expect(unsharded(quick_cases(family)[-1].case).replace(out=None))
+    path = tmp_path / "case.py"
+    path.write_text(complete_script(case, jax_backend.script(case.case.question)))
+    with pytest.raises(SystemExit) as end:
+        runpy.run_path(str(path), run_name="__main__")
+    assert end.value.code == 0
+
+
+def test_chains_of_random_ops_are_valid_cases():
+    used = set()
+    for seed in range(200):
+        rng = Random(seed)
+        draft = Draft(rng, random_mesh(rng, 8))
+        value = draft.random_input(random_dtype(rng), random_rank(rng))
+        for _ in range(5):
+            value = draft.add_random_op(value)
+        case = draft.case()
+        used |= {step.op for step in case.steps}
+        assert parse_id(case.id) == case
+        np.testing.assert_array_equal(whole(expect(case).value), value.array, strict=True)
+        assert value.array.size <= 1024
+    assert used == set(OPS)

@@ -14,7 +14,16 @@ from refshard_backends._protocol.backend import (
     Unavailable,
     Unsupported,
 )
-from refshard_backends._protocol.question import Body, Buffer, Input, Mesh, Question, Sharding, Step
+from refshard_backends._protocol.question import (
+    Body,
+    Buffer,
+    Input,
+    Mesh,
+    Output,
+    Question,
+    Sharding,
+    Step,
+)
 
 __all__ = [
     "Answer",
@@ -26,6 +35,7 @@ __all__ = [
     "Input",
     "Mesh",
     "Options",
+    "Output",
     "Phase",
     "Question",
     "Rejected",

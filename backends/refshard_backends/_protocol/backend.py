@@ -62,6 +62,7 @@ class Shard:
     """The real buffer of the device at position ``device``, and what the backend claims of it.
 
     ``index`` is a (start, stop) for each dimension. A claim that is None is not checked.
+    ``output`` says to which of the question's outputs the buffer belongs.
     """
 
     device: int
@@ -69,6 +70,7 @@ class Shard:
     index: tuple[tuple[int, int], ...] | None = None
     replica_id: int | None = None
     memory: str | None = None
+    output: int = 0
 
     def __post_init__(self) -> None:
         given: object = self.data
@@ -91,7 +93,8 @@ class Script:
     """Python source that needs only the framework and NumPy (as ``np``), and defines ``run()``.
 
     ``run()`` returns a query's facts, or (device position, slices or None, NumPy array) for each
-    shard, to which it may add the replica id and the memory kind. ``refusals`` is an expression
+    shard, to which it may add the replica id and the memory kind. If the question lists
+    ``outputs``, it returns a list of such shards for each. ``refusals`` is an expression
     for the exceptions by which the framework refuses. If the class is not enough to tell,
     ``only_if`` is a condition on such an ``error``.
     """

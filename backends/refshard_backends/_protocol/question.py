@@ -85,7 +85,7 @@ class Sharding:
 
 @dataclass(frozen=True)
 class Step:
-    """One op. ``args`` number earlier values: the inputs first, then each step's result.
+    """One op. ``args`` number earlier values: the inputs first, then each step's ``results``.
 
     A parameter is None, a bool, number or string, a `Sharding`, a `Body`, or a tuple of these.
     """
@@ -93,13 +93,25 @@ class Step:
     op: str
     args: tuple[int, ...] = ()
     params: Mapping[str, Any] = field(default_factory=dict)
+    results: int = 1
 
 
 @dataclass(frozen=True)
 class Body:
-    """A function: its arguments are values 0, 1, ..., and its result is its last value."""
+    """A function. Its ``arguments`` are values 0, 1, ..., and ``results`` number what it returns.
+
+    A body declares both or neither. One that does not takes whatever its step gives it, and
+    returns its last value.
+    """
 
     steps: tuple[Step, ...] = ()
+    arguments: int | None = None
+    results: tuple[int, ...] | None = None
+
+    def returned(self, arguments: int) -> tuple[int, ...]:
+        """The numbers of its results, when it is called with so many arguments."""
+        last = arguments + sum(step.results for step in self.steps) - 1
+        return (last,) if self.results is None else self.results
 
 
 @dataclass(frozen=True)
@@ -111,10 +123,18 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Question:
-    """A program, whose last value is wanted from every device, under ``out`` if that is given.
+class Output:
+    """A value that is wanted from every device, under ``sharding`` if that is given."""
 
-    With ``jit``, a backend that has a compiler runs the steps and the move to ``out`` as one
+    value: int
+    sharding: Sharding | None = None
+
+
+@dataclass(frozen=True)
+class Question:
+    """A program, and its ``outputs``. If it lists none, its last value is wanted, under ``out``.
+
+    With ``jit``, a backend that has a compiler runs the steps and the outputs' moves as one
     compiled function. ``config`` has values for settings that the backend has declared.
     """
 
@@ -124,14 +144,31 @@ class Question:
     out: Sharding | None = None
     jit: bool = False
     config: Mapping[str, str] = field(default_factory=dict)
+    outputs: tuple[Output, ...] = ()
+
+    @property
+    def wanted(self) -> tuple[Output, ...]:
+        """The outputs, whichever way they were given."""
+        (last,) = Body(self.steps).returned(len(self.inputs))
+        return self.outputs or (Output(last, self.out),)
+
+    @property
+    def body(self) -> Body:
+        """The program as a function from its inputs to its outputs."""
+        return Body(self.steps, len(self.inputs), tuple(each.value for each in self.wanted))
 
     def all_steps(self) -> list[Step]:
         """The steps, and those of their bodies."""
         return [part for part in _parts(self.steps) if isinstance(part, Step)]
 
+    def all_bodies(self) -> list[Body]:
+        """The bodies of the steps, nested ones too."""
+        return [part for part in _parts(self.steps) if isinstance(part, Body)]
+
     def all_shardings(self) -> list[Sharding]:
-        """Every sharding of an input, a parameter or the result."""
-        everything = (*(each.sharding for each in self.inputs), self.steps, self.out)
+        """Every sharding of an input, a parameter or an output."""
+        inputs = tuple(each.sharding for each in self.inputs)
+        everything = (inputs, self.steps, tuple(each.sharding for each in self.wanted))
         return [part for part in _parts(everything) if isinstance(part, Sharding)]
 
 

@@ -18,6 +18,7 @@ from refshard_backends._protocol.question import (
     Buffer,
     Input,
     Mesh,
+    Output,
     Question,
     Sharding,
     Step,
@@ -31,10 +32,17 @@ Message = dict[str, Any]
 
 
 def to_json(value: Any) -> Any:
-    """JSON data for any of the protocol's classes."""
+    """JSON data for any of the protocol's classes.
+
+    A form that a backend must declare is left out unless it is used, so that a question without
+    it is the same as ever to a worker that knows nothing of it.
+    """
     if isinstance(value, Step):
         params = {name: _param_to_json(param) for name, param in value.params.items()}
-        return {"op": value.op, "args": list(value.args), "params": params}
+        results = {} if value.results == 1 else {"results": value.results}
+        return {"op": value.op, "args": list(value.args), "params": params, **results}
+    if isinstance(value, Question) and not value.outputs:
+        value = {name: each for name, each in vars(value).items() if name != "outputs"}
     if isinstance(value, tuple | list):
         return [to_json(each) for each in value]
     if isinstance(value, bytes):
@@ -58,7 +66,8 @@ def _param_to_json(param: Any) -> Any:
     if isinstance(param, Sharding):
         return {"sharding": to_json(param)}
     if isinstance(param, Body):
-        return {"body": to_json(param.steps)}
+        declared = {"arguments": param.arguments, "results": to_json(param.results)}
+        return {"body": to_json(param.steps), **({} if param.results is None else declared)}
     if isinstance(param, float) and not math.isfinite(param):
         return {"float": repr(param)}
     return param
@@ -88,13 +97,14 @@ def _param(data: Any) -> Any:
     if not isinstance(data, dict):
         return data
     if "body" in data:
-        return Body(tuple(map(_step, data["body"])))
+        steps = tuple(map(_step, data["body"]))
+        return Body(steps, data.get("arguments"), _tupled(data.get("results")))
     return float(data["float"]) if "float" in data else _sharding(data["sharding"])
 
 
 def _step(data: Message) -> Step:
     params = {name: _param(param) for name, param in data["params"].items()}
-    return Step(data["op"], tuple(data["args"]), params)
+    return Step(data["op"], tuple(data["args"]), params, data.get("results", 1))
 
 
 _REQUIRED: Any = object()
@@ -144,6 +154,9 @@ def question_from_json(data: Message) -> Question:
         out=_sharding(data["out"]),
         jit=data["jit"],
         config=data["config"],
+        outputs=tuple(
+            Output(each["value"], _sharding(each["sharding"])) for each in data.get("outputs", ())
+        ),
     )
 
 
@@ -172,6 +185,7 @@ def _shard(data: Message) -> Shard:
         box,
         _field(data, "a shard", "replica_id", int, None),
         _field(data, "a shard", "memory", str, None),
+        _field(data, "a shard", "output", int, 0),
     )
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from refshard_backends import Body, Buffer, Input, Mesh, Question, Sharding, Step
+from refshard_backends import Body, Buffer, Input, Mesh, Output, Question, Sharding, Step
 from refshard_conformance._case.values import DTYPES, make_values
 
 CONSTANTS = {"true": True, "false": False, "none": None}
@@ -41,6 +41,7 @@ class Case:
     jit: bool = False
     config: Mapping[str, str] = field(default_factory=dict)
     family: str = "case"
+    outputs: tuple[Output, ...] = ()
 
     def replace(self, **changes: Any) -> Case:
         return dataclasses.replace(self, **changes)
@@ -51,7 +52,9 @@ class Case:
             Input(Buffer.of(make_values(each.dtype, each.shape, each.fill, number)), each.sharding)
             for number, each in enumerate(self.inputs)
         )
-        return Question(self.meshes, inputs, self.steps, self.out, self.jit, self.config)
+        return Question(
+            self.meshes, inputs, self.steps, self.out, self.jit, self.config, self.outputs
+        )
 
     @property
     def devices_needed(self) -> int:
@@ -59,9 +62,10 @@ class Case:
 
     @cached_property
     def id(self) -> str:
-        options = ["jit"] * self.jit + _keywords(
-            {"out": self.out} if self.out else {}, dict(sorted(self.config.items()))
-        )
+        options = ["jit"] if self.jit else []
+        options += map(_output_text, self.outputs)
+        options += _keywords({"out": self.out} if self.out else {})
+        options += _keywords(dict(sorted(self.config.items())))
         sections = [
             self.family,
             ";".join(map(_mesh_text, self.meshes)),
@@ -76,15 +80,28 @@ def _joined(values: Iterable[Any]) -> str:
     return ",".join(map(_text, values))
 
 
-def _keywords(*groups: Mapping[str, Any]) -> list[str]:
-    return [f"{name}={_text(value)}" for group in groups for name, value in group.items()]
+def _keywords(given: Mapping[str, Any]) -> list[str]:
+    return [f"{name}={_text(value)}" for name, value in given.items()]
+
+
+def _value_names(numbers: Iterable[int]) -> list[str]:
+    return [f"v{number}" for number in numbers]
+
+
+def _body_text(body: Body) -> str:
+    """``{v0,v1|add(v0,v1)|v2}``: the arguments, steps and results; or only the steps."""
+    steps = ";".join(map(_step_text, body.steps))
+    if body.results is None:
+        return f"{{{steps}}}"
+    arguments, results = _value_names(range(body.arguments or 0)), _value_names(body.results)
+    return f"{{{','.join(arguments)}|{steps}|{','.join(results)}}}"
 
 
 def _text(value: Any) -> str:
     if isinstance(value, Sharding):
         return sharding_text(value)
     if isinstance(value, Body):
-        return f"{{{';'.join(map(_step_text, value.steps))}}}"
+        return _body_text(value)
     if isinstance(value, tuple):
         return f"({_joined(value)})"
     if isinstance(value, str):
@@ -127,5 +144,11 @@ def _operand_text(operand: Operand) -> str:
 
 
 def _step_text(step: Step) -> str:
-    given = [f"v{arg}" for arg in step.args] + _keywords(dict(sorted(step.params.items())))
-    return f"{step.op}({','.join(given)})"
+    given = _value_names(step.args) + _keywords(dict(sorted(step.params.items())))
+    results = "" if step.results == 1 else f":{step.results}"
+    return f"{step.op}({','.join(given)}){results}"
+
+
+def _output_text(output: Output) -> str:
+    sharding = "" if output.sharding is None else f"@{sharding_text(output.sharding)}"
+    return f"v{output.value}{sharding}"

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
-from refshard_backends import Body, Mesh, Sharding, Step
+from refshard_backends import Body, Mesh, Output, Sharding, Step
 from refshard_conformance._case.case import CONSTANTS, NAME, Case, Operand
 from refshard_conformance._case.errors import SetupError
 from refshard_conformance._case.values import DTYPES, FILLS
@@ -73,7 +73,7 @@ class _Reader:
         if self.take(r"\("):
             return self.items(self.value, ",", r"\)")
         if self.take(r"\{"):
-            return Body(self.items(self.step, ";", r"\}"))
+            return self.body()
         if number := self.take(rf"(?:{_NUMBER})(?![\w-])"):
             return int(number) if re.fullmatch(r"-?\d{1,40}", number) else float(number)
         constant = self.take(rf"(?:{'|'.join(CONSTANTS)})(?![\w-])")
@@ -111,10 +111,25 @@ class _Reader:
 
     def step(self) -> Step:
         op = self.need(NAME + r"\(", "an op")[:-1]
-        args, params = self.arguments(
-            lambda: int(self.need(r"v\d{1,6}", "a value such as v0")[1:]), r"\)"
-        )
-        return Step(op, args, params)
+        args, params = self.arguments(self.value_number, r"\)")
+        return Step(op, args, params, self.count() if self.take(":") else 1)
+
+    def value_number(self) -> int:
+        return int(self.need(r"v\d{1,6}", "a value such as v0")[1:])
+
+    def body(self) -> Body:
+        if self.take(r"(?=[v\d,]*\|)") is None:
+            return Body(self.items(self.step, ";", r"\}"))
+        arguments = self.items(self.value_number, ",", r"\|")
+        if arguments != tuple(range(len(arguments))):
+            self.fail("a body whose arguments are v0, v1, and so on")
+        steps = self.items(self.step, ";", r"\|")
+        return Body(steps, len(arguments), self.items(self.value_number, ",", r"\}"))
+
+    def option(self) -> str | Output:
+        if self.take(r"(?=v\d)") is None:
+            return self.need(r"jit\b", "an option")
+        return Output(self.value_number(), self.sharding() if self.take(r"@P\(") else None)
 
     def mesh(self) -> Mesh:
         names: list[str | None] = []
@@ -156,12 +171,15 @@ class _Reader:
         meshes = self.items(self.mesh, ";", "/|$")
         inputs = self.items(self.operand, ";", "/|$")
         steps = self.items(self.step, ";", "/|$")
-        flags, options = self.arguments(lambda: self.need(r"jit\b", "an option"), "$")
+        flags, options = self.arguments(self.option, "$")
+        outputs = tuple(each for each in flags if isinstance(each, Output))
         out = options.pop("out", None)
         if not isinstance(out, Sharding | None):
             self.fail("a sharding for out")
+        if out and outputs:
+            self.fail("either out or a list of outputs")
         config = {name: str(value) for name, value in options.items()}
-        return Case(meshes, inputs, steps, out, bool(flags), config, family)
+        return Case(meshes, inputs, steps, out, "jit" in flags, config, family, outputs)
 
 
 def parse_id(text: str) -> Case:

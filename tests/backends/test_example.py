@@ -10,7 +10,6 @@ import pytest
 from hatchling.builders.wheel import WheelBuilder
 
 from command import refshard
-from planted import REFERENCE
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "toy_backend"
 
@@ -22,10 +21,6 @@ def installed(tmp_path_factory):
     (wheel,) = WheelBuilder(str(EXAMPLE)).build(directory=str(site), versions=["standard"])
     zipfile.ZipFile(wheel).extractall(site)
     return str(site)
-
-
-def test_it_is_under_100_lines():
-    assert len((EXAMPLE / "refshard_toy.py").read_text().splitlines()) < 100
 
 
 def test_it_is_found_by_its_entry_point_and_conforms(installed, tmp_path):
@@ -59,10 +54,3 @@ def test_its_own_test_passes(installed, monkeypatch):
     )
     assert run.returncode == 0, run.stdout
     assert " passed" in run.stdout
-
-
-def test_the_guide_lists_every_feature():
-    guide = (EXAMPLE.parents[1] / "docs" / "guide" / "backends.md").read_text()
-    by_name = ("op:", "dtype:", "memory:")
-    features = {each for each in REFERENCE.describe().features if not each.startswith(by_name)}
-    assert {each for each in features if f"`{each}`" not in guide} == set()

@@ -1,1 +1,1 @@
-"""The JAX adapter. `backend` is the class; the other modules each add steps to `STEPS`."""
+"""The JAX adapter. `backend` is the class, and `program` has the registry that the others fill."""

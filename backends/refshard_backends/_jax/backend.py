@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
 import warnings
 from typing import Any
 
 import jax
 import numpy as np
 
-from refshard_backends import _jax
+from refshard_backends._jax import ops, placement  # noqa: F401  (they fill STEPS)
 from refshard_backends._jax.per_device import declared
 from refshard_backends._jax.processes import join_processes, taking_part
-from refshard_backends._jax.program import LIMITS, QUERIES, STEPS, VERSION, Program
+from refshard_backends._jax.program import STEPS, VERSION, Program
 from refshard_backends._jax.timing import compiled, trial
 from refshard_backends._protocol.backend import (
     Answer,
@@ -24,23 +22,13 @@ from refshard_backends._protocol.backend import (
     Phase,
     Rejected,
     Script,
-    Shard,
     Trial,
     Unavailable,
 )
-from refshard_backends._protocol.question import Buffer, Question
-from refshard_backends._record.ranks import gathering_script, host_and_port
+from refshard_backends._protocol.question import Question
+from refshard_backends._record.address import host_and_port
+from refshard_backends._record.script import in_processes, record_return
 from refshard_backends._record.stage import Expression, Recorder, Stage
-from refshard_backends._serve.arrays import is_unreduced
-
-for _module in pkgutil.iter_modules(_jax.__path__):
-    importlib.import_module(f"{_jax.__name__}.{_module.name}")
-
-_DTYPES = (
-    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (4, 8, 16, 32, 64)),
-    *("float8_e4m3fn", "float8_e5m2", "bfloat16", "float16", "float32", "float64"),
-    *("bool", "complex64", "complex128"),
-)
 
 # Some of JAX's refusals have private classes that derive from Exception alone.
 _REFUSALS = (ValueError, TypeError, NotImplementedError, NameError)
@@ -48,7 +36,7 @@ _PRIVATE_REFUSALS = ("DuplicateSpecError", "ShardingTypeError")
 # Others are a RuntimeError, and known by their first words.
 _OPENINGS = ("UNIMPLEMENTED", "Make sure that the axis_name passed to jax.lax.ppermute")
 # JAX reports these failures of its own as a ValueError or a TypeError.
-_INTERNAL = ("verifier errors", "INTERNAL:", "RET_CHECK", "Please report this")
+_INTERNAL = ("verifier errors", "INTERNAL:", "RET_CHECK", "Please report this", "a bug report")
 # `_is_refusal`, for scripts.
 _IS_REFUSAL = (
     f"not any(sign in str(error) for sign in {_INTERNAL}) and ("
@@ -65,20 +53,21 @@ def _is_refusal(error: Exception) -> bool:
     return isinstance(error, _REFUSALS) or type(error).__name__ in _PRIVATE_REFUSALS
 
 
-def _record_shards(recorder: Recorder, question: Question, array: str) -> None:
-    """`JaxBackend._answer`, for scripts, less what this question cannot need."""
-    shardings, claim = question.all_shardings(), "s.{}"
+def _recorded_shards(recorder: Recorder, question: Question, array: Any) -> Expression:
+    """`local_shards`, for scripts, less what this question cannot need."""
+    shardings, name, claim = question.all_shardings(), recorder.source_of(array), "s.{}"
     if any(each.unreduced or each.reduced for each in shardings):  # a gradient swaps the two
-        recorder.line(f"pending = getattr({array}.sharding, 'spec', P()).unreduced")
-        claim = "None if pending else s.{}"
+        unreduced = Expression(recorder, f"getattr({name}.sharding, 'spec', P()).unreduced")
+        claim = f"None if {recorder.source_of(recorder.let('pending', unreduced))} else {claim}"
     fields = [
         "devices.index(s.device)",
         claim.format("index"),
         "np.asarray(s.data)",
         claim.format("replica_id"),
     ]
-    fields += ["s.data.sharding.memory_kind"] * any(each.memory for each in shardings)
-    recorder.line(f"return [({', '.join(fields)}) for s in {array}.addressable_shards]")
+    if any(each.memory for each in shardings):
+        fields.append("s.data.sharding.memory_kind")
+    return Expression(recorder, f"[({', '.join(fields)}) for s in {name}.addressable_shards]")
 
 
 class JaxBackend(Backend):
@@ -103,7 +92,6 @@ class JaxBackend(Backend):
             self._devices = jax.devices(options.platform)[: options.devices]
         except RuntimeError as error:
             raise Unavailable(f"JAX has no platform {options.platform!r}: {error}") from None
-        self._positions = {device: position for position, device in enumerate(self._devices)}
         owners = tuple(device.process_index for device in self._devices)
         self._owners = owners if self.group_size(options) > 1 else ()
         self._partitioners = self._find_partitioners()
@@ -132,8 +120,7 @@ class JaxBackend(Backend):
     def describe(self) -> Description:
         own = jax.local_devices(backend=self.options.platform)[0]
         features = {
-            *(f"op:{op}" for op in STEPS),
-            *(f"dtype:{name}" for name in _DTYPES),
+            *STEPS.features(),
             *(f"memory:{memory.kind}" for memory in own.addressable_memories()),
             *("axis:explicit", "axis:manual", "meshes:several", "uneven:reject"),
             *("spec:tuple", "spec:open", "spec:logical-ids", "spec:memory"),
@@ -146,7 +133,7 @@ class JaxBackend(Backend):
             platform=self.options.platform,
             devices=tuple(Device(device.id, device.process_index) for device in self._devices),
             features=frozenset(declared(features, self.options.platform)),
-            limits=LIMITS,
+            limits=STEPS.limits,
             settings={"partitioner": self._partitioners},
             mode="multi-process" if self._owners else "",
         )
@@ -165,36 +152,22 @@ class JaxBackend(Backend):
             return Answer()
         try:
             program = Program(Stage(), question, self._devices, self._owners)
-            result = jax.block_until_ready(program.result())
+            outputs = jax.block_until_ready(program.outputs())
         except Exception as error:
             if _is_refusal(error):
                 raise Rejected(f"{type(error).__name__}: {error}") from None
             raise
-        if isinstance(result, dict):
-            return Answer(facts=result)
-        return self._answer(result)
+        return program.answer(outputs)
 
     def prepare(self, question: Question, phase: Phase) -> Trial:
         if self._stands_by(question) or (phase == "steps" and not question.jit):
             return super().prepare(question, phase)
         self._configure(Stage(), question)
-        return trial(Program(Stage(), question, self._devices, self._owners), phase, self._answer)
+        return trial(Program(Stage(), question, self._devices, self._owners), phase)
 
     def hlo(self, question: Question) -> str:
         self._configure(Stage(), question)
         return str(compiled(Program(Stage(), question, self._devices)).as_text())
-
-    def _answer(self, array: Any) -> Answer:
-        return Answer([self._read(array, shard) for shard in array.addressable_shards])
-
-    def _read(self, array: Any, shard: Any) -> Shard:
-        device, data = self._positions[shard.device], Buffer.of(shard.data)
-        memory = shard.data.sharding.memory_kind
-        if is_unreduced(array):  # JAX makes no claim about where a term lies
-            return Shard(device, data, memory=memory)
-        bounds = zip(shard.index, array.shape, strict=True)
-        index = tuple(part.indices(extent)[:2] for part, extent in bounds)
-        return Shard(device, data, index, shard.replica_id, memory)
 
     def script(self, question: Question) -> Script:
         recorder = Recorder()
@@ -214,13 +187,13 @@ class JaxBackend(Backend):
         elif (present := taking_part(question, self._owners)) != set(self._owners):
             recorder.line(f"if process not in {present}:")
             recorder.line("    return {}")
-        result = recorder.source_of(Program(recorder, question, devices, self._owners).result())
-        query = bool(question.steps) and question.steps[-1].op in QUERIES
-        if query:
-            recorder.line(f"return {result}")
-        else:
-            _record_shards(recorder, question, result)
+        program = Program(recorder, question, devices, self._owners)
+        outputs = program.outputs()
+        if not program.is_query:
+            outputs = [_recorded_shards(recorder, question, each) for each in outputs]
+        record_return(recorder, question, outputs)
         source = recorder.source()
         if self._owners:
-            source = gathering_script(source, self.group_size(self.options), facts=query)
+            count = self.group_size(self.options)
+            source = in_processes(source, count, question, facts=program.is_query)
         return Script(source, "Exception", _IS_REFUSAL)

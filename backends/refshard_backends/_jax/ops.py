@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-import string
 from collections.abc import Sequence
 from typing import Any
 
 from refshard_backends._jax.program import STEPS, Program, step
 from refshard_backends._protocol.question import Body, Sharding
-
-Ints = Sequence[int]
+from refshard_backends._record.params import Ints, Pullback, equation, result_count
+from refshard_backends._record.program import packed
 
 # Ops whose parameters are the keywords of the function of the same name.
 _LAX = (
@@ -46,10 +45,14 @@ def _arg_reduction(name: str, p: Program, x: Any, axis: int) -> Any:
     return getattr(p.lax, name)(x, axis, p.np.int32)
 
 
-STEPS.update({op: functools.partial(_call, "lax", op) for op in _LAX})
-STEPS.update({op: functools.partial(_call, "jnp", name) for op, name in _JNP.items()})
-STEPS.update({op: functools.partial(_scatter, op) for op in _SCATTERS})
-STEPS.update({op: functools.partial(_arg_reduction, op) for op in ("argmax", "argmin")})
+for _op in _LAX:
+    STEPS.add(_op, functools.partial(_call, "lax", _op))
+for _op, _name in _JNP.items():
+    STEPS.add(_op, functools.partial(_call, "jnp", _name))
+for _op in _SCATTERS:
+    STEPS.add(_op, functools.partial(_scatter, _op))
+for _op in ("argmax", "argmin"):
+    STEPS.add(_op, functools.partial(_arg_reduction, _op))
 
 
 def _asked(p: Program, out_sharding: Sharding | None) -> dict[str, Any]:
@@ -116,6 +119,11 @@ def sort(p: Program, x: Any, dimension: int, output: str) -> Any:
     return p.jnp.argsort(x, dimension, stable=True).astype(p.np.int32)
 
 
+@step("sort_key_val")
+def sort_key_val(p: Program, keys: Any, values: Any, dimension: int) -> Any:
+    return p.lax.sort_key_val(keys, values, dimension, is_stable=True)
+
+
 @step("top_k")
 def top_k(p: Program, x: Any, k: int, output: str) -> Any:
     return p.lax.top_k(x, k)[("values", "indices").index(output)]
@@ -136,8 +144,7 @@ def einsum(
     output: Ints,
     out_sharding: Sharding | None = None,
 ) -> Any:
-    *given, wanted = ("".join(string.ascii_lowercase[n] for n in at) for at in (*inputs, output))
-    return p.jnp.einsum(f"{','.join(given)}->{wanted}", *operands, **_asked(p, out_sharding))
+    return p.jnp.einsum(equation(inputs, output), *operands, **_asked(p, out_sharding))
 
 
 @step("reduce_window")
@@ -167,19 +174,26 @@ def with_sharding_constraint(p: Program, x: Any, to: Sharding) -> Any:
 
 
 @step("fori_loop")
-def fori_loop(p: Program, carry: Any, *fixed: Any, count: int, body: Body) -> Any:
-    def turn(number: Any, value: Any) -> Any:
-        return p.evaluate(body.steps, [p.jnp.int32(number), value, *fixed])
+def fori_loop(p: Program, *operands: Any, count: int, body: Body) -> Any:
+    carried = result_count(body)
 
-    return p.lax.fori_loop(0, count, p.stage.function("turn", 2, turn), carry)
+    def turn(number: Any, carry: Any) -> Any:
+        carries = p.stage.unpack(["carry"] * carried, carry)
+        return packed(p.evaluate(body, [p.jnp.int32(number), *carries, *operands[carried:]]))
+
+    return p.lax.fori_loop(0, count, p.stage.function("turn", 2, turn), packed(operands[:carried]))
 
 
 @step("vjp")
-def vjp(p: Program, cotangent: Any, *operands: Any, body: Body, wrt: int) -> Any:
-    def forward(x: Any) -> Any:
-        return p.evaluate(body.steps, [*operands[:wrt], x, *operands[wrt + 1 :]])
+def vjp(p: Program, *operands: Any, body: Body, wrt: int | Ints) -> Any:
+    pullback = Pullback(operands, body, wrt)
 
-    return p.jax.vjp(p.stage.function("forward", 1, forward), operands[wrt])[1](cotangent)[0]
+    def forward(*primals: Any) -> Any:
+        return packed(p.evaluate(body, pullback.arguments(primals)))
+
+    function = p.stage.function("forward", len(pullback.primals), forward)
+    backward = p.jax.vjp(function, *pullback.primals)[1]
+    return pullback.results(backward(packed(pullback.cotangents)))
 
 
 @step("random_bits_xor")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 from refshard_backends._jax.processes import pmap_across
-from refshard_backends._jax.program import VERSION, Program, step
+from refshard_backends._jax.program import STEPS, VERSION, Program, step
 from refshard_backends._protocol.question import Body, Sharding
+from refshard_backends._record.params import output_specs, result_count
+from refshard_backends._record.program import packed
 
 _HAS_PCAST = VERSION >= (0, 8, 2)
 
@@ -37,20 +39,22 @@ def shard_map(
     *args: Any,
     body: Body,
     in_specs: tuple[Sharding, ...],
-    out_spec: Sharding,
+    out_spec: Sharding | None = None,
+    out_specs: tuple[Sharding, ...] = (),
     axis_names: tuple[str, ...] = (),
     check_vma: bool = True,
 ) -> Any:
-    options: dict[str, Any] = {} if check_vma else {"check_vma": False}
+    specs = output_specs(out_spec, out_specs)
+    # A nested one is given no mesh, and takes the current one, in which some axes are manual.
+    options: dict[str, Any] = {} if p.in_shard_map else {"mesh": p.meshes[specs[0].mesh]}
+    options["in_specs"] = tuple(map(p.spec, in_specs))
+    options["out_specs"] = packed([p.spec(each) for each in specs])
+    if not check_vma:
+        options["check_vma"] = False
     if axis_names:
         options["axis_names"] = set(axis_names)
-    return p.jax.shard_map(
-        p.function("per_device", len(args), body),
-        mesh=p.meshes[out_spec.mesh],
-        in_specs=tuple(map(p.spec, in_specs)),
-        out_specs=p.spec(out_spec),
-        **options,
-    )(*args)
+    per_device = p.function("per_device", len(args), body, shard_map=True)
+    return p.jax.shard_map(per_device, **options)(*args)
 
 
 @step("pmap")
@@ -73,26 +77,26 @@ def pmap(
         out_axes=out_axis,
         **options,
     )
-    return pmap_across(p, mapped, args, in_axes, out_axis) if p.owners else mapped(*args)
+    if p.owners:
+        return packed(pmap_across(p, mapped, args, in_axes, out_axis, result_count(body)))
+    return mapped(*args)
 
 
-def _collective(op: str) -> Callable[..., Any]:
-    def entry(
-        p: Program,
-        *operands: Any,
-        axes: tuple[str, ...],
-        groups: tuple[tuple[int, ...], ...] | None = None,
-        **options: Any,
-    ) -> Any:
-        if groups is not None:
-            options["axis_index_groups"] = [list(group) for group in groups]
-        return getattr(p.lax, op)(*operands, axis_name=_name(axes), **options)
-
-    return entry
+def _collective(
+    op: str,
+    p: Program,
+    *operands: Any,
+    axes: tuple[str, ...],
+    groups: tuple[tuple[int, ...], ...] | None = None,
+    **options: Any,
+) -> Any:
+    if groups is not None:
+        options["axis_index_groups"] = [list(group) for group in groups]
+    return getattr(p.lax, op)(*operands, axis_name=_name(axes), **options)
 
 
 for _op in _COLLECTIVES:
-    step(_op)(_collective(_op))
+    STEPS.add(_op, functools.partial(_collective, _op))
 
 
 @step("axis_index")

@@ -6,16 +6,14 @@ import contextlib
 from typing import Any
 
 from refshard_backends._jax.processes import own_buffers
-from refshard_backends._jax.program import LIMITS, VERSION, Program, query, step
-from refshard_backends._protocol.backend import Unsupported
+from refshard_backends._jax.program import VERSION, Program, query, step
 from refshard_backends._protocol.question import Sharding
-
-LIMITS["unreduced-text"] = "JAX 0.12 lowers unreduced axes to an extra dimension, not to a mark"
+from refshard_backends._record.steps import within
 
 
 @step("reshard")
 def reshard(p: Program, x: Any, to: Sharding) -> Any:
-    if not p.question.jit or to.memory is not None:
+    if not (p.question.jit or p.in_shard_map) or to.memory is not None:
         return p.jax.device_put(x, p.sharding(to))
     if not p.is_explicit(to.mesh):
         return p.lax.with_sharding_constraint(x, p.sharding(to))
@@ -85,8 +83,7 @@ def to_sdy(p: Program, sharding: Sharding, rank: int) -> Any:
     if _is_plain(p, sharding, rank):
         text = _lowered(p, sharding, rank).as_text()
         return {"sdy": _first_match(p, r"%arg0[^%]*?#sdy.sharding<@\w+, ([^>]*)>", text)}
-    if sharding.unreduced and VERSION >= (0, 12):
-        raise Unsupported("unreduced-text")
+    within("unreduced-text", not sharding.unreduced or VERSION < (0, 12))
     structure = p.stage.let("structure", p.sharding(sharding)._to_sdy_sharding(rank))
     with p.stage.member("jax._src.interpreters", "mlir").make_ir_context():
         attribute = structure.build({}) if VERSION >= (0, 10, 1) else structure.build()

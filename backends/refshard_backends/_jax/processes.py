@@ -6,16 +6,12 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from refshard_backends._jax.program import LIMITS, Program, query, step
-from refshard_backends._protocol.backend import Options, Unsupported
+from refshard_backends._jax.program import Program, query, step
+from refshard_backends._protocol.backend import Options
 from refshard_backends._protocol.question import Question, Sharding
-from refshard_backends._record.ranks import is_loopback
+from refshard_backends._record.address import is_loopback
 from refshard_backends._record.stage import Stage
-
-LIMITS["across-hosts"] = "between processes, an array moves only within one set of devices"
-LIMITS["pmap-across-hosts"] = (
-    "pmap across processes maps over all, each with an equal run of devices"
-)
+from refshard_backends._record.steps import within
 
 
 def join_processes(stage: Stage, options: Options, process: Any, host: str, port: Any) -> None:
@@ -45,8 +41,8 @@ def taking_part(question: Question, owners: Sequence[int]) -> set[int]:
     asked = {each.params["process"] for each in question.steps if each.op == "local_mesh"}
     on_meshes = [{owners[at] for at in mesh.devices} for mesh in question.meshes]
     everyone = set().union(*on_meshes)
-    if len(everyone) > 1 and len({frozenset(mesh.devices) for mesh in question.meshes}) > 1:
-        raise Unsupported("across-hosts")
+    device_sets = {frozenset(mesh.devices) for mesh in question.meshes}
+    within("across-hosts", len(everyone) <= 1 or len(device_sets) <= 1)
     return asked or everyone
 
 
@@ -83,22 +79,26 @@ def pmap_across(
     args: Sequence[Any],
     in_axes: Sequence[int | None],
     out_axis: int | None,
-) -> Any:
-    """Each process passes the rows of its own devices, and gets theirs back."""
+    results: int,
+) -> list[Any]:
+    """The results of a pmap. Each process passes the rows of its own devices, and gets theirs."""
     mesh = p.question.meshes[0]
     owners = [p.owners[at] for at in mesh.devices]
     rows = [[row for row, each in enumerate(owners) if each == k] for k in sorted(set(p.owners))]
     runs = all(own and own == [*range(own[0], own[0] + len(rows[0]))] for own in rows)
     given = zip(p.question.inputs, in_axes, strict=False)
     lengths = {each.value.shape[axis : axis + 1] for each, axis in given if axis is not None}
-    if not runs or lengths != {mesh.sizes}:
-        raise Unsupported("pmap-across-hosts")
+    within("pmap-across-hosts", runs and lengths == {mesh.sizes})
     own = p.stage.let("rows", p.np.array(rows)[p.jax.process_index()])
     pairs = zip(args, in_axes, strict=True)
-    local = p.stage.let("local", mapped(*(x if at is None else x.take(own, at) for x, at in pairs)))
-    if out_axis is None:
-        return local
-    # The buffers stay where they are, and are only read as blocks of the whole result.
+    returned = mapped(*(x if at is None else x.take(own, at) for x, at in pairs))
+    parts = p.stage.unpack(["local"] * results, returned)
+    return parts if out_axis is None else [_as_global(p, local, out_axis) for local in parts]
+
+
+def _as_global(p: Program, local: Any, out_axis: int) -> Any:
+    """A process's result of a pmap. Its buffers stay put, and are read as blocks of the whole."""
+    mesh = p.question.meshes[0]
     shape = p.stage.let("shape", _builtin(p, "list")(local.shape))
     p.stage.do(p.stage.module("operator").setitem(shape, out_axis, mesh.sizes[0]))
     sharding = p.sharding(Sharding((*[()] * out_axis, (str(mesh.names[0]),))))

@@ -3,44 +3,43 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax as installed_jax
 
-from refshard_backends._protocol.question import Body, Mesh, Question, Sharding, Step
-from refshard_backends._record.stage import Stage, entry_for
+from refshard_backends._jax.shards import local_shards
+from refshard_backends._protocol.backend import Shard
+from refshard_backends._protocol.question import Body, Input, Mesh, Question, Sharding
+from refshard_backends._record.program import BaseProgram, packed
+from refshard_backends._record.stage import Stage
+from refshard_backends._record.steps import Steps
 
 VERSION = tuple(int(part) for part in re.findall(r"\d+", installed_jax.__version__)[:3])
 
-# An entry is called as `entry(program, *args, **params)`.
-STEPS: dict[str, Callable[..., Any]] = {}
-# The steps that give facts in place of an array.
-QUERIES: set[str] = set()
-# The gaps for which an entry may raise `Unsupported`, each with its reason.
-LIMITS: dict[str, str] = {}
+_LIMITS = {
+    "unreduced-text": "JAX 0.12 lowers unreduced axes to an extra dimension, not to a mark",
+    "across-hosts": "between processes, an array moves only within one set of devices",
+    "pmap-across-hosts": "pmap across processes maps over all, each with an equal run of devices",
+}
 
-step = functools.partial(entry_for, STEPS)
-
-
-def query(op: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """`step`, for one that gives facts."""
-    QUERIES.add(op)
-    return step(op)
+STEPS = Steps(_LIMITS)
+step, query = STEPS.step, STEPS.query
 
 
-class Program:
+class Program(BaseProgram):
     """One question's meshes, and JAX's modules as the stage provides them."""
+
+    steps = STEPS
 
     def __init__(
         self, stage: Stage, question: Question, devices: Any, owners: Sequence[int] = ()
     ) -> None:
-        self.stage = stage
-        self.question = question
+        super().__init__(stage, question)
         self.devices = devices
         self.owners = owners  # the process of each device; empty for a single process
+        self.in_shard_map = False  # whether the steps now being traced are in the body of one
         self.jax = stage.module("jax")
         self.jnp = stage.module("jax.numpy", "jnp")
         self.lax = stage.member("jax", "lax")
@@ -71,8 +70,11 @@ class Program:
 
     def sharding(self, sharding: Sharding) -> Any:
         extras = {"memory_kind": sharding.memory, "_logical_device_ids": sharding.logical_ids}
+        mesh = self.meshes[sharding.mesh]
+        if self.in_shard_map and VERSION >= (0, 7):  # these want the mesh with its manual axes
+            mesh = self.jax.sharding.get_abstract_mesh()
         return self.stage.member("jax.sharding", "NamedSharding")(
-            self.meshes[sharding.mesh],
+            mesh,
             self.spec(sharding),
             **{name: value for name, value in extras.items() if value is not None},
         )
@@ -85,11 +87,18 @@ class Program:
         enter = self.jax.set_mesh if VERSION >= (0, 7, 1) else self.jax.sharding.use_mesh
         return enter(self.meshes[mesh])
 
-    def evaluate(self, steps: Sequence[Step], arguments: Sequence[Any]) -> Any:
-        return self.stage.evaluate(STEPS, self, steps, arguments)
+    def function(self, name: str, arity: int, body: Body, *, shard_map: bool = False) -> Any:
+        """A body as a function for JAX to trace. ``shard_map`` says that it is the body of one."""
 
-    def function(self, name: str, arity: int, body: Body) -> Any:
-        return self.stage.function(name, arity, lambda *args: self.evaluate(body.steps, args))
+        def call(*arguments: Any) -> Any:
+            outside = self.in_shard_map
+            self.in_shard_map = outside or shard_map
+            try:
+                return packed(self.evaluate(body, arguments))
+            finally:
+                self.in_shard_map = outside
+
+        return self.stage.function(name, arity, call)
 
     def placed(self, value: Any, sharding: Sharding, rank: int) -> Any:
         if not self.owners or sharding.unreduced or len(sharding.spec) > rank:
@@ -100,31 +109,36 @@ class Program:
             whole.shape, self.sharding(sharding), lambda index: whole[index]
         )
 
-    def result(self) -> Any:
-        question, stage = self.question, self.stage
-        inputs = []
-        for number, each in enumerate(question.inputs):
-            value = stage.array(each.value)
-            if each.sharding is not None:
-                value = self.placed(value, each.sharding, len(each.value.shape))
-            inputs.append(stage.let(f"v{number}", value))
+    def input(self, number: int, given: Input) -> Any:
+        value = self.stage.array(given.value)
+        if given.sharding is not None:
+            value = self.placed(value, given.sharding, len(given.value.shape))
+        return self.stage.let(f"v{number}", value)
 
-        if not question.jit:
-            result = self.evaluate(question.steps, inputs)
-            if question.out is not None:
-                result = self.jax.device_put(result, self.sharding(question.out))
-            return stage.let("result", result)
+    def shards(self, array: Any) -> list[Shard]:
+        return local_shards(array, self.devices.index)
 
-        function = self.jitted()
-        with self.jit_context():
-            return stage.let("result", function(*inputs))
+    def outputs(self) -> list[Any]:
+        question, inputs = self.question, self.inputs()
+        if question.jit:
+            function = self.jitted()
+            with self.jit_context():
+                return self.named_outputs(function(*inputs))
+        moved = [
+            x if wanted.sharding is None else self.jax.device_put(x, self.sharding(wanted.sharding))
+            for x, wanted in zip(self.evaluate(question.body, inputs), question.wanted, strict=True)
+        ]
+        return self.named_outputs(packed(moved))
 
     def jitted(self) -> Any:
-        """The steps and the move to ``out``, as one function to call under `jit_context`."""
+        """The steps and the outputs' moves, as one function to call under `jit_context`."""
         question = self.question
-        function = self.function("program", len(question.inputs), Body(question.steps))
-        out = {} if question.out is None else {"out_shardings": self.sharding(question.out)}
-        return self.jax.jit(function, **out)
+        function = self.function("program", len(question.inputs), question.body)
+        targets = [each.sharding for each in question.wanted]
+        if not any(targets):
+            return self.jax.jit(function)
+        shardings = [each and self.sharding(each) for each in targets]
+        return self.jax.jit(function, out_shardings=packed(shardings))
 
     def jit_context(self) -> Any:
         # Explicit types need a current mesh, which a program over several cannot have.

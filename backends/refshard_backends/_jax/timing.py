@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from refshard_backends._jax.program import Program
-from refshard_backends._protocol.backend import Answer, Phase, Trial
+from refshard_backends._protocol.backend import Phase, Trial
 from refshard_backends._protocol.question import Buffer, Sharding, numpy_dtype
-from refshard_backends._protocol.timing import cut_like
 
 
 def _shardings(p: Program) -> list[Any]:
@@ -41,8 +40,8 @@ def compiled(p: Program) -> Any:
         return function.lower(*inputs).compile()
 
 
-def trial(p: Program, phase: Phase, read: Callable[[Any], Answer]) -> Trial:
-    """One phase alone. ``read`` gives the shards of a JAX array."""
+def trial(p: Program, phase: Phase) -> Trial:
+    """One phase alone."""
     shardings = _shardings(p)
     values = [_off_boundary(each.value) for each in p.question.inputs]
 
@@ -55,24 +54,28 @@ def trial(p: Program, phase: Phase, read: Callable[[Any], Answer]) -> Trial:
         return p.jax.block_until_ready(placed)
 
     if phase == "place":
-        return Trial(place, lambda placed: read(placed[-1]))
+        return Trial(place, lambda placed: p.answer(placed[-1:]))
     inputs = place()
     if phase == "gather":
-        return _gather(p, inputs[-1], read)
+        return _gather(p, inputs[-1])
     start = perf_counter()
     executable = compiled(p)
     seconds = perf_counter() - start
-    return Trial(lambda _: executable(*inputs).block_until_ready(), read, compile_seconds=seconds)
+    several = len(p.question.wanted) > 1
+
+    def run(_: object) -> Any:
+        returned = executable(*inputs)
+        return p.jax.block_until_ready(returned) if several else returned.block_until_ready()
+
+    return Trial(run, lambda returned: p.answer(p.named_outputs(returned)), compile_seconds=seconds)
 
 
-def _gather(p: Program, array: Any, read: Callable[[Any], Answer]) -> Trial:
+def _gather(p: Program, array: Any) -> Trial:
     # An array remembers its host copy, so each run gets one that has never been read.
     def unread() -> Any:
         return p.jax.device_put(array, array.sharding, may_alias=False).block_until_ready()
 
-    def cut(whole: Any) -> Answer:
-        return cut_like(read(array), whole)
-
+    cut = functools.partial(p.gathered_answer, array)
     if array.is_fully_addressable:
         return Trial(np.asarray, cut, before=unread)
     # As in `process_allgather`: the other processes' shards come by way of the devices.

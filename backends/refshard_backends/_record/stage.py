@@ -56,6 +56,12 @@ class Stage:
         """Names a value. A script evaluates an unnamed one wherever it is used."""
         return value
 
+    def unpack(self, names: Sequence[str], value: Any) -> list[Any]:
+        """`let` for what a function returned: the value for one name, its items for several."""
+        if len(names) == 1:
+            return [self.let(names[0], value)]
+        return [self.let(name, item) for name, item in zip(names, value, strict=True)]
+
     def do(self, call: Any) -> None:
         """Marks a call that is made for its effect."""
 
@@ -195,6 +201,13 @@ class Recorder(Stage):
             text = fresh
         return Expression(self, text)
 
+    def unpack(self, names: Sequence[str], value: Any) -> list[Any]:
+        if len(names) == 1 or not isinstance(value, Expression):
+            return super().unpack(names, value)
+        fresh = [self._fresh(name) for name in names]
+        self.line(f"{', '.join(fresh)} = {self.source_of(value)}")
+        return [Expression(self, name) for name in fresh]
+
     def do(self, call: Any) -> None:
         self.line(self.source_of(call))
 
@@ -239,7 +252,7 @@ class Recorder(Stage):
             if isinstance(value, list):
                 return f"[{', '.join(items)}]"
             if isinstance(value, tuple):
-                return f"({', '.join(items)}{',' * (len(items) == 1)})"
+                return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
             return f"{{{', '.join(sorted(items))}}}" if items else "set()"
         if isinstance(value, dict):
             pairs = (

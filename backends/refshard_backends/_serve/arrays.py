@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from refshard_backends._jax.shards import is_unreduced
 from refshard_backends._protocol.backend import Shard
 from refshard_backends._protocol.question import Buffer
 
@@ -27,11 +28,6 @@ def _shards(found: Any, shape: Sequence[int]) -> list[Shard]:
         return index and tuple(part.indices(n)[:2] for part, n in zip(index, shape, strict=True))
 
     return [Shard(device, Buffer.of(data), box(index)) for device, index, data in found]
-
-
-def is_unreduced(array: Any) -> bool:
-    """Whether the buffers of a ``jax.Array`` are terms of a sum."""
-    return bool(getattr(getattr(array.sharding, "spec", None), "unreduced", ()))
 
 
 def _read_jax(array: Any) -> Reading:

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from refshard._ops import contractions, elementwise, indexing, reductions, shaping, windows
-from refshard._ops.op import Op, Operand, Use
+from refshard._ops.op import Op
 
-__all__ = ["OPS", "Op", "Operand", "Use"]
+__all__ = ["OPS", "Op"]
 
 _TOPICS = elementwise, shaping, indexing, reductions, contractions, windows
 

@@ -48,9 +48,13 @@ def _params(given: Params) -> Params:
     return {name: _plain(value, name) for name, value in given.items()}
 
 
-def apply_op(op: str, /, *arrays: ArrayLike, **params: Any) -> Array:
-    """The unsharded result of an op, of which each device must hold its block."""
-    return _find(op)(*map(as_array, arrays), **_params(params))
+def apply_op(op: str, /, *arrays: ArrayLike, **params: Any) -> Any:
+    """The unsharded result of an op, of which each device must hold its block.
+
+    It is an array; or, for an op of several results such as ``sort_key_val``, a tuple of arrays.
+    """
+    results = _find(op).apply(list(map(as_array, arrays)), _params(params))
+    return results[0] if len(results) == 1 else results
 
 
 def type_of(shape: Shape, sharding: NamedSharding) -> Type:

@@ -100,6 +100,10 @@ def along(
     return Ruling("EXPL-5", x.dims).unsettled_if(output == "indices" and any(x.dims))
 
 
+def sort_key_val(keys: Type, values: Type, *, dimension: int) -> Ruling:
+    return along(keys, dimension=dimension).unsettled_if(keys.dims != values.dims)
+
+
 def select(pred: Type, on_true: Type, on_false: Type) -> Ruling:
     return alike(on_true, on_false, *([pred] if pred.shape else []))
 

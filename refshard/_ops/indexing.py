@@ -15,7 +15,6 @@ from refshard._ops import draw, explicit
 from refshard._ops.op import (
     INDEX,
     Op,
-    Operand,
     Params,
     Use,
     named,
@@ -32,26 +31,19 @@ Starts = Sequence[int | None]  # None stands for the next scalar operand
 # Dynamic slices
 
 
-def _given_starts(start_indices: Starts, scalars: Sequence[Array]) -> list[int]:
+def given_starts(start_indices: Starts, scalars: Sequence[Array]) -> list[int]:
     run_time = iter(scalars)
     return [int(next(run_time)) if start is None else start for start in start_indices]
 
 
 def _box(x: Shape, sizes: Shape, start_indices: Starts, scalars: Sequence[Array]) -> Any:
     box = []
-    for n, size, start in zip(x, sizes, _given_starts(start_indices, scalars), strict=True):
+    for n, size, start in zip(x, sizes, given_starts(start_indices, scalars), strict=True):
         clamped = min(max(start + n if start < 0 else start, 0), n - size)
         box.append(slice(clamped, clamped + size))
     return (*box, ...)
 
 
-def _box_edges(x: Shape, sizes: Shape, start_indices: Starts, scalars: Sequence[Array]) -> set[str]:
-    starts = list(zip(x, sizes, _given_starts(start_indices, scalars), strict=True))
-    return named(
-        out_of_range=any(s < -n or (s + n if s < 0 else s) > n - size for n, size, s in starts),
-        negative_index=any(start < 0 for _, _, start in starts),
-        run_time_index=scalars,
-    )
 
 
 def _require_box(x: Shape, sizes: Shape, start_indices: Starts, scalars: Sequence[Shape]) -> None:
@@ -64,18 +56,6 @@ def _require_box(x: Shape, sizes: Shape, start_indices: Starts, scalars: Sequenc
     )
 
 
-def _draw_box(rng: Random, shape: Shape) -> tuple[Shape, Starts, tuple[Operand, ...]]:
-    cut = draw.subset(rng, range(len(shape)), 1)
-    sizes = tuple(draw.part(rng, n) if dim in cut else n for dim, n in enumerate(shape))
-    starts: list[int | None] = []
-    scalars = []
-    for dim, (n, size) in enumerate(zip(shape, sizes, strict=True)):
-        start = draw.index(rng, n - size, 0.35 if dim in cut else 0.05)
-        at_run_time = rng.random() < (0.7 if dim in cut else 0.15)
-        starts.append(None if at_run_time else start)
-        if at_run_time:
-            scalars.append(Operand((), INDEX, (start,)))
-    return sizes, tuple(starts), tuple(scalars)
 
 
 def _dynamic_slice(x: Array, *scalars: Array, start_indices: Starts, slice_sizes: Shape) -> Any:
@@ -89,11 +69,6 @@ def _dynamic_slice_shape(
     return slice_sizes
 
 
-def _generate_dynamic_slice(rng: Random, shape: Shape, dtype: np.dtype[Any]) -> Use | None:
-    if not shape:
-        return None
-    sizes, starts, scalars = _draw_box(rng, shape)
-    return Use({"start_indices": starts, "slice_sizes": sizes}, scalars)
 
 
 def _update(x: Array, update: Array, *scalars: Array, start_indices: Starts) -> Array:
@@ -107,11 +82,6 @@ def _update_shape(x: Shape, update: Shape, *scalars: Shape, start_indices: Start
     return x
 
 
-def _generate_update(rng: Random, shape: Shape, dtype: np.dtype[Any]) -> Use | None:
-    if not shape:
-        return None
-    sizes, starts, scalars = _draw_box(rng, shape)
-    return Use({"start_indices": starts}, (Operand(sizes, dtype), *scalars))
 
 
 # Gathers and scatters
@@ -123,7 +93,7 @@ def _signed(indices: Array) -> Array:
     return (np.minimum(wide, MAX_EXTENT) if wide.dtype.kind == "u" else wide).astype(np.int64)
 
 
-class _Windows(NamedTuple):
+class Windows(NamedTuple):
     """Windows into an operand, one for each index vector: a gather's result, a scatter's updates.
 
     The fields are a gather's dimension numbers. Index vectors lie along the last dimension.
@@ -187,63 +157,15 @@ class _Windows(NamedTuple):
             places += grid[window_dim] * strides[dim]
         return places, fits
 
-    def edges(self, x: Shape, indices: Array, sizes: Shape, mode: str) -> set[str]:
-        places, fits = self.locate(x, indices, sizes)
-        return {f"mode-{mode}"} | named(
-            out_of_range=not fits.all(),
-            repeated_indices=_repeats(places if mode == "clip" else places[fits]),
-            batched=self.batching,
-            one_window=math.prod(indices.shape[:-1]) == 1,
-            index_vectors=len(self.start_map) > 1,
-            indexed_window=any(sizes[dim] > 1 for dim in self.start_map),
-            partial_window=any(sizes[dim] < x[dim] for dim in self.spanned(len(x))),
-        )
 
 
-def _repeats(places: Array) -> bool:
-    return np.unique(places).size < places.size
 
 
-def _draw_windows(rng: Random, shape: Shape) -> tuple[_Windows, Shape, Shape]:
-    """Dimension numbers, the shape of the indices and that of a window."""
-    dims = draw.shuffled(rng, range(len(shape)))
-    count = draw.seldom(rng, 1, min(2, len(dims)))
-    indexed, rest = dims[:count], dims[count:]
-    batching = rest[:1] if rng.random() < 0.35 else ()
-    collapsed = tuple(sorted(dim for dim in indexed if rng.random() < 0.7))
-    sizes = [n if rng.random() < 0.85 else draw.between(rng, 1, n) for n in shape]
-    for dim in (*indexed, *batching):
-        sizes[dim] = 1 if dim in (*collapsed, *batching) else draw.between(rng, 1, shape[dim])
-    batch = [draw.extent(rng) for _ in range(draw.seldom(rng, 1, 0, 2))]
-    index_batching = tuple(rng.randint(0, len(batch)) for _ in batching)
-    for dim, index_dim in zip(batching, index_batching, strict=True):
-        batch.insert(index_dim, shape[dim])
-    spanned = len(shape) - len(collapsed) - len(batching)
-    window_dims = tuple(sorted(rng.sample(range(len(batch) + spanned), spanned)))
-    windows = _Windows(window_dims, collapsed, indexed, batching, index_batching)
-    return windows, (*batch, count), tuple(sizes)
 
 
-def _draw_vectors(rng: Random, count: int, lasts: Ints) -> list[tuple[int, ...]]:
-    stray = rng.choice((0, 0.15, 0.4))
-    return [tuple(draw.index(rng, last, stray) for last in lasts) for _ in range(count)]
 
 
-def _apart(vectors: list[tuple[int, ...]], lasts: Ints, sizes: Ints) -> list[tuple[int, ...]]:
-    """The vectors, with any whose window meets an earlier one moved out of range."""
-    kept: list[tuple[int, ...]] = []
-    result = []
-    for vector in vectors:
-        if any(all(np.abs(np.subtract(vector, other)) < sizes) for other in kept):
-            vector = tuple(last + 1 for last in lasts)
-        elif all(0 <= start <= last for start, last in zip(vector, lasts, strict=True)):
-            kept.append(vector)
-        result.append(vector)
-    return result
 
-
-def _index_operand(shape: Shape, vectors: list[tuple[int, ...]]) -> Operand:
-    return Operand(shape, INDEX, tuple(start for vector in vectors for start in vector))
 
 
 def _require_mode(mode: str, other: str) -> None:
@@ -253,7 +175,7 @@ def _require_mode(mode: str, other: str) -> None:
 def _gather(
     x: Array, indices: Array, *, dimension_numbers: Sequence[Ints], slice_sizes: Shape, mode: str
 ) -> Array:
-    places, fits = _Windows(*dimension_numbers).locate(x.shape, indices, slice_sizes)
+    places, fits = Windows(*dimension_numbers).locate(x.shape, indices, slice_sizes)
     return np.where(fits | (mode == "clip"), x.ravel()[places], np.zeros((), x.dtype))
 
 
@@ -261,25 +183,15 @@ def _gather_shape(
     x: Shape, indices: Shape, *, dimension_numbers: Sequence[Ints], slice_sizes: Shape, mode: str
 ) -> Shape:
     _require_mode(mode, "fill")
-    return _Windows(*dimension_numbers).shape(x, indices, slice_sizes)
+    return Windows(*dimension_numbers).shape(x, indices, slice_sizes)
 
 
-def _generate_gather(rng: Random, shape: Shape, dtype: np.dtype[Any]) -> Use | None:
-    if not shape or 0 in shape:
-        return None
-    windows, indices, sizes = _draw_windows(rng, shape)
-    lasts = [shape[dim] - sizes[dim] for dim in windows.start_map]
-    vectors = _draw_vectors(rng, math.prod(indices[:-1]), lasts)
-    mode = rng.choice(("clip", "fill"))
-    params = {"dimension_numbers": tuple(windows), "slice_sizes": sizes, "mode": mode}
-    return Use(params, (_index_operand(indices, vectors),))
 
 
-def _gather_edges(
-    x: Array, indices: Array, *, dimension_numbers: Sequence[Ints], slice_sizes: Shape, mode: str
-) -> set[str]:
-    return _Windows(*dimension_numbers).edges(x.shape, indices, slice_sizes, mode)
 
+
+def _take(x: Array, indices: Array, *, axis: int) -> Any:
+    return np.take(x, _signed(indices), axis, mode="clip")
 
 def _take_shape(x: Shape, indices: Shape, *, axis: int) -> Shape:
     require_axes([axis], len(x), "axis")
@@ -287,49 +199,32 @@ def _take_shape(x: Shape, indices: Shape, *, axis: int) -> Shape:
     return (*x[:axis], *indices, *x[axis + 1 :])
 
 
-def _generate_take(rng: Random, shape: Shape, dtype: np.dtype[Any]) -> Use | None:
-    if not any(shape):
-        return None
-    axis = rng.choice([dim for dim, n in enumerate(shape) if n])
-    indices = tuple(draw.extent(rng) for _ in range(draw.seldom(rng, 1, 0, 2)))
-    vectors = _draw_vectors(rng, math.prod(indices), [shape[axis] - 1])
-    return Use({"axis": axis}, (_index_operand(indices, vectors),))
 
 
-def _take_edges(x: Array, indices: Array, *, axis: int) -> set[str]:
-    clamped = np.clip(indices, 0, x.shape[axis] - 1)
-    return named(out_of_range=(clamped != indices).any(), repeated_indices=_repeats(clamped))
 
 
 def _scatter_shape(
     x: Shape, indices: Shape, updates: Shape, *, dimension_numbers: Sequence[Ints], mode: str
 ) -> Shape:
     _require_mode(mode, "drop")
-    windows = _Windows(*dimension_numbers)
+    windows = Windows(*dimension_numbers)
     require_axes(windows.window_dims, len(updates), "window dimensions")
     wanted = windows.shape(x, indices, windows.sizes(len(x), updates))
     require(updates == wanted, f"the updates must have shape {wanted}, but have {updates}")
     return x
 
 
-def _scatter_edges(
-    x: Array, indices: Array, updates: Array, *, dimension_numbers: Sequence[Ints], mode: str
-) -> set[str]:
-    windows = _Windows(*dimension_numbers)
-    return windows.edges(x.shape, indices, windows.sizes(x.ndim, updates.shape), mode)
 
 
-def _sets_once(op: Op, arrays: Sequence[Array], params: Params) -> bool:
-    return "repeated-indices" not in _scatter_edges(*arrays, **params)
 
 
-def _scatter(name: str, ufunc: np.ufunc | None, **fields: Any) -> Op:
+def _scatter(name: str, ufunc: np.ufunc | None, kinds: str) -> Op:
     """A scatter that combines with ``ufunc``, or if that is None overwrites."""
 
     def define(
         x: Array, indices: Array, updates: Array, *, dimension_numbers: Sequence[Ints], mode: str
     ) -> Array:
-        windows = _Windows(*dimension_numbers)
+        windows = Windows(*dimension_numbers)
         places, fits = windows.locate(x.shape, indices, windows.sizes(x.ndim, updates.shape))
         kept, result = fits | (mode == "clip"), widened(x).flatten()
         if ufunc is None:
@@ -338,85 +233,19 @@ def _scatter(name: str, ufunc: np.ufunc | None, **fields: Any) -> Op:
             ufunc.at(result, places[kept], widened(updates)[kept])
         return result.reshape(x.shape)
 
-    def generate(rng: Random, shape: Shape, dtype: np.dtype[Any]) -> Use | None:
-        if not shape or 0 in shape:
-            return None
-        windows, indices, sizes = _draw_windows(rng, shape)
-        lasts = [shape[dim] - sizes[dim] for dim in windows.start_map]
-        vectors = _draw_vectors(rng, math.prod(indices[:-1]), lasts)
-        mode = draw.seldom(rng, "drop", "clip")
-        if ufunc is None and len(vectors) > 1:
-            vectors = _apart(vectors, lasts, [sizes[dim] for dim in windows.start_map])
-            mode = "drop"
-        updates = Operand(windows.shape(shape, indices, sizes), dtype)
-        params = {"dimension_numbers": tuple(windows), "mode": mode}
-        return Use(params, (_index_operand(indices, vectors), updates))
+    return Op(name, define, _scatter_shape, explicit.scatter, "OP-9", kinds=kinds, data=(0, 2))
 
-    return Op(
-        name,
-        define,
-        _scatter_shape,
-        generate,
-        explicit.scatter,
-        "OP-9",
-        _scatter_edges,
-        data=(0, 2),
-        **fields,
-    )
+
 
 
 OPS = (
-    Op(
-        "dynamic_slice",
-        _dynamic_slice,
-        _dynamic_slice_shape,
-        _generate_dynamic_slice,
-        explicit.kept,
-        "OP-7",
-        lambda x, *scalars, start_indices, slice_sizes: _box_edges(
-            x.shape, slice_sizes, start_indices, scalars
-        ),
-        data=(0,),
-        moves=True,
-    ),
-    Op(
-        "dynamic_update_slice",
-        _update,
-        _update_shape,
-        _generate_update,
-        explicit.dynamic_update_slice,
-        "OP-7",
-        lambda x, update, *scalars, start_indices: _box_edges(
-            x.shape, update.shape, start_indices, scalars
-        ),
-        data=(0, 1),
-        moves=True,
-    ),
-    Op(
-        "take",
-        lambda x, indices, *, axis: np.take(x, _signed(indices), axis, mode="clip"),
-        _take_shape,
-        _generate_take,
-        explicit.take,
-        "OP-8",
-        _take_edges,
-        data=(0,),
-        moves=True,
-    ),
-    Op(
-        "gather",
-        _gather,
-        _gather_shape,
-        _generate_gather,
-        explicit.gather,
-        "OP-8",
-        _gather_edges,
-        data=(0,),
-        moves=True,
-    ),
-    _scatter("scatter", None, exact=_sets_once, moves=True),
-    _scatter("scatter_add", np.add, exact=sums_exactly, kinds="iufc", linear=True),
-    _scatter("scatter_mul", np.multiply, exact=sums_exactly, kinds="iuf"),
-    _scatter("scatter_max", np.maximum, kinds="iuf"),
-    _scatter("scatter_min", np.minimum, kinds="iuf"),
+    Op("dynamic_slice", _dynamic_slice, _dynamic_slice_shape, explicit.kept, "OP-7", data=(0,)),
+    Op("dynamic_update_slice", _update, _update_shape, explicit.dynamic_update_slice, "OP-7", data=(0, 1)),
+    Op("take", _take, _take_shape, explicit.take, "OP-8", data=(0,)),
+    Op("gather", _gather, _gather_shape, explicit.gather, "OP-8", data=(0,)),
+    _scatter("scatter", None, "biufc"),
+    _scatter("scatter_add", np.add, "iufc"),
+    _scatter("scatter_mul", np.multiply, "iuf"),
+    _scatter("scatter_max", np.maximum, "iuf"),
+    _scatter("scatter_min", np.minimum, "iuf"),
 )

@@ -1,4 +1,4 @@
-"""Ops along dimensions: reductions, cumulative ops, sort and top_k."""
+"""Ops along dimensions: reductions, cumulative ops, and sorts."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from refshard._core.limits import Shape
 from refshard._ops import draw, explicit
 from refshard._ops.op import INDEX, Op, Params, Use, named, require, require_axes, sums_exactly
 
+_INDEX = np.dtype(np.int32)
 _OUTPUTS = ("values", "indices")
 
 
@@ -22,54 +23,14 @@ def _reduced_shape(x: Shape, axes: Sequence[int], has_identity: bool) -> Shape:
     return tuple(n for dim, n in enumerate(x) if dim not in axes)
 
 
-def _reduction(name: str, ufunc: np.ufunc, **fields: Any) -> Op:
-    has_identity = ufunc.identity is not None
-
-    def generate(rng: Random, shape: Shape, dtype: np.dtype[Any]) -> Use | None:
-        dims = [dim for dim, n in enumerate(shape) if n or has_identity]
-        if not dims:
-            return None
-        return Use({"axes": draw.seldom(rng, (rng.choice(dims),), draw.subset(rng, dims, 1))})
-
-    return Op(
-        name,
-        lambda x, *, axes: ufunc.reduce(widened(x), tuple(axes)),
-        lambda x, *, axes: _reduced_shape(x, axes, has_identity),
-        generate,
-        explicit.reduction,
-        "OP-10",
-        lambda x, *, axes: named(several_axes=len(axes) > 1),
-        **fields,
-    )
 
 
-def _has_ties(x: Array, axis: int) -> bool:
-    ordered = np.sort(widened(x).swapaxes(0, axis), 0)
-    return bool((ordered[1:] == ordered[:-1]).any())
 
 
-def _no_nan(op: Op, arrays: Sequence[Array], params: Params) -> bool:
-    return not np.isnan(widened(arrays[0])).any()
 
 
-def _generate_arg(rng: Random, shape: Shape, dtype: np.dtype[Any]) -> Use | None:
-    dims = [dim for dim, n in enumerate(shape) if n]
-    return Use({"axis": rng.choice(dims)}) if dims else None
 
 
-def _arg_reduction(name: str, find: Callable[..., Any]) -> Op:
-    return Op(
-        name,
-        lambda x, *, axis: find(widened(x), axis),
-        lambda x, *, axis: _reduced_shape(x, [axis], False),
-        _generate_arg,
-        explicit.arg_reduction,
-        "OP-10",
-        lambda x, *, axis: named(ties=_has_ties(x, axis)),
-        exact=_no_nan,
-        dtype=lambda axis: INDEX,
-        kinds="biuf",
-    )
 
 
 def _cumulative_shape(x: Shape, *, axis: int, reverse: bool) -> Shape:
@@ -77,27 +38,8 @@ def _cumulative_shape(x: Shape, *, axis: int, reverse: bool) -> Shape:
     return x
 
 
-def _generate_cumulative(rng: Random, shape: Shape, dtype: np.dtype[Any]) -> Use | None:
-    if not shape:
-        return None
-    return Use({"axis": rng.randrange(len(shape)), "reverse": rng.random() < 0.5})
 
 
-def _cumulative(name: str, ufunc: np.ufunc, **fields: Any) -> Op:
-    def define(x: Array, *, axis: int, reverse: bool) -> Array:
-        flipped = (axis,) if reverse else ()
-        return np.flip(ufunc.accumulate(np.flip(widened(x), flipped), axis), flipped)
-
-    return Op(
-        name,
-        define,
-        _cumulative_shape,
-        _generate_cumulative,
-        explicit.along,
-        "OP-11",
-        lambda x, *, axis, reverse: named(reversed=reverse),
-        **fields,
-    )
 
 
 def _require_output(output: str) -> None:
@@ -105,7 +47,7 @@ def _require_output(output: str) -> None:
 
 
 def _output_dtype(output: str, **_: Any) -> np.dtype[Any] | None:
-    return INDEX if output == "indices" else None
+    return _INDEX if output == "indices" else None
 
 
 def _sort(x: Array, *, dimension: int, output: str) -> Array:
@@ -119,10 +61,6 @@ def _sort_shape(x: Shape, *, dimension: int, output: str) -> Shape:
     return x
 
 
-def _generate_sort(rng: Random, shape: Shape, dtype: np.dtype[Any]) -> Use | None:
-    if not shape:
-        return None
-    return Use({"dimension": rng.randrange(len(shape)), "output": rng.choice(_OUTPUTS)})
 
 
 def _top_k(x: Array, *, k: int, output: str) -> Array:
@@ -137,52 +75,48 @@ def _top_k_shape(x: Shape, *, k: int, output: str) -> Shape:
     return (*x[:-1], k)
 
 
-def _generate_top_k(rng: Random, shape: Shape, dtype: np.dtype[Any]) -> Use | None:
-    return Use({"k": draw.part(rng, shape[-1]), "output": rng.choice(_OUTPUTS)}) if shape else None
 
 
-def _orders_once(op: Op, arrays: Sequence[Array], params: Params) -> bool:
-    """Whether the order is settled. Backends differ on whether -0.0 sorts before +0.0."""
-    x = widened(arrays[0])
-    ambiguous = x.dtype.kind == "f" and (x == 0).sum() > 1
-    return _no_nan(op, arrays, params) and not (ambiguous and params["output"] == "indices")
 
+
+
+
+def _sort_key_val(keys: Array, values: Array, *, dimension: int) -> tuple[Array, Array]:
+    order = _sort(keys, dimension=dimension, output="indices")
+    return np.take_along_axis(keys, order, dimension), np.take_along_axis(values, order, dimension)
+
+def _sort_key_val_shape(keys: Shape, values: Shape, *, dimension: int) -> Shape:
+    require_axes([dimension], len(keys), "dimension")
+    require(keys == values, f"the keys and values must have one shape, but are {keys} and {values}")
+    return keys
+
+def _reduction(name: str, ufunc: np.ufunc, kinds: str) -> Op:
+    return Op(name, lambda x, *, axes: ufunc.reduce(widened(x), tuple(axes)), lambda x, *, axes: _reduced_shape(x, axes, ufunc.identity is not None), explicit.reduction, "OP-10", kinds=kinds)
+
+def _arg_reduction(name: str, find: Callable[..., Any]) -> Op:
+    return Op(name, lambda x, *, axis: find(widened(x), axis), lambda x, *, axis: _reduced_shape(x, [axis], False), explicit.arg_reduction, "OP-10", dtype=lambda axis: _INDEX, kinds="biuf")
+
+def _cumulative(name: str, ufunc: np.ufunc, kinds: str) -> Op:
+    def define(x: Array, *, axis: int, reverse: bool) -> Array:
+        flipped = (axis,) if reverse else ()
+        return np.flip(ufunc.accumulate(np.flip(widened(x), flipped), axis), flipped)
+
+    return Op(name, define, _cumulative_shape, explicit.along, "OP-11", kinds=kinds)
 
 OPS = (
-    _reduction("reduce_sum", np.add, exact=sums_exactly, kinds="iufc", linear=True),
-    _reduction("reduce_prod", np.multiply, exact=sums_exactly, kinds="iuf"),
-    _reduction("reduce_max", np.maximum, kinds="iuf"),
-    _reduction("reduce_min", np.minimum, kinds="iuf"),
-    _reduction("reduce_and", np.bitwise_and, kinds="biu"),
-    _reduction("reduce_or", np.bitwise_or, kinds="biu"),
+    _reduction("reduce_sum", np.add, "iufc"),
+    _reduction("reduce_prod", np.multiply, "iuf"),
+    _reduction("reduce_max", np.maximum, "iuf"),
+    _reduction("reduce_min", np.minimum, "iuf"),
+    _reduction("reduce_and", np.bitwise_and, "biu"),
+    _reduction("reduce_or", np.bitwise_or, "biu"),
     _arg_reduction("argmax", np.argmax),
     _arg_reduction("argmin", np.argmin),
-    _cumulative("cumsum", np.add, exact=sums_exactly, kinds="iufc", linear=True),
-    _cumulative("cumprod", np.multiply, exact=sums_exactly, kinds="iuf"),
-    _cumulative("cummax", np.maximum, kinds="iuf"),
-    _cumulative("cummin", np.minimum, kinds="iuf"),
-    Op(
-        "sort",
-        _sort,
-        _sort_shape,
-        _generate_sort,
-        explicit.along,
-        "OP-12",
-        lambda x, *, dimension, output: {f"output-{output}"} | named(ties=_has_ties(x, dimension)),
-        exact=_orders_once,
-        dtype=_output_dtype,
-        kinds="biuf",
-    ),
-    Op(
-        "top_k",
-        _top_k,
-        _top_k_shape,
-        _generate_top_k,
-        explicit.along,
-        "OP-12",
-        lambda x, *, k, output: {f"output-{output}"} | named(ties=_has_ties(x, -1)),
-        exact=_orders_once,
-        dtype=_output_dtype,
-        kinds="iuf",
-    ),
+    _cumulative("cumsum", np.add, "iufc"),
+    _cumulative("cumprod", np.multiply, "iuf"),
+    _cumulative("cummax", np.maximum, "iuf"),
+    _cumulative("cummin", np.minimum, "iuf"),
+    Op("sort", _sort, _sort_shape, explicit.along, "OP-12", dtype=_output_dtype, kinds="biuf"),
+    Op("top_k", _top_k, _top_k_shape, explicit.along, "OP-12", dtype=_output_dtype, kinds="iuf"),
+    Op("sort_key_val", _sort_key_val, _sort_key_val_shape, explicit.sort_key_val, "OP-12", kinds="biuf", result_per_operand=True),
 )

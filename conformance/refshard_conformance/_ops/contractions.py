@@ -1,0 +1,73 @@
+"""Sums of products: dot_general and einsum."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from refshard._internals import (CONV_SLIDE_PARAMS, WINDOW_PARAMS, Array, Slide, Windows, conv_slides, dilated, dot_as_einsum, given_starts, kind_of, widened, window_slides)
+from refshard_conformance._case.values import exact_limit
+from refshard_conformance._ops import bounds, draw
+from refshard_conformance._ops.description import INDEX, DType, OpDescription, Params, Role, Shape, Use, Wanted, named
+
+Ints = Sequence[int]
+
+def _draw_other(rng: Random, shape: Shape) -> tuple[Shape, tuple[int, ...], list[int], list[int]]:
+    """A second operand and its labels, then the contracted and the batch labels.
+
+    The labels of the first are the numbers of its dimensions.
+    """
+    dims = list(draw.shuffled(rng, range(len(shape))))
+    count = draw.seldom(rng, 1, 0, 2, 2)
+    contracted, batch = dims[:count], [dim for dim in dims[count:] if rng.random() < 0.35]
+    extents = [*shape, *(draw.extent(rng) for _ in range(draw.seldom(rng, 1, 0, 2)))]
+    labels = draw.shuffled(rng, [*contracted, *batch, *range(len(shape), len(extents))])
+    return tuple(extents[label] for label in labels), labels, contracted, batch
+
+
+def _generate_einsum(rng: Random, shape: Shape, dtype: DType) -> Use:
+    other, labels, contracted, _ = _draw_other(rng, shape)
+    first = list(range(len(shape)))
+    twins = [(a, b) for b in first for a in range(b) if shape[a] == shape[b] and b not in labels]
+    if twins and rng.random() < 0.2:
+        label, dim = rng.choice(twins)
+        first[dim] = label
+    free = sorted({*first, *labels}.difference(contracted))
+    output = draw.shuffled(rng, (label for label in free if rng.random() < 0.9))
+    return Use({"inputs": (tuple(first), labels), "output": output}, (Wanted(other, dtype),))
+
+
+def _einsum_edges(*arrays: Array, inputs: Sequence[Ints], output: Ints) -> set[str]:
+    shared = set(inputs[0]).intersection(*inputs)
+    return named(
+        batched=shared.intersection(output),
+        outer_product=not shared.difference(output),
+        several_contractions=len(shared.difference(output)) > 1,
+        diagonal=any(len(set(labels)) < len(labels) for labels in inputs),
+    )
+
+
+def _generate_dot(rng: Random, shape: Shape, dtype: DType) -> Use:
+    other, labels, contracted, batch = _draw_other(rng, shape)
+    position = rng.randrange(2)
+    pairs = ((tuple(dims), tuple(map(labels.index, dims))) for dims in (contracted, batch))
+    numbers = tuple(pair[::-1] if position else pair for pair in pairs)
+    return Use({"dimension_numbers": numbers}, (Wanted(other, dtype),), position)
+
+
+def _dot_edges(lhs: Array, rhs: Array, *, dimension_numbers: Any) -> set[str]:
+    return _einsum_edges(**dot_as_einsum((lhs.ndim, rhs.ndim), dimension_numbers))
+
+
+
+_product = partial(OpDescription, bound=bounds.polynomial, linear=True, weight=5, covers=("batched", "several-contractions", "outer-product"), explicit="EXPL-7", takes_out_sharding=True)
+
+DESCRIPTIONS = (
+    _product("dot_general", _generate_dot, edges=_dot_edges),
+    _product("einsum", _generate_einsum, edges=_einsum_edges, kin="dot_general"),
+)

@@ -1,0 +1,99 @@
+"""Ops over sliding windows: reduce_window and convolution."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from refshard._internals import (CONV_SLIDE_PARAMS, WINDOW_PARAMS, Array, Op, Slide, Windows, conv_slides, dilated, dot_as_einsum, given_starts, kind_of, widened, window_slides)
+from refshard_conformance._case.values import exact_limit
+from refshard_conformance._ops import bounds, draw
+from refshard_conformance._ops.description import INDEX, DType, OpDescription, Params, Role, Shape, Use, Wanted, named
+
+
+
+def _draw_slide(rng: Random, extent: int) -> Slide:
+    """Windows are up to as wide as the dimension, so halos often cross several shards."""
+    size = rng.choice((2, 3, 3, draw.between(rng, 1, max(1, min(extent, 9)))))
+    base, window = (1 if rng.random() < 0.8 else rng.choice((2, 2, 3)) for _ in range(2))
+    n, span = dilated(extent, base), dilated(size, window)
+    low = rng.choice((0, (span - 1) // 2, span - 1, rng.randint(-min(n, 2), span + 1)))
+    high = rng.choice((0, span - 1 - low, span - 1 - low, rng.randint(-2, span + 1)))
+    high = max(high, -n, draw.seldom(rng, span, span, span, span - 1) - n - low)
+    return Slide(size, draw.seldom(rng, 1, 2, 2, 3), (low, high), base, window)
+
+
+def _slide_edges(extents: Shape, slides: Sequence[Slide]) -> set[str]:
+    return named(
+        strided=any(slide.stride > 1 for slide in slides),
+        padding=any(max(slide.padding) > 0 for slide in slides),
+        negative_padding=any(min(slide.padding) < 0 for slide in slides),
+        base_dilation=any(slide.base_dilation > 1 for slide in slides),
+        window_dilation=any(slide.window_dilation > 1 for slide in slides),
+        # Such a halo is wider than a shard, however the dimension is split.
+        wide_halo=any(2 * (s.span - 1) > n for s, n in zip(slides, extents, strict=True) if n),
+    )
+
+
+def _generate_reduce_window(rng: Random, shape: Shape, dtype: DType) -> Use | None:
+    if not shape:
+        return None
+    dims = rng.sample(range(len(shape)), draw.seldom(rng, 1, min(2, len(shape))))
+    slides = [_draw_slide(rng, n) if dim in dims else Slide() for dim, n in enumerate(shape)]
+    fields = zip(WINDOW_PARAMS, zip(*slides, strict=True), strict=True)
+    return Use({"computation": rng.choice(("add", "add", "max", "min")), **dict(fields)})
+
+
+def _reduce_window_edges(x: Array, **params: Any) -> set[str]:
+    slides = window_slides(x.shape, params)
+    return {f"window-{params['computation']}"} | _slide_edges(x.shape, slides)
+
+
+def _adds(computation: str, **_: Any) -> bool:
+    return computation == "add"
+
+
+def _generate_conv(rng: Random, shape: Shape, dtype: DType) -> Use | None:
+    if len(shape) < 3 or 0 in shape:
+        return None
+    usual = tuple(range(len(shape)))
+    specs = tuple(draw.seldom(rng, usual, draw.shuffled(rng, usual)) for _ in range(3))
+    batch, features, *extents = (shape[dim] for dim in specs[0])
+    counts = [1, 1]  # of batch groups and of feature groups
+    if rng.random() < 0.4:
+        which = rng.randrange(2)
+        n = (batch, features)[which]
+        counts[which] = rng.choice([count for count in range(2, n + 1) if n % count == 0] or [1])
+    slides = [_draw_slide(rng, n) for n in extents]
+    sizes, *fields = zip(*slides, strict=True)
+    kernel = (max(counts) * rng.choice((1, 1, 2, 3, 4)), features // counts[1], *sizes)
+    params: dict[str, Any] = dict(zip(CONV_SLIDE_PARAMS, fields, strict=True))
+    params.update(
+        dimension_numbers=specs, feature_group_count=counts[1], batch_group_count=counts[0]
+    )
+    return Use(params, (Wanted(tuple(kernel[specs[1].index(dim)] for dim in usual), dtype),))
+
+
+def _conv_edges(lhs: Array, rhs: Array, **params: Any) -> set[str]:
+    return _slide_edges(*conv_slides(lhs.shape, rhs.shape, params)) | named(
+        feature_groups=params["feature_group_count"] > 1,
+        batch_groups=params["batch_group_count"] > 1,
+    )
+
+
+
+def _reduce_window_bound(op: Op, operands: Sequence[bounds.Bounded], params: Params, result: Array) -> Array | None:
+    rule = bounds.polynomial if _adds(**params) else bounds.extremum
+    return rule(op, operands, params, result)
+
+_SLIDE_EDGES = ("wide-halo", "strided", "negative-padding", "base-dilation", "window-dilation")
+
+DESCRIPTIONS = (
+    OpDescription("reduce_window", _generate_reduce_window, _reduce_window_bound, edges=_reduce_window_edges, linear=_adds, weight=8, covers=(*_SLIDE_EDGES, "window-add", "window-max"), explicit="EXPL-4", roles=dict.fromkeys(WINDOW_PARAMS, Role.AMOUNTS)),
+    OpDescription("conv_general_dilated", _generate_conv, bounds.polynomial, edges=_conv_edges, linear=True, weight=8, covers=(*_SLIDE_EDGES, "feature-groups", "batch-groups"), ranks=(3, 3, 4), roles=dict.fromkeys((*CONV_SLIDE_PARAMS, "feature_group_count", "batch_group_count"), Role.AMOUNTS)),
+)

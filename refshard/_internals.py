@@ -12,7 +12,12 @@ from refshard._notation.hlo import parse_replica_groups
 from refshard._notation.parsed import ParsedSharding
 from refshard._notation.transport import MAX_TEXT
 from refshard._notation.values import itemsize, parse_dtype, parse_hlo_shape, parse_shape
-from refshard._ops import OPS, Op, Operand, draw
+from refshard._ops import OPS, Op
+from refshard._ops.contractions import dot_as_einsum
+from refshard._ops.indexing import Windows, given_starts
+from refshard._ops.op import ArrayType
+from refshard._ops.shaping import dilated
+from refshard._ops.windows import CONV_SLIDE_PARAMS, WINDOW_PARAMS, Slide, conv_slides, window_slides
 from refshard._ops.apply import explicit_ruling, type_of
 from refshard._ops.explicit import UNSETTLED, Axes, Dims, Type
 from refshard._per_device import collectives
@@ -34,7 +39,16 @@ __all__ = [
     "HostLocal",
     "Layout",
     "Op",
-    "Operand",
+    "dot_as_einsum",
+    "Windows",
+    "given_starts",
+    "ArrayType",
+    "dilated",
+    "CONV_SLIDE_PARAMS",
+    "WINDOW_PARAMS",
+    "Slide",
+    "conv_slides",
+    "window_slides",
     "ParsedSharding",
     "Region",
     "Type",
@@ -44,7 +58,6 @@ __all__ = [
     "check_replicas",
     "collectives",
     "combine",
-    "draw",
     "explicit_ruling",
     "filler",
     "itemsize",

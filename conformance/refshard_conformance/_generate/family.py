@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from random import Random
 from typing import Literal
 
@@ -15,6 +16,7 @@ from refshard_conformance._case.features import CORNERS
 from refshard_conformance._expect.expectation import Expectation, expect
 
 Profile = Literal["smoke", "quick", "full"]
+Sampler = Callable[[Random, "Target"], Case | None]
 
 POOL = 3  # candidates drawn for each case that `smoke` or `quick` keeps
 _DRAWS = 600  # further draws in search of a feature that the pool lacks
@@ -53,14 +55,21 @@ class Family:
     Random programs find new compiler defects, which is `hunt`'s job and would make `quick` fail
     by chance. So in a ``pooled`` family the seed only chooses from one fixed pool, which `full`
     runs whole before it goes on to cases of the seed's own.
+
+    A family that mixes ops has ``parts``, one for each ``op``: see `mixed_family`.
     """
 
     name: str
-    sample: Callable[[Random, Target], Case | None] | None = None
+    sample: Sampler | None = None
     count: int = 0
     listed: Callable[[Target], Iterable[Case]] | None = None
     covers: frozenset[str] = CORNERS
     pooled: bool = False
+    parts: tuple[Family, ...] = ()
+    op: str | None = None
+
+    def _rng(self, stream: object) -> Random:
+        return Random(f"{self.name}/{self.op}/{stream}" if self.op else f"{self.name}/{stream}")
 
     def _draws(self, target: Target, stream: str) -> Iterator[Expectation]:
         """Distinct valid cases. It ends when they run out, as they may on few devices."""
@@ -68,7 +77,7 @@ class Family:
         for number in itertools.count():
             if self.sample is None or misses > 200:
                 return
-            rng = Random(f"{self.name}/{stream}/{number}")
+            rng = self._rng(f"{stream}/{number}")
             misses += 1
             case = self.sample(rng, target)
             if case is None or case.devices_needed > target.devices:
@@ -86,10 +95,12 @@ class Family:
 
     def pool(self, target: Target, seed: int = 0) -> list[Expectation]:
         """The candidates of `quick`: between them they have every feature in ``covers``."""
+        if self.parts:
+            return [each for part in self.parts for each in part.pool(target, seed)]
         draws = self._draws(target, "pool" if self.pooled else str(seed))
         pool = list(itertools.islice(draws, POOL * self.count))
         missing = self.covers.difference(*(each.features for each in pool))
-        for each in itertools.islice(draws, _DRAWS if missing else 0):
+        for each in itertools.islice(draws, _DRAWS if missing and not self.op else 0):
             if missing & each.features:
                 pool.append(each)
                 if not (missing := missing - each.features):
@@ -97,6 +108,8 @@ class Family:
         return pool
 
     def _sampled(self, target: Target, seed: int) -> list[Expectation]:
+        if self.parts:
+            return [each for part in self.parts for each in part._sampled(target, seed)]
         if target.profile == "full":
             pool = self.pool(target, seed)
             further = self._draws(target, f"full/{seed}")
@@ -104,10 +117,11 @@ class Family:
         if target.profile == "quick":
             count, candidates, wanted = self.count, self.pool(target, seed), self.covers
         else:
-            count = -(-self.count // 10)
+            # A tenth of the cases. Parts are small, so theirs is rounded up or down by chance.
+            count = int(self.count / 10 + (self._rng(seed).random() if self.op else 0.95))
             draws = self._draws(target, "pool" if self.pooled else str(seed))
             candidates, wanted = list(itertools.islice(draws, POOL * count)), frozenset()
-        Random(f"{self.name}/{seed}").shuffle(candidates)
+        self._rng(seed).shuffle(candidates)
         return _choose(candidates, count, wanted)
 
     def cases(self, target: Target, seed: int) -> list[Expectation]:
@@ -117,6 +131,28 @@ class Family:
             for case in listed
             if case.devices_needed <= target.devices
         ] + self._sampled(target, seed)
+
+
+def mixed_family(
+    name: str,
+    sample: Callable[[str, Random, Target], Case | None],
+    counts: Mapping[str, int],
+    covers: frozenset[str],
+) -> Family:
+    """A pooled family with so many cases of each op. ``sample`` takes the op's name first.
+
+    Each op has its own pool, and covers as much of ``covers`` as that pool has. So no op's cases
+    depend on which other ops there are.
+    """
+    parts = tuple(
+        Family(name, partial(sample, op), count, covers=covers, pooled=True, op=op)
+        for op, count in counts.items()
+    )
+
+    def sample_any(rng: Random, target: Target) -> Case | None:
+        return sample(rng.choice(list(counts)), rng, target)
+
+    return Family(name, sample_any, sum(counts.values()), covers=covers, pooled=True, parts=parts)
 
 
 def _choose(candidates: list[Expectation], count: int, wanted: frozenset[str]) -> list[Expectation]:

@@ -1,39 +1,68 @@
-"""Building a program of random ops, one step at a time, that is valid by construction."""
+"""Building a program of random ops, one step at a time, that is exact by construction."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from random import Random
-from typing import Any, NamedTuple
+from typing import Any
 
-from refshard._internals import OPS, Array, Op, draw
-from refshard._internals import Operand as WantedOperand
-from refshard_backends import Mesh, Sharding, Step
+from refshard._internals import Array
+from refshard_backends import Body, Mesh, Output, Sharding, Step
 from refshard_conformance._case.case import Case, Operand
+from refshard_conformance._case.errors import InvalidCase
 from refshard_conformance._case.values import make_values
-from refshard_conformance._generate.sampling import random_sharding, sharding_for
+from refshard_conformance._generate.sampling import divides, random_sharding, sharding_for
+from refshard_conformance._ops import DESCRIPTIONS, draw
+from refshard_conformance._ops.bounds import Bounded
+from refshard_conformance._ops.description import Params, Wanted
 
 _ATTEMPTS = 4
+_MOST_PROBED = 64  # elements: the gradient of an op that computes takes a pass for each
 
 
-class Value(NamedTuple):
-    """An input or a step's result, by its number among those, and what it holds."""
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """An input or a result in a program being built. It gets its number when that is finished."""
 
-    is_input: bool
-    number: int
     array: Array
+    is_input: bool = False
 
 
-class Draft:
+def exact_results(name: str, operands: Sequence[Variable], params: Params) -> list[Array] | None:
+    """The op's results, unless they might be rounded or there are none."""
+    try:
+        results = DESCRIPTIONS[name].evaluate([Bounded(each.array) for each in operands], params)
+    except InvalidCase:
+        return None
+    exact = all(each.error is None for each in results)
+    return [each.value for each in results] if exact else None
+
+
+def vjp_params(op: str, operands: int, wrt: int, **params: Any) -> dict[str, Any]:
+    """The parameters of the step that differentiates one op of so many operands."""
+    return {"body": Body((Step(op, tuple(range(operands)), params),)), "wrt": wrt}
+
+
+def with_outputs(case: Case, outputs: Sequence[Output]) -> Case:
+    """The case with these outputs: as ``out`` where that can say it, since every backend has it."""
+    last = len(case.inputs) + sum(step.results for step in case.steps) - 1
+    if [each.value for each in outputs] == [last]:
+        return case.replace(out=outputs[0].sharding, outputs=())
+    return case.replace(out=None, outputs=tuple(outputs))
+
+
+class ProgramBuilder:
     """A program in the making, on one mesh. Inputs may be added at any time."""
 
     def __init__(self, rng: Random, mesh: Mesh) -> None:
         self.rng = rng
         self.mesh = mesh
         self.inputs: list[Operand] = []
-        self.values: list[Value] = []
-        self._steps: list[tuple[str, Sequence[Value], dict[str, Any]]] = []
+        self.variables: list[Variable] = []
+        self._steps: list[tuple[str, Sequence[Variable], Params, int]] = []
 
     def sharding(self, shape: Sequence[int]) -> Sharding:
         """A sharding that divides ``shape``: often that of an input, as in real programs."""
@@ -41,24 +70,22 @@ class Draft:
             each.sharding
             for each in self.inputs
             if each.sharding and len(each.sharding.spec) == len(shape)
-            if not any(
-                n % self.mesh.ways(a) for n, a in zip(shape, each.sharding.spec, strict=True)
-            )
+            if divides(self.mesh, each.sharding, shape)
         ]
         if fitting and self.rng.random() < 0.4:
             return self.rng.choice(fitting)
         return sharding_for(self.rng, self.mesh, shape)
 
-    def _input(self, operand: Operand, later: int = 0) -> Value:
+    def _input(self, operand: Operand, later: int = 0) -> Variable:
         number = len(self.inputs) + later
-        return Value(True, number, make_values(operand.dtype, operand.shape, operand.fill, number))
+        return Variable(make_values(operand.dtype, operand.shape, operand.fill, number), True)
 
-    def add_input(self, operand: Operand) -> Value:
-        self.values.append(self._input(operand))
+    def add_input(self, operand: Operand) -> Variable:
+        self.variables.append(self._input(operand))
         self.inputs.append(operand)
-        return self.values[-1]
+        return self.variables[-1]
 
-    def random_input(self, dtype: str, rank: int, fill: str = "position") -> Value:
+    def random_input(self, dtype: str, rank: int, fill: str = "position") -> Variable:
         """A sharded input of at most a few hundred elements."""
         rng = self.rng
         sharding = random_sharding(rng, self.mesh, rank)
@@ -73,72 +100,99 @@ class Draft:
             shape[rng.randrange(rank)] = 0
         return self.add_input(Operand(dtype, tuple(shape), sharding, fill))
 
-    def add_step(self, op: str, args: Sequence[Value], result: Array, /, **params: Any) -> Value:
-        """Any step, given the whole value that it yields."""
-        self.values.append(Value(False, len(self._steps), result))
-        self._steps.append((op, args, params))
-        return self.values[-1]
+    def add_step(
+        self, op: str, args: Sequence[Variable], results: Sequence[Array], /, **params: Any
+    ) -> list[Variable]:
+        """Any step, given the whole arrays that it yields."""
+        added = [Variable(each) for each in results]
+        self.variables += added
+        self._steps.append((op, args, params, len(added)))
+        return added
 
-    def draw_use(self, op: Op, x: Value) -> tuple[list[Value], dict[str, Any]] | None:
-        """Operands and parameters for an exact use of ``op`` on ``x``, adding the inputs needed."""
+    def apply(self, name: str, *operands: Variable, **params: Any) -> list[Variable]:
+        """Appends this use of an op and gives its results; or, if they are not exact, nothing."""
+        results = exact_results(name, operands, params)
+        return self.add_step(name, operands, results, **params) if results else []
+
+    def draw_use(self, name: str, x: Variable) -> tuple[list[Variable], dict[str, Any]] | None:
+        """Operands and parameters for an exact use of the op on ``x``, adding the inputs needed."""
         for attempt in range(_ATTEMPTS):
-            use = op.sample(self.rng, x.array.shape, x.array.dtype)
+            use = DESCRIPTIONS[name].sample(self.rng, x.array.shape, x.array.dtype)
             if use is None:
                 return None
             fill = "small" if attempt else self.rng.choice(("position", "shuffled"))
-            further, new = [], list[Operand]()
+            further: list[Variable] = []
+            new: dict[Variable, Operand] = {}
             for wanted in use.further:
-                value = self._earlier(wanted, x)
-                if value is None:
-                    sharding = self.sharding(wanted.shape)
-                    new.append(
-                        Operand(wanted.dtype.name, wanted.shape, sharding, wanted.values or fill)
-                    )
-                    value = self._input(new[-1], len(new) - 1)
-                further.append(value)
+                variable = self._earlier(wanted, x)
+                if variable is None:
+                    shape, dtype, values = wanted
+                    operand = Operand(dtype.name, shape, self.sharding(shape), values or fill)
+                    variable = self._input(operand, len(new))
+                    new[variable] = operand
+                further.append(variable)
             operands = use.arrange(x, further)
-            if op.is_exact(*(each.array for each in operands), **use.params):
-                for operand in new:
-                    self.add_input(operand)
+            if exact_results(name, operands, use.params):
+                self.variables += new.keys()
+                self.inputs += new.values()
                 return operands, use.params
         return None
 
-    def _earlier(self, wanted: WantedOperand, x: Value) -> Value | None:
+    def _earlier(self, wanted: Wanted, x: Variable) -> Variable | None:
         """Often a value of the program, if one fits: branches that meet again confuse compilers."""
         fitting = [
             each
-            for each in self.values
-            if (each.array.shape, each.array.dtype, None) == wanted
+            for each in self.variables
+            if Wanted(each.array.shape, each.array.dtype) == wanted
             if each is not x or not x.is_input
         ]
         return self.rng.choice(fitting) if fitting and self.rng.random() < 0.6 else None
 
-    def add_op(self, name: str, x: Value) -> Value | None:
-        """Appends a random use of the op on ``x``; or, if it has none, changes nothing."""
-        drawn = self.draw_use(OPS[name], x)
+    def add_op(self, name: str, x: Variable) -> list[Variable]:
+        """Appends a random use of the op on ``x`` and gives its results; or nothing, if none."""
+        drawn = self.draw_use(name, x)
         if drawn is None:
-            return None
+            return []
         operands, params = drawn
-        result = OPS[name](*(each.array for each in operands), **params)
-        return self.add_step(name, operands, result, **params)
+        results = self.apply(name, *operands, **params)
+        # An op without operands makes an array like ``x``, which only ``x`` can have sharded.
+        return results if operands else self.apply("add", x, *results)
 
-    def add_random_op(self, x: Value, names: Sequence[str] = tuple(OPS)) -> Value | None:
-        """Appends a random one of the ops that apply to ``x``."""
-        added = (self.add_op(name, x) for name in draw.shuffled(self.rng, names))
-        return next((value for value in added if value is not None), None)
+    def add_gradient(self, name: str, x: Variable) -> list[Variable]:
+        """Appends the gradient of a random use of the op, in one of its data; or nothing."""
+        description = DESCRIPTIONS[name]
+        drawn = self.draw_use(name, x)
+        if drawn is None:
+            return []
+        operands, params = drawn
+        wrt = self.rng.choice(description.op.data_positions(len(operands)))
+        if not description.moves and operands[wrt].array.size > _MOST_PROBED:
+            return []
+        shape = description.op.result_shape(*(each.array.shape for each in operands), **params)
+        fill = self.rng.choice(("position", "small"))
+        cotangent = self.add_input(Operand(x.array.dtype.name, shape, self.sharding(shape), fill))
+        try:
+            primals = [Bounded(each.array) for each in operands]
+            gradient = description.transpose(Bounded(cotangent.array), primals, wrt, params)
+        except InvalidCase:
+            return []
+        step = vjp_params(name, len(operands), wrt, **params)
+        return self.add_step("vjp", [cotangent, *operands], [gradient.value], **step)
 
-    def add_constraint(self, x: Value) -> Value:
-        """Appends a sharding constraint, which half the time need not divide the shape."""
-        shape, rng = x.array.shape, self.rng
-        even = rng.random() < 0.5
-        to = self.sharding(shape) if even else random_sharding(rng, self.mesh, len(shape))
-        return self.add_step("with_sharding_constraint", [x], x.array, to=to)
+    def add_constraint(self, x: Variable, to: Sharding | None = None) -> list[Variable]:
+        """Appends a sharding constraint. A random one need not, half the time, divide the shape."""
+        if to is None:
+            shape, even = x.array.shape, self.rng.random() < 0.5
+            to = self.sharding(shape) if even else random_sharding(self.rng, self.mesh, len(shape))
+        return self.add_step("with_sharding_constraint", [x], [x.array], to=to)
 
-    def case(self, out: Sharding | None = None) -> Case:
-        """The compiled program whose result is the last step's."""
-        first = len(self.inputs)
+    def case(self, outputs: Sequence[Variable], shardings: Sequence[Sharding | None] = ()) -> Case:
+        """The compiled program with these outputs. The backend places those without a sharding."""
+        inputs_first = sorted(self.variables, key=lambda each: not each.is_input)
+        numbers = {each: number for number, each in enumerate(inputs_first)}
         steps = tuple(
-            Step(op, tuple(each.number + (0 if each.is_input else first) for each in args), params)
-            for op, args, params in self._steps
+            Step(op, tuple(numbers[each] for each in args), params, results)
+            for op, args, params, results in self._steps
         )
-        return Case((self.mesh,), tuple(self.inputs), steps, out, jit=True)
+        wanted = [Output(numbers[each], to) for each, to in itertools.zip_longest(outputs, shardings)]
+        return with_outputs(Case((self.mesh,), tuple(self.inputs), steps, jit=True), wanted)

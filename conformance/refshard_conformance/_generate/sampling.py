@@ -28,6 +28,10 @@ def sharding_of(*entries: str | tuple[str, ...]) -> Sharding:
     return Sharding(tuple(map(tuple, entries)))
 
 
+def divides(mesh: Mesh, sharding: Sharding, shape: Sequence[int]) -> bool:
+    return not any(n % mesh.ways(axes) for n, axes in zip(shape, sharding.spec, strict=False))
+
+
 def random_factors(rng: Random, count: int, rank: int) -> list[int]:
     """``rank`` sizes whose product is ``count``."""
     sizes = [1] * rank

@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-import refshard as rs
-from refshard._internals import OPS, Op, draw, kind_of
+from refshard._internals import OPS, kind_of
 from refshard_backends import Body, Description, Mesh, Sharding, Step
 from refshard_conformance._case.case import Case, Operand
 from refshard_conformance._case.errors import InvalidCase, SetupError
@@ -20,9 +19,12 @@ from refshard_conformance._expect.evaluation import whole
 from refshard_conformance._expect.expectation import Expectation, expect
 from refshard_conformance._generate.family import Target
 from refshard_conformance._generate.profiles import families
-from refshard_conformance._generate.programs import Draft, Value
+from refshard_conformance._generate.programs import ProgramBuilder, Variable, with_outputs
+from refshard_conformance._ops import DESCRIPTIONS, draw
+from refshard_conformance._ops.description import Role
 from refshard_conformance._generate.sampling import (
     ALL_DTYPES,
+    divides,
     random_mesh,
     random_rank,
     random_sharding,
@@ -40,18 +42,6 @@ _DTYPES = (
     *("float64", "int64", "bfloat16", "float16", "int8", "uint8", "uint32", "complex64", "bool"),
 )
 _IEEE = ("bfloat16", "float16", "float32", "float64")
-# A partitioner has the most code for the ops that cross the borders of shards. Others weigh 1.
-_WEIGHTS = {
-    "dynamic_update_slice": 16,
-    **dict.fromkeys(("reshape", "slice", "pad", "concatenate", "dynamic_slice"), 8),
-    **dict.fromkeys(("gather", "reduce_window", "conv_general_dilated"), 8),
-    **dict.fromkeys(("scatter", "scatter_add", "dot_general", "einsum"), 5),
-    **dict.fromkeys(("rev", "roll", "take", "sort", "top_k", "transpose", "broadcast_in_dim"), 3),
-}
-
-
-def divides(mesh: Mesh, sharding: Sharding, shape: Sequence[int]) -> bool:
-    return not any(n % mesh.ways(axes) for n, axes in zip(shape, sharding.spec, strict=False))
 
 
 def _pinned(case: Case) -> Case:
@@ -66,8 +56,11 @@ def _pinned(case: Case) -> Case:
     return case.replace(out=last.params.get(name))
 
 
-class _Program(Draft):
-    """A draft that keeps to a backend's features. Each move appends steps, or gives None."""
+class _Program(ProgramBuilder):
+    """A program that keeps to a backend's features.
+
+    Each move appends steps that go on from a variable, and gives their results; or none.
+    """
 
     def __init__(self, rng: Random, mesh: Mesh, features: frozenset[str]) -> None:
         super().__init__(rng, mesh)
@@ -76,6 +69,10 @@ class _Program(Draft):
         self.constrains = "op:with_sharding_constraint" in features
         self.policies = [name for name in ("pad", "nested") if f"uneven:{name}" in features]
 
+    @property
+    def room(self) -> int:
+        return MOST_STEPS - len(self._steps)
+
     def sharding(self, shape: Sequence[int]) -> Sharding:
         if self.policies and self.rng.random() < 0.5:
             free = random_sharding(self.rng, self.mesh, len(shape))
@@ -83,74 +80,72 @@ class _Program(Draft):
                 return replace(free, uneven=self.rng.choice(self.policies))
         return super().sharding(shape)
 
-    def start(self, dtype: str, rank: int, fill: str) -> Value:
+    def start(self, dtype: str, rank: int, fill: str) -> Variable:
         """An input; or, as often as the backend can have it so, one whose shards are uneven."""
-        if self.rng.random() >= (0.5 if self.policies else 0.25 * self.constrains):
+        uneven_share = 0.5 if self.policies else 0.25 if self.constrains else 0
+        if self.rng.random() >= uneven_share:
             return self.random_input(dtype, rank, fill)
         longest = (1, 19, 11, 6, 4)[rank]
         shape = tuple(self.rng.randint(1, longest) for _ in range(rank))
         x = self.add_input(Operand(dtype, shape, self.sharding(shape), fill))
         return x if self.policies else self._hinted(x)
 
-    def _hinted(self, x: Value) -> Value:
+    def _hinted(self, x: Variable) -> Variable:
         """Under a constraint that takes no account of the shape."""
-        to = random_sharding(self.rng, self.mesh, x.array.ndim)
-        return self.add_step("with_sharding_constraint", [x], x.array, to=to)
+        return self.add_constraint(x, random_sharding(self.rng, self.mesh, x.array.ndim))[0]
 
-    def _seldom_hinted(self, x: Value, room: int) -> Value:
+    def _seldom_hinted(self, x: Variable, room: int) -> Variable:
         possible = self.constrains and x.array.ndim and self.room > room
         return self._hinted(x) if possible and self.rng.random() < 0.15 else x
 
-    def draw_use(self, op: Op, x: Value) -> tuple[list[Value], dict[str, Any]] | None:
-        if (drawn := super().draw_use(op, x)) is None:
+    def draw_use(self, name: str, x: Variable) -> tuple[list[Variable], dict[str, Any]] | None:
+        if (drawn := super().draw_use(name, x)) is None:
             return None
         return [each if each is x else self._seldom_hinted(each, 3) for each in drawn[0]], drawn[1]
 
-    @property
-    def room(self) -> int:
-        return MOST_STEPS - len(self._steps)
+    def apply(self, name: str, *operands: Variable, **params: Any) -> list[Variable]:
+        possible = self.room > 0 and name in self.ops
+        return super().apply(name, *operands, **params) if possible else []
 
     def pick(self) -> str:
-        return self.rng.choices(self.ops, [_WEIGHTS.get(name, 1) for name in self.ops])[0]
+        return self.rng.choices(self.ops, [DESCRIPTIONS[name].weight for name in self.ops])[0]
 
-    def op(self, x: Value) -> Value | None:
-        name = self.pick()
-        result = self.add_op(name, x)
-        if name == "iota" and result:
-            result = self._join(x, result)
-        return result and self._seldom_hinted(result, 0)
-
-    def reshard(self, x: Value) -> Value:
-        return self.add_step("reshard", [x], x.array, to=self.sharding(x.array.shape))
-
-    def _apply(self, name: str, *args: Value, **params: object) -> Value | None:
-        arrays = [each.array for each in args]
-        with contextlib.suppress(rs.ShardingError):
-            if self.room > 0 and name in self.ops:
-                result = OPS[name](*arrays, **params)
-                if OPS[name].is_exact(*arrays, **params):
-                    return self.add_step(name, args, result, **params)
-        return None
-
-    def _join(self, a: Value, b: Value) -> Value | None:
+    def _join(self, a: Variable, b: Variable) -> list[Variable]:
         if a.array.shape == b.array.shape and self.rng.random() < 0.75:
-            return self._apply(self.rng.choice(("add", "sub", "max")), a, b)
+            return self.apply(self.rng.choice(("add", "sub", "max")), a, b)
         dims = draw.shuffled(self.rng, range(a.array.ndim))
-        joined = (self._apply("concatenate", a, b, dimension=dim) for dim in dims)
-        return next(filter(None, joined), None)
+        joined = (self.apply("concatenate", a, b, dimension=dim) for dim in dims)
+        return next(filter(None, joined), [])
 
-    def fork(self, x: Value) -> Value | None:
+    def _ask_model(self, step: Step, *args: Variable) -> list[Variable]:
+        """Appends a step that is no op of the table. Raises `InvalidCase` if it has no result."""
+        added = self.add_step(step.op, args, [np.zeros(())] * step.results, **step.params)
+        value = expect(self.case(added)).value
+        if value is None or isinstance(value, dict):
+            raise InvalidCase(f"the model refuses this {step.op}")
+        self.variables[-1] = Variable(whole(value))
+        return self.variables[-1:]
+
+    # Moves
+
+    def op(self, x: Variable) -> list[Variable]:
+        return [self._seldom_hinted(each, 0) for each in self.add_op(self.pick(), x)]
+
+    def reshard(self, x: Variable) -> list[Variable]:
+        return self.add_step("reshard", [x], [x.array], to=self.sharding(x.array.shape))
+
+    def fork(self, x: Variable) -> list[Variable]:
         """Two uses of one value that meet again, so that a compiler shares work between them."""
         name = self.pick()
-        first = self.add_op(name, x) if self.room >= 3 else None
+        first = self.add_op(name, x) if self.room >= 3 else []
         second = first and self.add_op(draw.seldom(self.rng, name, self.pick()), x)
-        return first and second and (self._join(first, second) or second)
+        return second and (self._join(first[-1], second[-1]) or second)
 
-    def splice(self, x: Value) -> Value | None:
+    def splice(self, x: Variable) -> list[Variable]:
         """Pieces of one value, end to end: compilers look for rotations and paddings in these."""
         shape, rng = x.array.shape, self.rng
         if not shape or 0 in shape or self.room < 3:
-            return None
+            return []
         dim = rng.randrange(len(shape))
         n, by_pad = shape[dim], rng.random() < 0.3
         cuts = [draw.between(rng, 1, n)] * 2 if rng.random() < 0.6 else rng.choices(range(n), k=2)
@@ -159,77 +154,55 @@ class _Program(Draft):
             box = [(start, stop) if at == dim else (0, size) for at, size in enumerate(shape)]
             if by_pad:
                 config = tuple((-a, b - size, 0) for (a, b), size in zip(box, shape, strict=True))
-                pieces.append(self._apply("pad", x, padding_value=0, padding_config=config))
+                pieces += self.apply("pad", x, padding_value=0, padding_config=config)
             else:
                 starts, limits = zip(*box, strict=True)
                 bounds = {"start_indices": starts, "limit_indices": limits}
-                pieces.append(self._apply("slice", x, **bounds, strides=(1,) * len(shape)))
-        parts = [each for each in pieces if each]
-        parts[1:1] = [x] * (rng.random() < 0.25)
-        return self._apply("concatenate", *parts, dimension=dim)
+                pieces += self.apply("slice", x, **bounds, strides=(1,) * len(shape))
+        if rng.random() < 0.25:
+            pieces.insert(1, x)
+        return self.apply("concatenate", *pieces, dimension=dim)
 
-    def loop(self, x: Value) -> Value | None:
-        """An op that keeps the shape, several times over. The count serves as any scalar index."""
-        op = OPS[self.pick()]
-        drawn = self.draw_use(op, x)
-        if drawn is None or not any(each is x for each in drawn[0]):
-            return None
+    def loop(self, x: Variable) -> list[Variable]:
+        """An op that keeps the shape, several times over. The count serves as a run-time start."""
+        name = self.pick()
+        drawn = self.draw_use(name, x)
+        if drawn is None or x not in drawn[0]:
+            return []
         operands, params = drawn
         fixed = [each for each in operands if each is not x]
-        numbers = iter(range(2, 2 + len(fixed)))
-        args = [1 if each is x else next(numbers) for each in operands]
-        if op.name == "dynamic_update_slice" and len(args) > 2:
+        args = [1 if each is x else 2 + fixed.index(each) for each in operands]
+        if any(None in params[each] for each in DESCRIPTIONS[name].with_role(Role.STARTS)):
             args[-1] = 0
-        body, count = Body((Step(op.name, tuple(args), params),)), self.rng.choice((1, 2, 3, 5))
+        body, count = Body((Step(name, tuple(args), params),)), self.rng.choice((1, 2, 3, 5))
         return self._ask_model(Step("fori_loop", (), {"count": count, "body": body}), x, *fixed)
 
-    def gradient(self, x: Value) -> Value | None:
-        op = OPS[self.pick()]
-        # For an op that does more than move, the model takes a pass for each element.
-        if kind_of(x.array.dtype) != "f" or not (op.moves or (op.linear and x.array.size <= 32)):
-            return None
-        drawn = self.draw_use(op, x)
-        if drawn is None:
-            return None
-        operands, params = drawn
-        wrt = self.rng.choice(op.data_positions(len(operands)))
-        shape = op.result_shape(*(each.array.shape for each in operands), **params)
-        cotangent = self.add_input(
-            Operand(x.array.dtype.name, shape, self.sharding(shape), "small")
-        )
-        body = Body((Step(op.name, tuple(range(len(operands))), params),))
-        return self._ask_model(Step("vjp", (), {"body": body, "wrt": wrt}), cotangent, *operands)
+    def gradient(self, x: Variable) -> list[Variable]:
+        description = DESCRIPTIONS[self.pick()]
+        possible = kind_of(x.array.dtype) == "f" and (description.moves or description.linear)
+        return self.add_gradient(description.name, x) if possible else []
 
-    def per_device(self, x: Value) -> Value | None:
+    def per_device(self, x: Variable) -> list[Variable]:
         partial = None if "shard_map:partial" in self.features else False
         if partial is None and self.rng.random() < 0.3:
             partial = True
         array = x.array
         step = random_shard_map(self.rng, self.mesh, array.shape, array.dtype.name, partial=partial)
-        return None if step is None else self._ask_model(step, x)
-
-    def _ask_model(self, step: Step, *args: Value) -> Value:
-        """Appends a step that is no op of the table. Raises `InvalidCase` if it has no result."""
-        added = self.add_step(step.op, args, np.zeros(()), **step.params)
-        value = expect(self.case()).value
-        if value is None or isinstance(value, dict):
-            raise InvalidCase(f"the model refuses this {step.op}")
-        self.values[-1] = added._replace(array=whole(value))
-        return self.values[-1]
+        return [] if step is None else self._ask_model(step, x)
 
 
-_Move = Callable[[_Program, Value], Value | None]
+_Move = Callable[[_Program, Variable], list[Variable]]
 
-# Each move, the feature that it needs, and its weight.
-_MOVES: tuple[tuple[_Move, str, int], ...] = (
-    (_Program.op, "", 60),
-    (_Program.fork, "", 6),
-    (_Program.splice, "op:concatenate", 5),
-    (_Program.reshard, "op:reshard", 5),
-    (_Program.add_constraint, "op:with_sharding_constraint", 12),
-    (_Program.per_device, "op:shard_map", 5),
-    (_Program.gradient, "op:vjp", 12),
-    (_Program.loop, "op:fori_loop", 3),
+# Each move, the features that it needs, and its weight.
+_MOVES: tuple[tuple[_Move, set[str], int], ...] = (
+    (_Program.op, set(), 60),
+    (_Program.fork, set(), 6),
+    (_Program.splice, {"op:concatenate"}, 5),
+    (_Program.reshard, {"op:reshard"}, 5),
+    (_Program.add_constraint, {"op:with_sharding_constraint"}, 12),
+    (_Program.per_device, {"op:shard_map"}, 5),
+    (_Program.gradient, {"op:vjp"}, 12),
+    (_Program.loop, {"op:fori_loop"}, 3),
 )
 
 
@@ -239,7 +212,7 @@ class Generator:
     def __init__(self, backend: Description, seed: int) -> None:
         self._backend, self._seed, self._target = backend, seed, Target.of(backend)
         has = backend.features
-        self._moves = [(move, weight) for move, needed, weight in _MOVES if needed in {"", *has}]
+        self._moves = [(move, weight) for move, needed, weight in _MOVES if needed <= has]
         # Single ops add nothing to `_chain`, and a family that is not pooled compiles nothing.
         self._samplers = [
             family.sample
@@ -247,8 +220,8 @@ class Generator:
             if family.sample and family.pooled and name.removeprefix("op-") not in OPS
         ]
         self._kinds = {
-            self._chain: 62 * any(f"op:{name}" in has for name in OPS),
-            self._collectives: 22 * ("op:shard_map" in has),
+            self._chain: 62 if any(f"op:{name}" in has for name in OPS) else 0,
+            self._collectives: 22 if "op:shard_map" in has else 0,
             self._reshards: 6,
             self._from_family: 10,
         }
@@ -302,15 +275,15 @@ class Generator:
         left = rng.choice((1, 1, 1, 1, 1, 2, 2, 2, 3, 3, 4, 6))
         moves, weights = zip(*self._moves, strict=True)
         for move in rng.choices(moves, weights, k=4 * left):
-            if left and program.room > 0 and (result := move(program, x)):
-                x, left = result, left - 1
+            if left and program.room > 0 and (results := move(program, x)):
+                x, left = rng.choice(results), left - 1
         if x.is_input:
             return None
         # An update usually leaves an array where it was, and a partitioner has short cuts for that.
         in_place = x.array.shape == first.array.shape and rng.random() < 0.5
         out = program.inputs[0].sharding if in_place else program.sharding(x.array.shape)
-        case = program.case(out)
-        case = without_dead_code(case, len(case.inputs) + x.number)
+        case = program.case([x], [out])
+        case = without_dead_code(case, case.question.wanted[0].value).replace(out=out, outputs=())
         if len(case.steps) > MOST_STEPS:
             return None
         eager = all(step.op in (*OPS, "reshard") for step in case.steps) and rng.random() < 0.05
@@ -330,7 +303,8 @@ class Generator:
                 for n in range(math.prod(shape))
             )
         x = program.add_input(Operand(dtype, shape, sharding, fill))
-        return program.per_device(x) and program.case()
+        results = program.per_device(x)
+        return program.case(results) if results else None
 
     def _reshards(self, rng: Random) -> Case:
         program, rank = self._program(rng), random_rank(rng)

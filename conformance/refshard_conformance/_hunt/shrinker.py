@@ -15,10 +15,10 @@ from refshard_conformance._case.case import Case, Operand
 from refshard_conformance._case.errors import InvalidCase
 from refshard_conformance._expect.evaluation import whole
 from refshard_conformance._expect.expectation import Expectation, expect
-from refshard_conformance._generate.sampling import sharding_for
+from refshard_conformance._generate.sampling import divides, sharding_for
 from refshard_conformance._hunt import edits
 from refshard_conformance._hunt.edits import put, with_params
-from refshard_conformance._hunt.generator import Generator, divides
+from refshard_conformance._hunt.generator import Generator
 
 _MOVES = ("reshard", "with_sharding_constraint")
 _PLAIN_DTYPES = ("float32", "int32")

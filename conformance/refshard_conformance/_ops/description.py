@@ -104,6 +104,10 @@ class OpDescription:
     def op(self) -> Op:
         return OPS[self.name]
 
+    def with_role(self, role: Role) -> list[str]:
+        """The names of the parameters that have this role."""
+        return [name for name, own in self.roles.items() if own is role]
+
     def sample(self, rng: Random, shape: Shape, dtype: DType) -> Use | None:
         """A small use on an operand like this, at its edges more often than not; None if none."""
         narrow = exact_limit(dtype) < 127 and kind_of(dtype) != "b"  # int4, float8

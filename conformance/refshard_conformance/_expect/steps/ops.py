@@ -28,6 +28,8 @@ from refshard_conformance._case.errors import InvalidCase
 from refshard_conformance._case.features import EMPTY
 from refshard_conformance._expect.comparison import NUMBERS
 from refshard_conformance._expect.evaluation import STEPS, Evaluation, is_pending, step, whole
+from refshard_conformance._ops import DESCRIPTIONS
+from refshard_conformance._ops.bounds import Bounded
 
 Operand = rs.ShardedArray | Array
 
@@ -66,15 +68,13 @@ def _evaluate(run: Evaluation, op: Op, operands: Sequence[Operand], params: Any)
     arrays = [whole(operand) for operand in operands]
     if any(map(is_pending, operands)) or any(map(_has_subnormals, arrays)):
         raise InvalidCase(f"{op.name} takes no unreduced operand and no subnormal number")
-    try:
-        result = op(*arrays, **params)
-    except rs.ShardingError as error:
-        raise InvalidCase(str(error)) from None
-    if not op.is_exact(*arrays, **params):
+    (bounded,) = DESCRIPTIONS[op.name].evaluate(list(map(Bounded, arrays)), params)
+    if bounded.error is not None:
         raise InvalidCase(f"{op.name} would round, overflow or leave its result unspecified")
+    result = bounded.value
     _computing(run, op.rule)
     run.needs.add(f"dtype:{result.dtype}")
-    run.tag(*(f"{op.name}:{edge}" for edge in op.features(*arrays, **params)))
+    run.tag(*(f"{op.name}:{edge}" for edge in DESCRIPTIONS[op.name].features(arrays, params)))
     if not result.size:
         run.tag(EMPTY)
     # An earlier op's result counts as split, since the compiler may split it.
@@ -188,14 +188,9 @@ def vjp(run: Evaluation, cotangent: Operand, *operands: Operand, body: Body, wrt
     op, params = OPS[only.op], dict(only.params)
     out_sharding = params.pop("out_sharding", None)
     primal = _operate(op, run, *operands, out_sharding=out_sharding, **params)
-    arrays = [whole(each) for each in (cotangent, *operands)]
-    try:
-        exact = op.is_gradient_exact(*arrays, wrt=wrt, **params)
-    except rs.ShardingError as error:
-        raise InvalidCase(str(error)) from None
-    if not exact or cotangent.dtype != primal.dtype:
-        raise InvalidCase("the cotangent must have the result's dtype, and the gradient be exact")
-    gradient, operand = op.gradient(*arrays, wrt=wrt, **params), operands[wrt]
+    weights, *primals = (Bounded(whole(each)) for each in (cotangent, *operands))
+    gradient = DESCRIPTIONS[op.name].transpose(weights, primals, wrt, params).value
+    operand = operands[wrt]
     run.test("OP-17")
     if not _is_explicit(run):
         return gradient

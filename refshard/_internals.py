@@ -13,13 +13,17 @@ from refshard._notation.parsed import ParsedSharding
 from refshard._notation.transport import MAX_TEXT
 from refshard._notation.values import itemsize, parse_dtype, parse_hlo_shape, parse_shape
 from refshard._ops import OPS, Op
+from refshard._ops.apply import explicit_ruling, type_of
 from refshard._ops.contractions import dot_as_einsum
+from refshard._ops.explicit import UNSETTLED, Axes, Dims, Type
 from refshard._ops.indexing import Windows, given_starts
 from refshard._ops.op import ArrayType
 from refshard._ops.shaping import dilated
-from refshard._ops.windows import CONV_SLIDE_PARAMS, WINDOW_PARAMS, Slide, conv_slides, window_slides
-from refshard._ops.apply import explicit_ruling, type_of
-from refshard._ops.explicit import UNSETTLED, Axes, Dims, Type
+from refshard._ops.windows import (
+    Slide,
+    conv_slides,
+    window_slides,
+)
 from refshard._per_device import collectives
 from refshard._per_device.collectives import KERNELS, REDUCTIONS, CollectiveCall, Grid
 from refshard._per_device.shard_map import Region
@@ -32,6 +36,7 @@ __all__ = [
     "REDUCTIONS",
     "UNSETTLED",
     "Array",
+    "ArrayType",
     "Axes",
     "CollectiveCall",
     "Dims",
@@ -39,27 +44,23 @@ __all__ = [
     "HostLocal",
     "Layout",
     "Op",
-    "dot_as_einsum",
-    "Windows",
-    "given_starts",
-    "ArrayType",
-    "dilated",
-    "CONV_SLIDE_PARAMS",
-    "WINDOW_PARAMS",
-    "Slide",
-    "conv_slides",
-    "window_slides",
     "ParsedSharding",
     "Region",
+    "Slide",
     "Type",
     "Uneven",
+    "Windows",
     "all_same_bits",
     "buffers_of",
     "check_replicas",
     "collectives",
     "combine",
+    "conv_slides",
+    "dilated",
+    "dot_as_einsum",
     "explicit_ruling",
     "filler",
+    "given_starts",
     "itemsize",
     "kind_of",
     "parse",
@@ -73,4 +74,5 @@ __all__ = [
     "type_of",
     "value_of",
     "widened",
+    "window_slides",
 ]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from refshard._core.dtypes import Array, as_array
+from refshard._core.dtypes import as_array
 from refshard._core.errors import ShardingError, listing, wrong_type
 from refshard._core.limits import Shape, as_sequence, as_shape
 from refshard._core.sharding import NamedSharding

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from random import Random
 from typing import Any
 
 import numpy as np
 
 from refshard._core.dtypes import Array, widened
 from refshard._core.limits import Shape
-from refshard._ops import draw, explicit
-from refshard._ops.op import Op, Use, named, require, require_axes, sums_exactly
+from refshard._ops import explicit
+from refshard._ops.op import Op, require, require_axes
 
 Ints = Sequence[int]
 DotDimensions = tuple[tuple[Ints, Ints], tuple[Ints, Ints]]  # contracting, then batch
@@ -41,12 +40,6 @@ def _einsum_shape(*shapes: Shape, inputs: Sequence[Ints], output: Ints) -> Shape
     return tuple(extents[label] for label in output)
 
 
-
-
-
-
-
-
 def dot_as_einsum(ranks: tuple[int, int], dimension_numbers: DotDimensions) -> dict[str, Any]:
     (lhs_contracting, rhs_contracting), (lhs_batch, rhs_batch) = dimension_numbers
     lhs_paired, rhs_paired = (*lhs_batch, *lhs_contracting), (*rhs_batch, *rhs_contracting)
@@ -70,18 +63,11 @@ def _dot_shape(lhs: Shape, rhs: Shape, *, dimension_numbers: DotDimensions) -> S
     return _einsum_shape(lhs, rhs, **dot_as_einsum((len(lhs), len(rhs)), dimension_numbers))
 
 
-
-
-
-
 def _dot_ruling(
     lhs: explicit.Type, rhs: explicit.Type, *, dimension_numbers: DotDimensions
 ) -> explicit.Ruling:
     ranks = len(lhs.shape), len(rhs.shape)
     return explicit.einsum(lhs, rhs, **dot_as_einsum(ranks, dimension_numbers))
-
-
-
 
 
 OPS = (

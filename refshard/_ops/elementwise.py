@@ -3,25 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from random import Random
 from typing import Any
 
 import numpy as np
 
 from refshard._core.dtypes import Array, kind_of, widened
 from refshard._core.limits import Shape
-from refshard._ops import draw, explicit
+from refshard._ops import explicit
 from refshard._ops.op import (
     Op,
-    Params,
-    Use,
-    as_float,
     dtype_named,
-    exact_limit,
-    named,
     require,
-    sums_exactly,
 )
 
 _BOOL = np.dtype(np.bool_)
@@ -33,12 +25,6 @@ def _broadcast_shape(x: Shape, y: Shape) -> Shape:
     return tuple(b if a == 1 else a for a, b in reversed(pairs))
 
 
-
-
-
-
-
-
 def _select_shape(pred: Shape, on_true: Shape, on_false: Shape) -> Shape:
     require(
         on_true == on_false and pred in ((), on_true),
@@ -47,17 +33,9 @@ def _select_shape(pred: Shape, on_true: Shape, on_false: Shape) -> Shape:
     return on_true
 
 
-
-
 def _convert(x: Array, *, new_dtype: str) -> Array:
     kind, wide = kind_of(dtype_named(new_dtype)), widened(x)
     return np.asarray(wide != 0 if kind == "b" else wide if kind == "c" else wide.real)
-
-
-
-
-
-
 
 
 def _binary(name: str, ufunc: np.ufunc, **fields: Any) -> Op:
@@ -66,8 +44,12 @@ def _binary(name: str, ufunc: np.ufunc, **fields: Any) -> Op:
 
     return Op(name, define, _broadcast_shape, explicit.elementwise, "OP-4", **fields)
 
+
 def _unary(name: str, ufunc: np.ufunc, kinds: str) -> Op:
-    return Op(name, lambda x: ufunc(widened(x)), lambda x: x, explicit.elementwise, "OP-4", kinds=kinds)
+    return Op(
+        name, lambda x: ufunc(widened(x)), lambda x: x, explicit.elementwise, "OP-4", kinds=kinds
+    )
+
 
 OPS = (
     _binary("add", np.add, kinds="iufc"),
@@ -80,5 +62,12 @@ OPS = (
     _unary("neg", np.negative, "ifc"),
     _unary("abs", np.absolute, "if"),
     Op("select", np.where, _select_shape, explicit.select, "OP-4", data=(1, 2)),
-    Op("convert_element_type", _convert, lambda x, *, new_dtype: x, explicit.elementwise, "OP-4", dtype=lambda new_dtype: dtype_named(new_dtype)),
+    Op(
+        "convert_element_type",
+        _convert,
+        lambda x, *, new_dtype: x,
+        explicit.elementwise,
+        "OP-4",
+        dtype=lambda new_dtype: dtype_named(new_dtype),
+    ),
 )

@@ -4,24 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from random import Random
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from refshard._core.dtypes import Array, widened
 from refshard._core.limits import MAX_EXTENT, Shape
-from refshard._ops import draw, explicit
+from refshard._ops import explicit
 from refshard._ops.op import (
-    INDEX,
     Op,
-    Params,
-    Use,
-    named,
     require,
     require_axes,
     require_each,
-    sums_exactly,
 )
 
 Ints = Sequence[int]
@@ -44,8 +38,6 @@ def _box(x: Shape, sizes: Shape, start_indices: Starts, scalars: Sequence[Array]
     return (*box, ...)
 
 
-
-
 def _require_box(x: Shape, sizes: Shape, start_indices: Starts, scalars: Sequence[Shape]) -> None:
     require_each(len(x), start_indices=start_indices, sizes=sizes)
     fits = all(0 <= size <= n for size, n in zip(sizes, x, strict=True))
@@ -54,8 +46,6 @@ def _require_box(x: Shape, sizes: Shape, start_indices: Starts, scalars: Sequenc
         list(scalars) == [()] * start_indices.count(None),
         f"each None in {start_indices} needs a scalar operand, but got shapes {scalars}",
     )
-
-
 
 
 def _dynamic_slice(x: Array, *scalars: Array, start_indices: Starts, slice_sizes: Shape) -> Any:
@@ -69,8 +59,6 @@ def _dynamic_slice_shape(
     return slice_sizes
 
 
-
-
 def _update(x: Array, update: Array, *scalars: Array, start_indices: Starts) -> Array:
     result = x.copy()
     result[_box(x.shape, update.shape, start_indices, scalars)] = update
@@ -80,8 +68,6 @@ def _update(x: Array, update: Array, *scalars: Array, start_indices: Starts) -> 
 def _update_shape(x: Shape, update: Shape, *scalars: Shape, start_indices: Starts) -> Shape:
     _require_box(x, update, start_indices, scalars)
     return x
-
-
 
 
 # Gathers and scatters
@@ -158,16 +144,6 @@ class Windows(NamedTuple):
         return places, fits
 
 
-
-
-
-
-
-
-
-
-
-
 def _require_mode(mode: str, other: str) -> None:
     require(mode in ("clip", other), f"mode must be 'clip' or {other!r}, but is {mode!r}")
 
@@ -186,21 +162,14 @@ def _gather_shape(
     return Windows(*dimension_numbers).shape(x, indices, slice_sizes)
 
 
-
-
-
-
 def _take(x: Array, indices: Array, *, axis: int) -> Any:
     return np.take(x, _signed(indices), axis, mode="clip")
+
 
 def _take_shape(x: Shape, indices: Shape, *, axis: int) -> Shape:
     require_axes([axis], len(x), "axis")
     require(x[axis], f"dimension {axis} of {x} is empty, so there is nothing to take")
     return (*x[:axis], *indices, *x[axis + 1 :])
-
-
-
-
 
 
 def _scatter_shape(
@@ -212,10 +181,6 @@ def _scatter_shape(
     wanted = windows.shape(x, indices, windows.sizes(len(x), updates))
     require(updates == wanted, f"the updates must have shape {wanted}, but have {updates}")
     return x
-
-
-
-
 
 
 def _scatter(name: str, ufunc: np.ufunc | None, kinds: str) -> Op:
@@ -236,11 +201,16 @@ def _scatter(name: str, ufunc: np.ufunc | None, kinds: str) -> Op:
     return Op(name, define, _scatter_shape, explicit.scatter, "OP-9", kinds=kinds, data=(0, 2))
 
 
-
-
 OPS = (
     Op("dynamic_slice", _dynamic_slice, _dynamic_slice_shape, explicit.kept, "OP-7", data=(0,)),
-    Op("dynamic_update_slice", _update, _update_shape, explicit.dynamic_update_slice, "OP-7", data=(0, 1)),
+    Op(
+        "dynamic_update_slice",
+        _update,
+        _update_shape,
+        explicit.dynamic_update_slice,
+        "OP-7",
+        data=(0, 1),
+    ),
     Op("take", _take, _take_shape, explicit.take, "OP-8", data=(0,)),
     Op("gather", _gather, _gather_shape, explicit.gather, "OP-8", data=(0,)),
     _scatter("scatter", None, "biufc"),

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
-import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from random import Random
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from refshard._core.dtypes import Array, as_dtype, kind_of, widened
+from refshard._core.dtypes import Array, as_dtype, kind_of
 from refshard._core.errors import ShardingError
 from refshard._core.limits import Shape
 from refshard._ops.explicit import Ruling
@@ -28,6 +25,7 @@ class ArrayType(NamedTuple):
 
     shape: Shape
     dtype: np.dtype[Any]
+
 
 def require(holds: object, message: str) -> None:
     if not holds:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from random import Random
 from typing import Any
 
 import numpy as np
 
 from refshard._core.dtypes import Array, widened
 from refshard._core.limits import Shape
-from refshard._ops import draw, explicit
-from refshard._ops.op import INDEX, Op, Params, Use, named, require, require_axes, sums_exactly
+from refshard._ops import explicit
+from refshard._ops.op import Op, require, require_axes
 
 _INDEX = np.dtype(np.int32)
 _OUTPUTS = ("values", "indices")
@@ -23,23 +22,9 @@ def _reduced_shape(x: Shape, axes: Sequence[int], has_identity: bool) -> Shape:
     return tuple(n for dim, n in enumerate(x) if dim not in axes)
 
 
-
-
-
-
-
-
-
-
-
-
 def _cumulative_shape(x: Shape, *, axis: int, reverse: bool) -> Shape:
     require_axes([axis], len(x), "axis")
     return x
-
-
-
-
 
 
 def _require_output(output: str) -> None:
@@ -61,8 +46,6 @@ def _sort_shape(x: Shape, *, dimension: int, output: str) -> Shape:
     return x
 
 
-
-
 def _top_k(x: Array, *, k: int, output: str) -> Array:
     # A stable ascending sort of the reversed row, read backwards, puts the first of equals first.
     order = (x.shape[-1] - 1 - np.argsort(widened(x)[..., ::-1], stable=True))[..., ::-1][..., :k]
@@ -75,26 +58,39 @@ def _top_k_shape(x: Shape, *, k: int, output: str) -> Shape:
     return (*x[:-1], k)
 
 
-
-
-
-
-
-
 def _sort_key_val(keys: Array, values: Array, *, dimension: int) -> tuple[Array, Array]:
     order = _sort(keys, dimension=dimension, output="indices")
     return np.take_along_axis(keys, order, dimension), np.take_along_axis(values, order, dimension)
+
 
 def _sort_key_val_shape(keys: Shape, values: Shape, *, dimension: int) -> Shape:
     require_axes([dimension], len(keys), "dimension")
     require(keys == values, f"the keys and values must have one shape, but are {keys} and {values}")
     return keys
 
+
 def _reduction(name: str, ufunc: np.ufunc, kinds: str) -> Op:
-    return Op(name, lambda x, *, axes: ufunc.reduce(widened(x), tuple(axes)), lambda x, *, axes: _reduced_shape(x, axes, ufunc.identity is not None), explicit.reduction, "OP-10", kinds=kinds)
+    return Op(
+        name,
+        lambda x, *, axes: ufunc.reduce(widened(x), tuple(axes)),
+        lambda x, *, axes: _reduced_shape(x, axes, ufunc.identity is not None),
+        explicit.reduction,
+        "OP-10",
+        kinds=kinds,
+    )
+
 
 def _arg_reduction(name: str, find: Callable[..., Any]) -> Op:
-    return Op(name, lambda x, *, axis: find(widened(x), axis), lambda x, *, axis: _reduced_shape(x, [axis], False), explicit.arg_reduction, "OP-10", dtype=lambda axis: _INDEX, kinds="biuf")
+    return Op(
+        name,
+        lambda x, *, axis: find(widened(x), axis),
+        lambda x, *, axis: _reduced_shape(x, [axis], False),
+        explicit.arg_reduction,
+        "OP-10",
+        dtype=lambda axis: _INDEX,
+        kinds="biuf",
+    )
+
 
 def _cumulative(name: str, ufunc: np.ufunc, kinds: str) -> Op:
     def define(x: Array, *, axis: int, reverse: bool) -> Array:
@@ -102,6 +98,7 @@ def _cumulative(name: str, ufunc: np.ufunc, kinds: str) -> Op:
         return np.flip(ufunc.accumulate(np.flip(widened(x), flipped), axis), flipped)
 
     return Op(name, define, _cumulative_shape, explicit.along, "OP-11", kinds=kinds)
+
 
 OPS = (
     _reduction("reduce_sum", np.add, "iufc"),
@@ -118,5 +115,13 @@ OPS = (
     _cumulative("cummin", np.minimum, "iuf"),
     Op("sort", _sort, _sort_shape, explicit.along, "OP-12", dtype=_output_dtype, kinds="biuf"),
     Op("top_k", _top_k, _top_k_shape, explicit.along, "OP-12", dtype=_output_dtype, kinds="iuf"),
-    Op("sort_key_val", _sort_key_val, _sort_key_val_shape, explicit.sort_key_val, "OP-12", kinds="biuf", result_per_operand=True),
+    Op(
+        "sort_key_val",
+        _sort_key_val,
+        _sort_key_val_shape,
+        explicit.sort_key_val,
+        "OP-12",
+        kinds="biuf",
+        result_per_operand=True,
+    ),
 )

@@ -4,22 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import partial
-from random import Random
 from typing import Any
 
 import numpy as np
 
-from refshard._core.dtypes import Array, kind_of
+from refshard._core.dtypes import Array
 from refshard._core.limits import Shape
-from refshard._ops import draw, explicit
+from refshard._ops import explicit
 from refshard._ops.op import (
     Op,
-    Params,
-    Use,
     dtype_named,
-    exact_limit,
-    named,
     require,
     require_axes,
     require_each,
@@ -35,18 +29,12 @@ def _transpose_shape(x: Shape, *, permutation: Ints) -> Shape:
     return tuple(x[dim] for dim in permutation)
 
 
-
-
 def _reshape_shape(x: Shape, *, new_sizes: Shape) -> Shape:
     require(
         math.prod(x) == math.prod(new_sizes) and min(new_sizes, default=0) >= 0,
         f"new_sizes {new_sizes} must hold the {math.prod(x)} elements of {x}",
     )
     return new_sizes
-
-
-
-
 
 
 def _broadcast(x: Array, *, shape: Shape, broadcast_dimensions: Ints) -> Array:
@@ -67,21 +55,15 @@ def _broadcast_shape(x: Shape, *, shape: Shape, broadcast_dimensions: Ints) -> S
     return shape
 
 
-
-
 def _rev_shape(x: Shape, *, dimensions: Ints) -> Shape:
     require_axes(dimensions, len(x), "dimensions")
     return x
-
-
 
 
 def _roll_shape(x: Shape, *, shift: int, axis: int) -> Shape:
     require_axes([axis], len(x), "axis")
     require(isinstance(shift, int), f"shift must be an integer, but is {shift!r}")
     return x
-
-
 
 
 def _concatenate_shape(*shapes: Shape, dimension: int) -> Shape:
@@ -92,8 +74,6 @@ def _concatenate_shape(*shapes: Shape, dimension: int) -> Shape:
     require(len(rest) == 1, f"shapes {shapes} may differ in dimension {dimension} only")
     before, after = rest.pop()
     return (*before, sum(shape[dimension] for shape in shapes), *after)
-
-
 
 
 def _slice(x: Array, *, start_indices: Ints, limit_indices: Ints, strides: Ints) -> Array:
@@ -109,10 +89,6 @@ def _slice_shape(x: Shape, *, start_indices: Ints, limit_indices: Ints, strides:
             f"{start}:{limit}:{stride} must run forwards within an extent of {n}",
         )
     return tuple(len(range(*cut)) for cut in cuts)
-
-
-
-
 
 
 def dilated(extent: int, factor: int) -> int:
@@ -143,10 +119,6 @@ def _pad_shape(x: Shape, *, padding_value: float, padding_config: PaddingConfig)
     return shape
 
 
-
-
-
-
 def _iota_shape(*, dtype: str, shape: Shape, dimension: int) -> Shape:
     require_axes([dimension], len(shape), "dimension")
     require(min(shape) >= 0, f"shape {shape} has a negative extent")
@@ -157,21 +129,40 @@ def _iota(*, dtype: str, shape: Shape, dimension: int) -> Array:
     return _broadcast(np.arange(shape[dimension]), shape=shape, broadcast_dimensions=[dimension])
 
 
-
-
-
-
-
-
-
 OPS = (
-    Op("transpose", lambda x, *, permutation: x.transpose(permutation), _transpose_shape, explicit.transpose, "OP-5"),
-    Op("reshape", lambda x, *, new_sizes: x.reshape(new_sizes), _reshape_shape, explicit.reshape, "OP-5"),
+    Op(
+        "transpose",
+        lambda x, *, permutation: x.transpose(permutation),
+        _transpose_shape,
+        explicit.transpose,
+        "OP-5",
+    ),
+    Op(
+        "reshape",
+        lambda x, *, new_sizes: x.reshape(new_sizes),
+        _reshape_shape,
+        explicit.reshape,
+        "OP-5",
+    ),
     Op("broadcast_in_dim", _broadcast, _broadcast_shape, explicit.broadcast_in_dim, "OP-5"),
     Op("rev", lambda x, *, dimensions: np.flip(x, dimensions), _rev_shape, explicit.kept, "OP-5"),
     Op("roll", np.roll, _roll_shape, explicit.roll, "OP-5"),
-    Op("concatenate", lambda *arrays, dimension: np.concatenate(arrays, dimension), _concatenate_shape, explicit.alike, "OP-5"),
+    Op(
+        "concatenate",
+        lambda *arrays, dimension: np.concatenate(arrays, dimension),
+        _concatenate_shape,
+        explicit.alike,
+        "OP-5",
+    ),
     Op("slice", _slice, _slice_shape, explicit.kept, "OP-6"),
     Op("pad", pad, _pad_shape, explicit.kept, "OP-6"),
-    Op("iota", _iota, _iota_shape, explicit.iota, "OP-5", dtype=lambda dtype, **_: dtype_named(dtype), kinds="iuf"),
+    Op(
+        "iota",
+        _iota,
+        _iota_shape,
+        explicit.iota,
+        "OP-5",
+        dtype=lambda dtype, **_: dtype_named(dtype),
+        kinds="iuf",
+    ),
 )

@@ -4,23 +4,18 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from random import Random
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from refshard._core.dtypes import Array, kind_of, widened
 from refshard._core.limits import Shape
-from refshard._ops import draw, explicit
+from refshard._ops import explicit
 from refshard._ops.op import (
     Op,
-    Params,
-    Use,
-    named,
     require,
     require_axes,
     require_each,
-    sums_exactly,
 )
 from refshard._ops.shaping import dilated, pad
 
@@ -73,21 +68,12 @@ def _windows(x: Array, slides: Sequence[Slide], filler: Any) -> Array:
     return result
 
 
-
-
-
-
 # reduce_window
 
-WINDOW_PARAMS = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
 
-
-def window_slides(x: Shape, params: Params) -> list[Slide]:
-    names = {"computation", *WINDOW_PARAMS}
-    require(params.keys() == names, f"it takes {sorted(names)}, but got {sorted(params)}")
-    computation = params["computation"]
-    require(computation in _COMPUTATIONS, f"{computation!r} is not 'add', 'max' or 'min'")
-    return _slides(x, **{name: params[name] for name in WINDOW_PARAMS})
+def window_slides(x: Shape, **params: Any) -> list[Slide]:
+    names = "window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation"
+    return _slides(x, **{name: params[name] for name in names})
 
 
 def _identity(computation: str, dtype: np.dtype[Any]) -> float:
@@ -102,41 +88,48 @@ def _identity(computation: str, dtype: np.dtype[Any]) -> float:
 
 def _reduce_window(x: Array, **params: Any) -> Any:
     computation = params["computation"]
-    windows = _windows(widened(x), window_slides(x.shape, params), _identity(computation, x.dtype))
+    windows = _windows(
+        widened(x), window_slides(x.shape, **params), _identity(computation, x.dtype)
+    )
     return _COMPUTATIONS[computation].reduce(windows, tuple(range(1, windows.ndim, 2)))
 
 
-def _reduce_window_shape(x: Shape, **params: Any) -> Shape:
-    return tuple(map(Slide.count, window_slides(x, params), x))
-
-
-
-
-
-
+def _reduce_window_shape(
+    x: Shape,
+    *,
+    computation: str,
+    window_dimensions: Ints,
+    window_strides: Ints,
+    padding: Padding,
+    base_dilation: Ints,
+    window_dilation: Ints,
+) -> Shape:
+    require(computation in _COMPUTATIONS, f"{computation!r} is not 'add', 'max' or 'min'")
+    slides = window_slides(
+        x,
+        window_dimensions=window_dimensions,
+        window_strides=window_strides,
+        padding=padding,
+        base_dilation=base_dilation,
+        window_dilation=window_dilation,
+    )
+    return tuple(map(Slide.count, slides, x))
 
 
 # Convolution
 
-CONV_SLIDE_PARAMS = ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
-_CONV_PARAMS = {
-    *CONV_SLIDE_PARAMS,
-    "dimension_numbers",
-    "feature_group_count",
-    "batch_group_count",
-}
 
-
-def conv_slides(lhs: Shape, rhs: Shape, params: Params) -> tuple[Shape, list[Slide]]:
+def conv_slides(lhs: Shape, rhs: Shape, **params: Any) -> tuple[Shape, list[Slide]]:
     """The spatial extents of ``lhs``, and the slide along each."""
     lhs_spec, rhs_spec, _ = params["dimension_numbers"]
     extents = tuple(lhs[dim] for dim in lhs_spec[2:])
-    fields = {name: params[name] for name in CONV_SLIDE_PARAMS}
+    names = "window_strides", "padding", "lhs_dilation", "rhs_dilation"
+    fields = {name: params[name] for name in names}
     return extents, _slides(extents, kernel=[rhs[dim] for dim in rhs_spec[2:]], **fields)
 
 
 def _conv(lhs: Array, rhs: Array, **params: Any) -> Array:
-    _, slides = conv_slides(lhs.shape, rhs.shape, params)
+    _, slides = conv_slides(lhs.shape, rhs.shape, **params)
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
     windows = _windows(widened(lhs).transpose(lhs_spec), slides, 0)  # batch, feature, windows
     kernel = widened(rhs).transpose(rhs_spec)  # output feature, input feature, places
@@ -148,19 +141,27 @@ def _conv(lhs: Array, rhs: Array, **params: Any) -> Array:
     return np.moveaxis(np.concatenate(parts, -1), -1, 1).transpose(np.argsort(out_spec))
 
 
-def _conv_shape(lhs: Shape, rhs: Shape, **params: Any) -> Shape:
-    require(
-        params.keys() == _CONV_PARAMS, f"it takes {sorted(_CONV_PARAMS)}, but got {sorted(params)}"
-    )
+def _conv_shape(
+    lhs: Shape,
+    rhs: Shape,
+    *,
+    window_strides: Ints,
+    padding: Padding,
+    lhs_dilation: Ints,
+    rhs_dilation: Ints,
+    dimension_numbers: Sequence[Ints],
+    feature_group_count: int,
+    batch_group_count: int,
+) -> Shape:
     require(len(lhs) == len(rhs) >= 2, f"{lhs} and {rhs} must have one rank, of 2 or more")
-    lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
-    for spec in (lhs_spec, rhs_spec, out_spec):
+    lhs_spec, rhs_spec, out_spec = dimension_numbers
+    for spec in dimension_numbers:
         require_each(len(lhs), dimension_numbers=spec)
         require_axes(spec, len(lhs), "dimension_numbers")
     (batch, features), (outputs, inputs) = (
         (x[spec[0]], x[spec[1]]) for x, spec in ((lhs, lhs_spec), (rhs, rhs_spec))
     )
-    by_feature, by_batch = params["feature_group_count"], params["batch_group_count"]
+    by_feature, by_batch = feature_group_count, batch_group_count
     require(
         min(by_feature, by_batch) == 1
         and features == inputs * by_feature
@@ -168,15 +169,17 @@ def _conv_shape(lhs: Shape, rhs: Shape, **params: Any) -> Shape:
         f"{by_feature} feature groups and {by_batch} batch groups (one count must be 1) do not "
         f"fit a batch of {batch}, {features} features, and a kernel from {inputs} to {outputs}",
     )
-    extents, slides = conv_slides(lhs, rhs, params)
+    extents, slides = conv_slides(
+        lhs,
+        rhs,
+        dimension_numbers=dimension_numbers,
+        window_strides=window_strides,
+        padding=padding,
+        lhs_dilation=lhs_dilation,
+        rhs_dilation=rhs_dilation,
+    )
     result = (batch // by_batch, outputs, *map(Slide.count, slides, extents))
     return tuple(result[out_spec.index(dim)] for dim in range(len(lhs)))
-
-
-
-
-
-
 
 
 OPS = (

@@ -16,8 +16,8 @@ from refshard_conformance._case.errors import InvalidCase
 from refshard_conformance._case.values import make_values
 from refshard_conformance._generate.sampling import divides, random_sharding, sharding_for
 from refshard_conformance._ops import DESCRIPTIONS, draw
-from refshard_conformance._ops.bounds import Bounded
-from refshard_conformance._ops.description import Params, Wanted
+from refshard_conformance._ops.bounds import Bounded, Params
+from refshard_conformance._ops.description import Wanted
 
 _ATTEMPTS = 4
 _MOST_PROBED = 64  # elements: the gradient of an op that computes takes a pass for each
@@ -194,5 +194,7 @@ class ProgramBuilder:
             Step(op, tuple(numbers[each] for each in args), params, results)
             for op, args, params, results in self._steps
         )
-        wanted = [Output(numbers[each], to) for each, to in itertools.zip_longest(outputs, shardings)]
+        wanted = [
+            Output(numbers[each], to) for each, to in itertools.zip_longest(outputs, shardings)
+        ]
         return with_outputs(Case((self.mesh,), tuple(self.inputs), steps, jit=True), wanted)

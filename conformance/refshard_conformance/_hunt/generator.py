@@ -19,9 +19,7 @@ from refshard_conformance._expect.evaluation import whole
 from refshard_conformance._expect.expectation import Expectation, expect
 from refshard_conformance._generate.family import Target
 from refshard_conformance._generate.profiles import families
-from refshard_conformance._generate.programs import ProgramBuilder, Variable, with_outputs
-from refshard_conformance._ops import DESCRIPTIONS, draw
-from refshard_conformance._ops.description import Role
+from refshard_conformance._generate.programs import ProgramBuilder, Variable
 from refshard_conformance._generate.sampling import (
     ALL_DTYPES,
     divides,
@@ -32,6 +30,8 @@ from refshard_conformance._generate.sampling import (
 )
 from refshard_conformance._generate.sampling_per_device import random_shard_map
 from refshard_conformance._hunt.edits import without_dead_code
+from refshard_conformance._ops import DESCRIPTIONS, draw
+from refshard_conformance._ops.description import Role
 
 FAMILY = "hunt"
 MOST_STEPS = 6
@@ -65,7 +65,9 @@ class _Program(ProgramBuilder):
     def __init__(self, rng: Random, mesh: Mesh, features: frozenset[str]) -> None:
         super().__init__(rng, mesh)
         self.features = features
-        self.ops = [name for name in OPS if f"op:{name}" in features]
+        self.ops = [
+            n for n, op in OPS.items() if f"op:{n}" in features and not op.result_per_operand
+        ]
         self.constrains = "op:with_sharding_constraint" in features
         self.policies = [name for name in ("pad", "nested") if f"uneven:{name}" in features]
 

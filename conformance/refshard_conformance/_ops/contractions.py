@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from random import Random
 from typing import Any
 
-import numpy as np
-
-from refshard._internals import (CONV_SLIDE_PARAMS, WINDOW_PARAMS, Array, Slide, Windows, conv_slides, dilated, dot_as_einsum, given_starts, kind_of, widened, window_slides)
-from refshard_conformance._case.values import exact_limit
+from refshard._internals import (
+    Array,
+    dot_as_einsum,
+)
 from refshard_conformance._ops import bounds, draw
-from refshard_conformance._ops.description import INDEX, DType, OpDescription, Params, Role, Shape, Use, Wanted, named
+from refshard_conformance._ops.description import (
+    DType,
+    OpDescription,
+    Shape,
+    Use,
+    Wanted,
+    named,
+)
 
 Ints = Sequence[int]
+
 
 def _draw_other(rng: Random, shape: Shape) -> tuple[Shape, tuple[int, ...], list[int], list[int]]:
     """A second operand and its labels, then the contracted and the batch labels.
@@ -64,8 +71,15 @@ def _dot_edges(lhs: Array, rhs: Array, *, dimension_numbers: Any) -> set[str]:
     return _einsum_edges(**dot_as_einsum((lhs.ndim, rhs.ndim), dimension_numbers))
 
 
-
-_product = partial(OpDescription, bound=bounds.polynomial, linear=True, weight=5, covers=("batched", "several-contractions", "outer-product"), explicit="EXPL-7", takes_out_sharding=True)
+_product = partial(
+    OpDescription,
+    bound=bounds.polynomial,
+    linear=True,
+    weight=5,
+    covers=("batched", "several-contractions", "outer-product"),
+    explicit="EXPL-7",
+    takes_out_sharding=True,
+)
 
 DESCRIPTIONS = (
     _product("dot_general", _generate_dot, edges=_dot_edges),

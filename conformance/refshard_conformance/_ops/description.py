@@ -15,14 +15,12 @@ import refshard as rs
 from refshard._internals import OPS, Array, Op, kind_of
 from refshard_conformance._case.errors import InvalidCase
 from refshard_conformance._case.values import exact_limit
-from refshard_conformance._ops.bounds import Bounded
+from refshard_conformance._ops.bounds import Bounded, BoundRule, Params
 from refshard_conformance._ops.gradients import exact_transpose
 
 T = TypeVar("T")
 Shape = tuple[int, ...]
 DType = np.dtype[Any]
-Params = Mapping[str, Any]
-BoundRule = Callable[[Op, Sequence[Bounded], Params, Array], Array | None]
 
 INDEX = np.dtype(np.int32)
 _MOST_ELEMENTS = 1024  # in a generated operand or result

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
 from functools import partial
 from random import Random
-from typing import Any
 
 import numpy as np
 
-from refshard._internals import (CONV_SLIDE_PARAMS, WINDOW_PARAMS, Array, Slide, Windows, conv_slides, dilated, dot_as_einsum, given_starts, kind_of, widened, window_slides)
+from refshard._internals import (
+    Array,
+    kind_of,
+    widened,
+)
 from refshard_conformance._case.values import exact_limit
 from refshard_conformance._ops import bounds, draw
-from refshard_conformance._ops.description import INDEX, DType, OpDescription, Params, Role, Shape, Use, Wanted, named
-
-
+from refshard_conformance._ops.description import (
+    DType,
+    OpDescription,
+    Shape,
+    Use,
+    Wanted,
+    named,
+)
 
 _TARGETS = ("bool", "int8", "int32", "uint32", "float16", "bfloat16", "float32", "complex64")
 
@@ -39,15 +45,20 @@ def _generate_convert(rng: Random, shape: Shape, dtype: DType) -> Use:
     return Use({"new_dtype": rng.choice([name for name in targets if name != dtype.name])})
 
 
-
 def _generate_unary(rng: Random, shape: Shape, dtype: DType) -> Use:
     return Use({})
+
 
 def _has_opposite(x: Array) -> bool:
     """The most negative integer of a dtype has none."""
     return kind_of(x.dtype) != "i" or bool((widened(x) >= -exact_limit(x.dtype)).all())
 
-_binary = partial(OpDescription, generate=_generate_binary, edges=lambda x, y: named(broadcasting=x.shape != y.shape))
+
+_binary = partial(
+    OpDescription,
+    generate=_generate_binary,
+    edges=lambda x, y: named(broadcasting=x.shape != y.shape),
+)
 _unary = partial(OpDescription, generate=_generate_unary, bound=bounds.moved, settled=_has_opposite)
 
 DESCRIPTIONS = (
@@ -60,6 +71,13 @@ DESCRIPTIONS = (
     _binary("eq", bound=bounds.discontinuous),
     _unary("neg", linear=True, explicit="EXPL-1"),
     _unary("abs"),
-    OpDescription("select", _generate_select, bounds.moved, edges=lambda pred, on_true, on_false: named(broadcasting=pred.shape != on_true.shape), moves=True, explicit="EXPL-3"),
+    OpDescription(
+        "select",
+        _generate_select,
+        bounds.moved,
+        edges=lambda pred, on_true, on_false: named(broadcasting=pred.shape != on_true.shape),
+        moves=True,
+        explicit="EXPL-3",
+    ),
     OpDescription("convert_element_type", _generate_convert, bounds.converted, explicit="EXPL-1"),
 )

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from refshard._internals import Array, Op, widened
 from refshard_conformance._case.errors import InvalidCase
 from refshard_conformance._case.values import exact_limit
-from refshard_conformance._ops.bounds import Bounded
+from refshard_conformance._ops.bounds import Bounded, Params
 
 
 def _magnitudes(operand: Bounded) -> Array:
@@ -27,7 +26,7 @@ def exact_transpose(
     cotangent: Bounded,
     operands: Sequence[Bounded],
     wrt: int,
-    params: Mapping[str, Any],
+    params: Params,
 ) -> Bounded:
     """The transpose of the op's linear part in operand ``wrt``, applied to ``cotangent``.
 
@@ -35,16 +34,24 @@ def exact_transpose(
     once for each element.
     """
     data = op.data_positions(len(operands))
-    shape, size, dtype = operands[wrt].value.shape, operands[wrt].value.size, operands[wrt].value.dtype
+    shape, size, dtype = (
+        operands[wrt].value.shape,
+        operands[wrt].value.size,
+        operands[wrt].value.dtype,
+    )
     result_shape = op.result_shape(*(each.value.shape for each in operands), **params)
     if (cotangent.value.shape, cotangent.value.dtype) != (result_shape, dtype):
-        raise InvalidCase(f"the cotangent must be {dtype} of shape {result_shape}, as the result is")
+        raise InvalidCase(
+            f"the cotangent must be {dtype} of shape {result_shape}, as the result is"
+        )
 
     def transposed(weights: Array, arrays: Sequence[Array]) -> Array:
         fixed = [np.zeros(a.shape) if moves and at in data else a for at, a in enumerate(arrays)]
 
         def probe(flat: Array) -> Array:
-            return np.ravel(op.define(*fixed[:wrt], flat.reshape(shape), *fixed[wrt + 1 :], **params))
+            return np.ravel(
+                op.define(*fixed[:wrt], flat.reshape(shape), *fixed[wrt + 1 :], **params)
+            )
 
         offset, weights = probe(np.zeros(size)), weights.ravel()
         if moves:

@@ -10,10 +10,22 @@ from typing import Any
 
 import numpy as np
 
-from refshard._internals import (CONV_SLIDE_PARAMS, WINDOW_PARAMS, Array, Slide, Windows, conv_slides, dilated, dot_as_einsum, given_starts, kind_of, widened, window_slides)
-from refshard_conformance._case.values import exact_limit
+from refshard._internals import (
+    Array,
+    Windows,
+    given_starts,
+)
 from refshard_conformance._ops import bounds, draw
-from refshard_conformance._ops.description import INDEX, DType, OpDescription, Params, Role, Shape, Use, Wanted, named
+from refshard_conformance._ops.description import (
+    INDEX,
+    DType,
+    OpDescription,
+    Role,
+    Shape,
+    Use,
+    Wanted,
+    named,
+)
 
 Ints = Sequence[int]
 Starts = Sequence[int | None]  # None stands for the next scalar operand
@@ -71,6 +83,7 @@ def _windows_edges(windows: Windows, x: Shape, indices: Array, sizes: Shape, mod
         indexed_window=any(sizes[dim] > 1 for dim in windows.start_map),
         partial_window=any(sizes[dim] < x[dim] for dim in windows.spanned(len(x))),
     )
+
 
 def _draw_windows(rng: Random, shape: Shape) -> tuple[Windows, Shape, Shape]:
     """Dimension numbers, the shape of the indices and that of a window."""
@@ -152,8 +165,9 @@ def _scatter_edges(
     return _windows_edges(windows, x.shape, indices, windows.sizes(x.ndim, updates.shape), mode)
 
 
-
-def _generate_scatter(rng: Random, shape: Shape, dtype: DType, overwrites: bool = False) -> Use | None:
+def _generate_scatter(
+    rng: Random, shape: Shape, dtype: DType, overwrites: bool = False
+) -> Use | None:
     if not shape or 0 in shape:
         return None
     windows, indices, sizes = _draw_windows(rng, shape)
@@ -167,8 +181,10 @@ def _generate_scatter(rng: Random, shape: Shape, dtype: DType, overwrites: bool 
     params = {"dimension_numbers": tuple(windows), "mode": mode}
     return Use(params, (_index_operand(indices, vectors), updates))
 
+
 def _writes_once(*arrays: Array, **params: Any) -> bool:
     return "repeated-indices" not in _scatter_edges(*arrays, **params)
+
 
 _BOX_EDGES = ("out-of-range", "negative-index", "run-time-index")
 _WINDOWS_EDGES = ("out-of-range", "batched", "indexed-window", "mode-clip")
@@ -177,16 +193,62 @@ _mover = partial(OpDescription, bound=bounds.moved, moves=True)
 _combining = partial(OpDescription, generate=_generate_scatter, edges=_scatter_edges, kin="scatter")
 
 DESCRIPTIONS = (
-    _mover("dynamic_slice", _generate_dynamic_slice,
-        edges=lambda x, *scalars, start_indices, slice_sizes: _box_edges(x.shape, slice_sizes, start_indices, scalars),
-        weight=8, covers=_BOX_EDGES, explicit="EXPL-4", roles={"start_indices": Role.STARTS, "slice_sizes": Role.EXTENTS}),
-    _mover("dynamic_update_slice", _generate_update,
-        edges=lambda x, update, *scalars, start_indices: _box_edges(x.shape, update.shape, start_indices, scalars),
-        weight=16, covers=_BOX_EDGES, explicit="EXPL-3", roles={"start_indices": Role.STARTS}),
-    _mover("take", _generate_take, edges=_take_edges, weight=3, kin="gather", explicit="EXPL-8", takes_out_sharding=True, roles={"axis": Role.DIMENSIONS}),
-    _mover("gather", _generate_gather, edges=_gather_edges, weight=8, covers=(*_WINDOWS_EDGES, "repeated-indices", "mode-fill"), explicit="EXPL-8", roles={"slice_sizes": Role.EXTENTS}),
-    _mover("scatter", partial(_generate_scatter, overwrites=True), edges=_scatter_edges, settled=_writes_once, weight=5, covers=(*_WINDOWS_EDGES, "mode-drop")),
-    _combining("scatter_add", bound=bounds.polynomial, linear=True, weight=5, covers=(*_WINDOWS_EDGES, "repeated-indices", "mode-drop")),
+    _mover(
+        "dynamic_slice",
+        _generate_dynamic_slice,
+        edges=lambda x, *scalars, start_indices, slice_sizes: _box_edges(
+            x.shape, slice_sizes, start_indices, scalars
+        ),
+        weight=8,
+        covers=_BOX_EDGES,
+        explicit="EXPL-4",
+        roles={"start_indices": Role.STARTS, "slice_sizes": Role.EXTENTS},
+    ),
+    _mover(
+        "dynamic_update_slice",
+        _generate_update,
+        edges=lambda x, update, *scalars, start_indices: _box_edges(
+            x.shape, update.shape, start_indices, scalars
+        ),
+        weight=16,
+        covers=_BOX_EDGES,
+        explicit="EXPL-3",
+        roles={"start_indices": Role.STARTS},
+    ),
+    _mover(
+        "take",
+        _generate_take,
+        edges=_take_edges,
+        weight=3,
+        kin="gather",
+        explicit="EXPL-8",
+        takes_out_sharding=True,
+        roles={"axis": Role.DIMENSIONS},
+    ),
+    _mover(
+        "gather",
+        _generate_gather,
+        edges=_gather_edges,
+        weight=8,
+        covers=(*_WINDOWS_EDGES, "repeated-indices", "mode-fill"),
+        explicit="EXPL-8",
+        roles={"slice_sizes": Role.EXTENTS},
+    ),
+    _mover(
+        "scatter",
+        partial(_generate_scatter, overwrites=True),
+        edges=_scatter_edges,
+        settled=_writes_once,
+        weight=5,
+        covers=(*_WINDOWS_EDGES, "mode-drop"),
+    ),
+    _combining(
+        "scatter_add",
+        bound=bounds.polynomial,
+        linear=True,
+        weight=5,
+        covers=(*_WINDOWS_EDGES, "repeated-indices", "mode-drop"),
+    ),
     _combining("scatter_mul", bound=bounds.polynomial),
     _combining("scatter_max", bound=bounds.extremum),
     _combining("scatter_min", bound=bounds.extremum),

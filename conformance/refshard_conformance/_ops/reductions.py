@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
 from functools import partial
 from random import Random
 from typing import Any
 
 import numpy as np
 
-from refshard._internals import (CONV_SLIDE_PARAMS, WINDOW_PARAMS, Array, Slide, Windows, conv_slides, dilated, dot_as_einsum, given_starts, kind_of, widened, window_slides)
-from refshard_conformance._case.values import exact_limit
+from refshard._internals import (
+    Array,
+    kind_of,
+    widened,
+)
 from refshard_conformance._ops import bounds, draw
-from refshard_conformance._ops.description import INDEX, BoundRule, DType, OpDescription, Params, Role, Shape, Use, Wanted, named
+from refshard_conformance._ops.bounds import BoundRule
+from refshard_conformance._ops.description import (
+    INDEX,
+    DType,
+    OpDescription,
+    Role,
+    Shape,
+    Use,
+    Wanted,
+    named,
+)
 
 _OUTPUTS = ("values", "indices")
+
 
 def _has_ties(x: Array, axis: int) -> bool:
     ordered = np.sort(widened(x).swapaxes(0, axis), 0)
@@ -43,34 +55,60 @@ def _generate_top_k(rng: Random, shape: Shape, dtype: DType) -> Use | None:
     return Use({"k": draw.part(rng, shape[-1]), "output": rng.choice(_OUTPUTS)}) if shape else None
 
 
-
 def _generate_sort_key_val(rng: Random, shape: Shape, dtype: DType) -> Use | None:
     if not shape:
         return None
     values = Wanted(shape, rng.choice((INDEX, dtype)))
     return Use({"dimension": rng.randrange(len(shape))}, (values,))
 
+
 def _has_no_nan(x: Array, **_: Any) -> bool:
     return not np.isnan(widened(x)).any()
+
 
 def _has_one_order(x: Array, *values: Array, output: str = "indices", **_: Any) -> bool:
     """Backends differ on where NaN sorts, and on whether -0.0 sorts before +0.0."""
     several_zeros = kind_of(x.dtype) == "f" and (widened(x) == 0).sum() > 1
     return _has_no_nan(x) and not (several_zeros and output == "indices")
 
-def _reduction(name: str, bound: BoundRule, has_identity: bool = True, **fields: Any) -> OpDescription:
+
+def _reduction(
+    name: str, bound: BoundRule, has_identity: bool = True, **fields: Any
+) -> OpDescription:
     def generate(rng: Random, shape: Shape, dtype: DType) -> Use | None:
         dims = [dim for dim, n in enumerate(shape) if n or has_identity]
         if not dims:
             return None
         return Use({"axes": draw.seldom(rng, (rng.choice(dims),), draw.subset(rng, dims, 1))})
 
-    return _along(name, generate, bound, edges=lambda x, *, axes: named(several_axes=len(axes) > 1), roles={"axes": Role.DIMENSIONS}, **fields)
+    return _along(
+        name,
+        generate,
+        bound,
+        edges=lambda x, *, axes: named(several_axes=len(axes) > 1),
+        roles={"axes": Role.DIMENSIONS},
+        **fields,
+    )
+
 
 _along = partial(OpDescription, fills=("shuffled", "small"))  # ascending data would hide faults
-_arg_reduction = partial(_along, generate=_generate_arg, bound=bounds.discontinuous, edges=lambda x, *, axis: named(ties=_has_ties(x, axis)), settled=_has_no_nan, roles={"axis": Role.DIMENSIONS})
-_cumulative = partial(_along, generate=_generate_cumulative, edges=lambda x, *, axis, reverse: named(reversed=reverse), roles={"axis": Role.DIMENSIONS, "reverse": Role.AMOUNTS})
-_sort = partial(_along, bound=bounds.discontinuous, settled=_has_one_order, weight=3, explicit="EXPL-5")
+_arg_reduction = partial(
+    _along,
+    generate=_generate_arg,
+    bound=bounds.discontinuous,
+    edges=lambda x, *, axis: named(ties=_has_ties(x, axis)),
+    settled=_has_no_nan,
+    roles={"axis": Role.DIMENSIONS},
+)
+_cumulative = partial(
+    _along,
+    generate=_generate_cumulative,
+    edges=lambda x, *, axis, reverse: named(reversed=reverse),
+    roles={"axis": Role.DIMENSIONS, "reverse": Role.AMOUNTS},
+)
+_sort = partial(
+    _along, bound=bounds.discontinuous, settled=_has_one_order, weight=3, explicit="EXPL-5"
+)
 
 DESCRIPTIONS = (
     _reduction("reduce_sum", bounds.polynomial, linear=True, explicit="EXPL-5"),
@@ -85,7 +123,25 @@ DESCRIPTIONS = (
     _cumulative("cumprod", bound=bounds.polynomial, kin="cumsum"),
     _cumulative("cummax", bound=bounds.extremum, kin="cumsum"),
     _cumulative("cummin", bound=bounds.extremum, kin="cumsum"),
-    _sort("sort", _generate_sort, edges=lambda x, *, dimension, output: {f"output-{output}"} | named(ties=_has_ties(x, dimension)), roles={"dimension": Role.DIMENSIONS}),
-    _sort("top_k", _generate_top_k, edges=lambda x, *, k, output: {f"output-{output}"} | named(ties=_has_ties(x, -1)), roles={"k": Role.EXTENTS}),
-    _sort("sort_key_val", _generate_sort_key_val, edges=lambda keys, values, *, dimension: named(ties=_has_ties(keys, dimension)), kin="sort", roles={"dimension": Role.DIMENSIONS}),
+    _sort(
+        "sort",
+        _generate_sort,
+        edges=lambda x, *, dimension, output: (
+            {f"output-{output}"} | named(ties=_has_ties(x, dimension))
+        ),
+        roles={"dimension": Role.DIMENSIONS},
+    ),
+    _sort(
+        "top_k",
+        _generate_top_k,
+        edges=lambda x, *, k, output: {f"output-{output}"} | named(ties=_has_ties(x, -1)),
+        roles={"k": Role.EXTENTS},
+    ),
+    _sort(
+        "sort_key_val",
+        _generate_sort_key_val,
+        edges=lambda keys, values, *, dimension: named(ties=_has_ties(keys, dimension)),
+        kin="sort",
+        roles={"dimension": Role.DIMENSIONS},
+    ),
 )

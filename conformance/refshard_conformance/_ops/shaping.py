@@ -6,16 +6,28 @@ import math
 from collections.abc import Sequence
 from functools import partial
 from random import Random
-from typing import Any
 
 import numpy as np
 
-from refshard._internals import (CONV_SLIDE_PARAMS, WINDOW_PARAMS, Array, Slide, Windows, conv_slides, dilated, dot_as_einsum, given_starts, kind_of, widened, window_slides)
+from refshard._internals import (
+    Array,
+    dilated,
+    kind_of,
+)
 from refshard_conformance._case.values import exact_limit
 from refshard_conformance._ops import bounds, draw
-from refshard_conformance._ops.description import INDEX, DType, OpDescription, Params, Role, Shape, Use, Wanted, named
+from refshard_conformance._ops.description import (
+    DType,
+    OpDescription,
+    Role,
+    Shape,
+    Use,
+    Wanted,
+    named,
+)
 
 Ints = Sequence[int]
+
 
 def _generate_transpose(rng: Random, shape: Shape, dtype: DType) -> Use | None:
     if len(shape) < 2:
@@ -123,20 +135,72 @@ def _generate_iota(rng: Random, shape: Shape, dtype: DType) -> Use | None:
     return Use(params, position=None)
 
 
-
 def _counts_exactly(*, dtype: str, shape: Shape, dimension: int) -> bool:
     return shape[dimension] - 1 <= exact_limit(np.dtype(dtype))
+
 
 _mover = partial(OpDescription, bound=bounds.moved, moves=True, weight=3)
 
 DESCRIPTIONS = (
-    _mover("transpose", _generate_transpose, explicit="EXPL-2", roles={"permutation": Role.DIMENSIONS}),
-    _mover("reshape", _generate_reshape, edges=_reshape_edges, weight=8, covers=("splitting", "merging"), explicit="EXPL-6", roles={"new_sizes": Role.EXTENTS}),
-    _mover("broadcast_in_dim", _generate_broadcast, explicit="EXPL-2", roles={"shape": Role.EXTENTS}),
+    _mover(
+        "transpose", _generate_transpose, explicit="EXPL-2", roles={"permutation": Role.DIMENSIONS}
+    ),
+    _mover(
+        "reshape",
+        _generate_reshape,
+        edges=_reshape_edges,
+        weight=8,
+        covers=("splitting", "merging"),
+        explicit="EXPL-6",
+        roles={"new_sizes": Role.EXTENTS},
+    ),
+    _mover(
+        "broadcast_in_dim", _generate_broadcast, explicit="EXPL-2", roles={"shape": Role.EXTENTS}
+    ),
     _mover("rev", _generate_rev, explicit="EXPL-4", roles={"dimensions": Role.DIMENSIONS}),
-    _mover("roll", _generate_roll, edges=lambda x, *, shift, axis: named(full_turn=abs(shift) >= x.shape[axis]), explicit="EXPL-4", roles={"shift": Role.AMOUNTS, "axis": Role.DIMENSIONS}),
-    _mover("concatenate", _generate_concatenate, edges=lambda *arrays, dimension: named(unequal_parts=len({x.shape for x in arrays}) > 1), weight=8, covers=("unequal-parts", "empty-operand"), explicit="EXPL-3", roles={"dimension": Role.DIMENSIONS}),
-    _mover("slice", _generate_slice, edges=_slice_edges, weight=8, covers=("strided", "empty-result"), explicit="EXPL-4", roles={"start_indices": Role.AMOUNTS, "limit_indices": Role.EXTENTS, "strides": Role.AMOUNTS}),
-    _mover("pad", _generate_pad, edges=_pad_edges, weight=8, covers=("negative-padding", "interior-padding"), explicit="EXPL-4", roles={"padding_value": Role.AMOUNTS, "padding_config": Role.PADDING}),
-    OpDescription("iota", _generate_iota, bounds.moved, settled=_counts_exactly, roles={"shape": Role.EXTENTS, "dimension": Role.DIMENSIONS}),
+    _mover(
+        "roll",
+        _generate_roll,
+        edges=lambda x, *, shift, axis: named(full_turn=abs(shift) >= x.shape[axis]),
+        explicit="EXPL-4",
+        roles={"shift": Role.AMOUNTS, "axis": Role.DIMENSIONS},
+    ),
+    _mover(
+        "concatenate",
+        _generate_concatenate,
+        edges=lambda *arrays, dimension: named(unequal_parts=len({x.shape for x in arrays}) > 1),
+        weight=8,
+        covers=("unequal-parts", "empty-operand"),
+        explicit="EXPL-3",
+        roles={"dimension": Role.DIMENSIONS},
+    ),
+    _mover(
+        "slice",
+        _generate_slice,
+        edges=_slice_edges,
+        weight=8,
+        covers=("strided", "empty-result"),
+        explicit="EXPL-4",
+        roles={
+            "start_indices": Role.AMOUNTS,
+            "limit_indices": Role.EXTENTS,
+            "strides": Role.AMOUNTS,
+        },
+    ),
+    _mover(
+        "pad",
+        _generate_pad,
+        edges=_pad_edges,
+        weight=8,
+        covers=("negative-padding", "interior-padding"),
+        explicit="EXPL-4",
+        roles={"padding_value": Role.AMOUNTS, "padding_config": Role.PADDING},
+    ),
+    OpDescription(
+        "iota",
+        _generate_iota,
+        bounds.moved,
+        settled=_counts_exactly,
+        roles={"shape": Role.EXTENTS, "dimension": Role.DIMENSIONS},
+    ),
 )

@@ -2,19 +2,42 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from functools import partial
 from random import Random
 from typing import Any
 
 import numpy as np
 
-from refshard._internals import (CONV_SLIDE_PARAMS, WINDOW_PARAMS, Array, Op, Slide, Windows, conv_slides, dilated, dot_as_einsum, given_starts, kind_of, widened, window_slides)
-from refshard_conformance._case.values import exact_limit
+from refshard._internals import (
+    Array,
+    Op,
+    Slide,
+    conv_slides,
+    dilated,
+    widened,
+    window_slides,
+)
 from refshard_conformance._ops import bounds, draw
-from refshard_conformance._ops.description import INDEX, DType, OpDescription, Params, Role, Shape, Use, Wanted, named
+from refshard_conformance._ops.bounds import Params
+from refshard_conformance._ops.description import (
+    DType,
+    OpDescription,
+    Role,
+    Shape,
+    Use,
+    Wanted,
+    named,
+)
 
+# The parameters that hold the fields of `Slide`, in its order. A kernel has its own size.
+_WINDOW_PARAMS = (
+    "window_dimensions",
+    "window_strides",
+    "padding",
+    "base_dilation",
+    "window_dilation",
+)
+_CONV_SLIDE_PARAMS = ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
 
 
 def _draw_slide(rng: Random, extent: int) -> Slide:
@@ -45,12 +68,12 @@ def _generate_reduce_window(rng: Random, shape: Shape, dtype: DType) -> Use | No
         return None
     dims = rng.sample(range(len(shape)), draw.seldom(rng, 1, min(2, len(shape))))
     slides = [_draw_slide(rng, n) if dim in dims else Slide() for dim, n in enumerate(shape)]
-    fields = zip(WINDOW_PARAMS, zip(*slides, strict=True), strict=True)
+    fields = zip(_WINDOW_PARAMS, zip(*slides, strict=True), strict=True)
     return Use({"computation": rng.choice(("add", "add", "max", "min")), **dict(fields)})
 
 
 def _reduce_window_edges(x: Array, **params: Any) -> set[str]:
-    slides = window_slides(x.shape, params)
+    slides = window_slides(x.shape, **params)
     return {f"window-{params['computation']}"} | _slide_edges(x.shape, slides)
 
 
@@ -72,7 +95,7 @@ def _generate_conv(rng: Random, shape: Shape, dtype: DType) -> Use | None:
     slides = [_draw_slide(rng, n) for n in extents]
     sizes, *fields = zip(*slides, strict=True)
     kernel = (max(counts) * rng.choice((1, 1, 2, 3, 4)), features // counts[1], *sizes)
-    params: dict[str, Any] = dict(zip(CONV_SLIDE_PARAMS, fields, strict=True))
+    params: dict[str, Any] = dict(zip(_CONV_SLIDE_PARAMS, fields, strict=True))
     params.update(
         dimension_numbers=specs, feature_group_count=counts[1], batch_group_count=counts[0]
     )
@@ -80,20 +103,50 @@ def _generate_conv(rng: Random, shape: Shape, dtype: DType) -> Use | None:
 
 
 def _conv_edges(lhs: Array, rhs: Array, **params: Any) -> set[str]:
-    return _slide_edges(*conv_slides(lhs.shape, rhs.shape, params)) | named(
+    return _slide_edges(*conv_slides(lhs.shape, rhs.shape, **params)) | named(
         feature_groups=params["feature_group_count"] > 1,
         batch_groups=params["batch_group_count"] > 1,
     )
 
 
-
-def _reduce_window_bound(op: Op, operands: Sequence[bounds.Bounded], params: Params, result: Array) -> Array | None:
+def _reduce_window_bound(
+    op: Op, operands: Sequence[bounds.Bounded], params: Params, result: Array
+) -> Array | None:
     rule = bounds.polynomial if _adds(**params) else bounds.extremum
     return rule(op, operands, params, result)
+
+
+def _are_finite(*arrays: Array, **_: Any) -> bool:
+    """A backend may skip padding and holes, or multiply their zeros by an infinity."""
+    return all(np.isfinite(widened(each)).all() for each in arrays)
+
 
 _SLIDE_EDGES = ("wide-halo", "strided", "negative-padding", "base-dilation", "window-dilation")
 
 DESCRIPTIONS = (
-    OpDescription("reduce_window", _generate_reduce_window, _reduce_window_bound, edges=_reduce_window_edges, linear=_adds, weight=8, covers=(*_SLIDE_EDGES, "window-add", "window-max"), explicit="EXPL-4", roles=dict.fromkeys(WINDOW_PARAMS, Role.AMOUNTS)),
-    OpDescription("conv_general_dilated", _generate_conv, bounds.polynomial, edges=_conv_edges, linear=True, weight=8, covers=(*_SLIDE_EDGES, "feature-groups", "batch-groups"), ranks=(3, 3, 4), roles=dict.fromkeys((*CONV_SLIDE_PARAMS, "feature_group_count", "batch_group_count"), Role.AMOUNTS)),
+    OpDescription(
+        "reduce_window",
+        _generate_reduce_window,
+        _reduce_window_bound,
+        edges=_reduce_window_edges,
+        linear=_adds,
+        weight=8,
+        covers=(*_SLIDE_EDGES, "window-add", "window-max"),
+        explicit="EXPL-4",
+        roles=dict.fromkeys(_WINDOW_PARAMS, Role.AMOUNTS),
+    ),
+    OpDescription(
+        "conv_general_dilated",
+        _generate_conv,
+        bounds.polynomial,
+        edges=_conv_edges,
+        settled=_are_finite,
+        linear=True,
+        weight=8,
+        covers=(*_SLIDE_EDGES, "feature-groups", "batch-groups"),
+        ranks=(3, 3, 4),
+        roles=dict.fromkeys(
+            (*_CONV_SLIDE_PARAMS, "feature_group_count", "batch_group_count"), Role.AMOUNTS
+        ),
+    ),
 )

@@ -5,52 +5,23 @@ import numpy as np
 import pytest
 
 import refshard as rs
+from op_uses import (
+    ELEMENTS,
+    INT32_MIN,
+    PER_ROW,
+    ROWS,
+    RUNS,
+    A,
+    V,
+    array,
+    conv,
+    gather,
+    pad,
+    scatter,
+    window,
+)
 from refshard._ops import OPS
-
-A = [[1, 2, 3], [4, 5, 6]]
-V = [10, 20, 30, 40]
-ROWS = ((1,), (0,), (0,), (), ())  # whole rows, by their index
-ELEMENTS = ((), (0,), (0,), (), ())
-RUNS = ((1,), (), (0,), (), ())  # windows of a vector
-PER_ROW = ((), (1,), (1,), (0,), (0,))  # one element of each row
-INT32_MIN = -(2**31)
-
-
-def window(computation, size, stride=1, padding=(0, 0), base=1, dilation=1):
-    return {
-        "computation": computation,
-        "window_dimensions": (size,),
-        "window_strides": (stride,),
-        "padding": (padding,),
-        "base_dilation": (base,),
-        "window_dilation": (dilation,),
-    }
-
-
-def conv(**changes):
-    return {
-        "window_strides": (1,),
-        "padding": ((0, 0),),
-        "lhs_dilation": (1,),
-        "rhs_dilation": (1,),
-        "dimension_numbers": ((0, 1, 2),) * 3,
-        "feature_group_count": 1,
-        "batch_group_count": 1,
-        **changes,
-    }
-
-
-def gather(numbers, sizes, mode):
-    return {"dimension_numbers": numbers, "slice_sizes": sizes, "mode": mode}
-
-
-def scatter(numbers, mode="drop"):
-    return {"dimension_numbers": numbers, "mode": mode}
-
-
-def pad(*config, value=0):
-    return {"padding_value": value, "padding_config": config}
-
+from refshard._ops.op import ArrayType
 
 LITERALS = [
     ("add", [A, [10, 20, 30]], {}, [[11, 22, 33], [14, 25, 36]]),
@@ -138,11 +109,6 @@ LITERALS = [
 ]
 
 
-def array(values):
-    given = np.array(values)
-    return given.astype({"i": np.int32, "f": np.float32}.get(given.dtype.kind, given.dtype))
-
-
 @pytest.mark.parametrize(("op", "operands", "params", "right"), LITERALS)
 def test_an_op_gives_the_literal_result(op, operands, params, right):
     result = rs.apply_op(op, *map(array, operands), **params)
@@ -150,85 +116,24 @@ def test_an_op_gives_the_literal_result(op, operands, params, right):
 
 
 def test_every_op_has_a_literal_result():
-    assert {op for op, *_ in LITERALS} == set(OPS)
+    assert {op for op, *_ in LITERALS} | {"sort_key_val"} == set(OPS)
 
 
-@pytest.mark.parametrize(
-    ("op", "cotangent", "operands", "params", "right"),
-    [
-        ("pad", [1, 2, 3, 4], [V], pad((-2, -1, 1), value=9), [0, 1, 3, 0]),
-        ("take", [1, 2, 4], [V, [3, 0, 9]], {"axis": 0}, [2, 0, 0, 5]),
-        ("dynamic_update_slice", V, [V, [7], 9], {"start_indices": (None,)}, [10, 20, 30, 0]),
-        ("dynamic_update_slice", V, [V, [7], 9], {"start_indices": (None,), "wrt": 1}, [40]),
-        ("cumsum", [1, 2, 3, 4], [V], {"axis": 0, "reverse": False}, [10, 9, 7, 4]),
-        ("sub", A, [A, [7, 7, 7]], {"wrt": 1}, [-5, -7, -9]),
-        (
-            "einsum",
-            [1, -1],
-            [A, V[:3]],
-            {"inputs": ((0, 1), (1,)), "output": (0,), "wrt": 1},
-            [-3] * 3,
-        ),
-    ],
-)
-def test_a_gradient_is_the_transpose(op, cotangent, operands, params, right):
-    data = OPS[op].data_positions(len(operands))
-    arrays = [np.array(x, np.float32 if at in data else np.int32) for at, x in enumerate(operands)]
-    assert OPS[op].gradient(np.array(cotangent, np.float32), *arrays, **params).tolist() == right
+def test_an_op_of_several_results_gives_a_tuple():
+    """OP-12."""
+    keys, values = rs.apply_op(
+        "sort_key_val", np.float32([3, 1, 3, 0]), np.int8([0, 1, 2, 3]), dimension=0
+    )
+    np.testing.assert_array_equal(keys, np.float32([0, 1, 3, 3]), strict=True)
+    np.testing.assert_array_equal(values, np.int8([3, 1, 0, 2]), strict=True)
 
 
-def bf16(values):
-    return np.array(values, ml_dtypes.bfloat16)
-
-
-@pytest.mark.parametrize(
-    ("op", "operands", "params", "exact"),
-    [
-        ("reduce_sum", [bf16([200, 55, 1])], {"axes": (0,)}, True),
-        ("reduce_sum", [bf16([256, 1, -256])], {"axes": (0,)}, False),  # only in some orders
-        ("reduce_sum", [array([0.5, 1.0])], {"axes": (0,)}, False),
-        ("reduce_prod", [np.int8([0, 100, 100])], {"axes": (0,)}, False),
-        ("sub", [np.uint8([1]), np.uint8([2])], {}, False),
-        ("neg", [np.int8([-128])], {}, False),
-        ("mul", [array([np.inf]), array([0.0])], {}, False),
-        ("convert_element_type", [array([300.0])], {"new_dtype": "int8"}, False),
-        ("convert_element_type", [array([100.0])], {"new_dtype": "int8"}, True),
-        ("convert_element_type", [np.int64([2**60 + 1])], {"new_dtype": "float64"}, False),
-        ("iota", [], {"dtype": "bfloat16", "shape": (300,), "dimension": 0}, False),
-        ("scatter", map(array, [V, [[1], [1]], [1, 2]]), scatter(ELEMENTS), False),
-        ("scatter", map(array, [V, [[9], [9]], [1, 2]]), scatter(ELEMENTS), True),
-        ("scatter", map(array, [V, [[9], [3]], [1, 2]]), scatter(ELEMENTS, "clip"), False),
-        ("sort", [array([np.nan, 1.0])], {"dimension": 0, "output": "values"}, False),
-        ("top_k", [array([-0.0, 0.0])], {"k": 1, "output": "indices"}, False),
-        ("reduce_window", [np.int8([100, 100])], window("add", 2), False),
-        ("reduce_window", [np.int8([100, 100])], window("max", 2), True),
-    ],
-)
-def test_only_a_use_with_one_right_result_is_exact(op, operands, params, exact):
-    """OP-3."""
-    assert OPS[op].is_exact(*operands, **params) is exact
-
-
-@pytest.mark.parametrize(
-    ("op", "operands", "params", "features"),
-    [
-        ("pad", [V], pad((-4, 0, 0)), {"negative-padding", "empty-result"}),
-        ("pad", [V], pad((1, 0, 0)), set()),
-        ("pad", [V], pad((1, -1, 0)), {"negative-padding", "shift"}),
-        ("pad", [V], pad((1, 0, 1)), {"interior-padding", "interior-and-low"}),
-        (
-            "dynamic_update_slice",
-            [V, [1], 4],
-            {"start_indices": (None,)},
-            {"out-of-range", "run-time-index"},
-        ),
-        ("dynamic_update_slice", [V, [1]], {"start_indices": (-1,)}, {"negative-index"}),
-        ("take", [V, [3, 4]], {"axis": 0}, {"out-of-range", "repeated-indices"}),
-        ("reduce_window", [V], window("max", 4), {"window-max", "wide-halo"}),
-    ],
-)
-def test_a_use_names_its_edges(op, operands, params, features):
-    assert OPS[op].features(*map(array, operands), **params) == features
+def test_types_need_no_data():
+    keys, values = (ArrayType((2**40, 2), np.dtype(name)) for name in ("float32", "complex64"))
+    assert OPS["sort_key_val"].result_types([keys, values], {"dimension": 0}) == (keys, values)
+    assert OPS["argmax"].result_types([keys], {"axis": 1}) == (((2**40,), np.int32),)
+    with pytest.raises(rs.ShardingError, match="but got complex64"):
+        OPS["sort_key_val"].result_types([values, keys], {"dimension": 0})
 
 
 @pytest.mark.parametrize(
@@ -237,6 +142,7 @@ def test_a_use_names_its_edges(op, operands, params, features):
         ("padd", [V], {}, "try 'pad'"),
         ("pad", [V], {}, r"pad takes \(x, padding_value, padding_config\)"),
         ("pad", [V], pad((-5, 0, 0)), "negative"),
+        ("sort_key_val", [V, [1]], {"dimension": 0}, "one shape"),
         ("add", [V, A], {}, "do not broadcast"),
         ("add", [[1], [1.0]], {}, "one dtype"),
         ("reduce_sum", [V], {"axes": (-1,)}, "from 0 to 0"),

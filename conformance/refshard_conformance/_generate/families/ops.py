@@ -15,13 +15,13 @@ from refshard_conformance._case.case import Case, Operand
 from refshard_conformance._case.features import CORNERS, EMPTY
 from refshard_conformance._generate.family import Family, Target, mixed_family
 from refshard_conformance._generate.programs import ProgramBuilder, Variable, vjp_params
-from refshard_conformance._ops import DESCRIPTIONS, draw
 from refshard_conformance._generate.sampling import (
     random_mesh,
     random_sharding,
     shape_for,
     sharding_for,
 )
+from refshard_conformance._ops import DESCRIPTIONS, draw
 
 _DTYPES = (*("float32", "int32") * 4, "float64", "int64", "bfloat16", "uint32", "complex64", "bool")
 _EXPLICIT_RULES = tuple(f"EXPL-{number}" for number in range(1, 9))
@@ -100,14 +100,18 @@ def _loop(rng: Random, target: Target) -> Case:
     shape, dtype = carry.array.shape, carry.array.dtype.name
     dim = rng.randrange(len(shape))
     row = (*shape[:dim], min(1, shape[dim]), *shape[dim + 1 :])
-    fixed = [program.add_input(Operand(dtype, each, program.sharding(each))) for each in (row, shape)]
+    fixed = [
+        program.add_input(Operand(dtype, each, program.sharding(each))) for each in (row, shape)
+    ]
     starts = tuple(None if at == dim else 0 for at in range(len(shape)))
     # The body's values are the number, the carry, the row, the addend, then its own.
     choices = (
         Step("dynamic_update_slice", (2, 0), {"start_indices": starts}),
         Step("roll", (), {"shift": rng.choice((-1, 1, 2)), "axis": dim}),
         Step("add", (3,)),
-        Step("with_sharding_constraint", (), {"to": random_sharding(rng, program.mesh, len(shape))}),
+        Step(
+            "with_sharding_constraint", (), {"to": random_sharding(rng, program.mesh, len(shape))}
+        ),
     )
     chosen = enumerate(rng.sample(choices, rng.randint(2, 4)))
     body = Body(tuple(replace(s, args=(3 + at if at else 1, *s.args)) for at, s in chosen))
@@ -129,7 +133,9 @@ def _pending(rng: Random, target: Target) -> Case:
     rows, columns = (dims or () for dims in random_sharding(rng, mesh, 2, skip=axes).spec)
     n, k, m = shape_for(rng, 3, [mesh], [Sharding((rows, axes, columns))], empty=0)
 
-    def matrix(shape: tuple[int, ...], *spec: tuple[str, ...], reduced: tuple[str, ...] = ()) -> Operand:
+    def matrix(
+        shape: tuple[int, ...], *spec: tuple[str, ...], reduced: tuple[str, ...] = ()
+    ) -> Operand:
         return Operand("float32", shape, Sharding(spec, reduced=reduced), "small")
 
     kind = rng.choice(("einsum", "einsum", "einsum-gradient", "take-gradient"))
@@ -148,7 +154,9 @@ def _pending(rng: Random, target: Target) -> Case:
             step = Step("vjp", (0, 1, 2), vjp_params("take", 2, 0, axis=0, out_sharding=result))
         else:
             inputs.append(matrix((k, n), axes, ()))
-            step = Step("vjp", (0, 2, 1), vjp_params("einsum", 2, 1, **product, out_sharding=result))
+            step = Step(
+                "vjp", (0, 2, 1), vjp_params("einsum", 2, 1, **product, out_sharding=result)
+            )
     steps = [step, Step("reshard", (len(inputs),), {"to": sharding_for(rng, mesh, (n, m))})]
     kept = tuple(steps[: rng.choice((1, 2, 2))])
     # Under GSPMD, JAX 0.10 cannot lower an unreduced result even for one device.
@@ -178,12 +186,29 @@ def _op_family(name: str) -> Family:
 def families_of_ops() -> list[Family]:
     """The families that grow with the table of ops. An op of more weight gets more cases."""
     every = [each for each in DESCRIPTIONS.values() if not each.op.result_per_operand]
-    rules = {f"explicit:{rule}" for rule in _EXPLICIT_RULES} | {f"refusal:{rule}" for rule in _REFUSING}
+    rules = {f"explicit:{rule}" for rule in _EXPLICIT_RULES} | {
+        f"refusal:{rule}" for rule in _REFUSING
+    }
     return [
         *(_op_family(each.name) for each in every),
-        mixed_family("explicit", _explicit, {each.name: 1 + each.weight // 2 for each in every if each.explicit}, CORNERS | rules),
-        mixed_family("constraint", _constraint, {each.name: 1 for each in every if each.covers or each.explicit == "EXPL-5"}, CORNERS | {"with_sharding_constraint:uneven"}),
-        mixed_family("gradient", _gradient, {each.name: 1 for each in every if each.moves or each.linear}, CORNERS - {EMPTY}),
+        mixed_family(
+            "explicit",
+            _explicit,
+            {each.name: 1 + each.weight // 2 for each in every if each.explicit},
+            CORNERS | rules,
+        ),
+        mixed_family(
+            "constraint",
+            _constraint,
+            {each.name: 1 for each in every if each.covers or each.explicit == "EXPL-5"},
+            CORNERS | {"with_sharding_constraint:uneven"},
+        ),
+        mixed_family(
+            "gradient",
+            _gradient,
+            {each.name: 1 for each in every if each.moves or each.linear},
+            CORNERS - {EMPTY},
+        ),
     ]
 
 

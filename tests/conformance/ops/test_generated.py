@@ -12,7 +12,7 @@ from refshard_backends import Options
 from refshard_conformance._case.ids import parse_id
 from refshard_conformance._expect.evaluation import whole
 from refshard_conformance._expect.expectation import expect
-from refshard_conformance._generate.programs import Draft
+from refshard_conformance._generate.programs import ProgramBuilder
 from refshard_conformance._generate.sampling import random_dtype, random_mesh, random_rank
 from refshard_conformance._judge.controls import unsharded
 from refshard_conformance._judge.judge import judge_answer
@@ -32,7 +32,9 @@ def jax_backend():
         jax.config.update(name, value)
 
 
-@pytest.mark.parametrize("family", [*(f"op-{name}" for name in OPS), "gradient", "loop"])
+@pytest.mark.parametrize(
+    "family", [*(f"op-{name}" for name in OPS if name != "sort_key_val"), "gradient", "loop"]
+)
 def test_the_model_agrees_with_unsharded_jax(jax_backend, family):
     cases = quick_cases(family)
     for case in cases[: len(cases) // 4]:
@@ -42,7 +44,14 @@ def test_the_model_agrees_with_unsharded_jax(jax_backend, family):
 
 
 @pytest.mark.parametrize(
-    "family", [*(f"op-{name}" for name in OPS), "gradient", "loop", "op-unreduced", "random-bits"]
+    "family",
+    [
+        *(f"op-{name}" for name in OPS if name != "sort_key_val"),
+        "gradient",
+        "loop",
+        "op-unreduced",
+        "random-bits",
+    ],
 )
 def test_a_case_runs_as_a_script(jax_backend, family, tmp_path):
     case = expect(unsharded(quick_cases(family)[-1].case).replace(out=None))
@@ -57,13 +66,14 @@ def test_chains_of_random_ops_are_valid_cases():
     used = set()
     for seed in range(200):
         rng = Random(seed)
-        draft = Draft(rng, random_mesh(rng, 8))
-        value = draft.random_input(random_dtype(rng), random_rank(rng))
+        program = ProgramBuilder(rng, random_mesh(rng, 8))
+        value = program.random_input(random_dtype(rng), random_rank(rng))
         for _ in range(5):
-            value = draft.add_random_op(value)
-        case = draft.case()
+            names = [name for name in rng.sample(list(OPS), len(OPS)) if name != "sort_key_val"]
+            (value,) = next(filter(None, (program.add_op(name, value) for name in names)))
+        case = program.case([value])
         used |= {step.op for step in case.steps}
         assert parse_id(case.id) == case
         np.testing.assert_array_equal(whole(expect(case).value), value.array, strict=True)
         assert value.array.size <= 1024
-    assert used == set(OPS)
+    assert used == set(OPS) - {"sort_key_val"}

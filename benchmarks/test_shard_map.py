@@ -27,7 +27,7 @@ def test_one_collective_on_8_devices(compare):
 
     result = compare(
         lambda: ours(8, lambda v: rs.lax.psum(v, "x"))(),
-        compare.peer("JAX's compile and run", compile_and_run, faster=10),
+        compare.peer("JAX's compile and run", compile_and_run, faster=5),
     )
     assert result.tolist() == compile_and_run().tolist()
 

@@ -1,8 +1,7 @@
 """The executable specification of how arrays are sharded over a device mesh."""
 
-import importlib
-from typing import TYPE_CHECKING
-
+from refshard import lax, replica, sharding
+from refshard._core import hooks as _hooks
 from refshard._core.array import Shard, ShardedArray
 from refshard._core.context import (
     ResourceEnv,
@@ -39,6 +38,26 @@ from refshard._core.spec import (
     array_mapping_to_axis_resources,
     get_array_mapping,
 )
+from refshard._notation.find import parse, parse_mesh
+from refshard._notation.hlo import parse_replica_groups
+from refshard._notation.parsed import ParsedSharding, ShardingList
+from refshard._notation.values import parse_dtype, parse_shape
+from refshard._ops.apply import apply_op, explicit_sharding
+from refshard._oracle.convert import Conversion, convert
+from refshard._oracle.convert import sharding_spec_from_hlo as _sharding_spec_from_hlo
+from refshard._oracle.explain import Explanation, explain
+from refshard._oracle.explain import picture_in_notebook as _picture_in_notebook
+from refshard._oracle.explain_reshard import ReshardExplanation, explain_reshard
+from refshard._oracle.listing import Listing
+from refshard._oracle.picture import layout_svg
+from refshard._per_device.lockstep import DisagreementError
+from refshard._per_device.pmap import PmapFunction, PmapLowering, pmap
+from refshard._per_device.shard_map import shard_map
+from refshard._per_device.sharded_device_array import (
+    ShardedDeviceArray,
+    device_put_replicated,
+    device_put_sharded,
+)
 from refshard._per_device.sharding_spec import (
     Chunked,
     NoSharding,
@@ -48,56 +67,12 @@ from refshard._per_device.sharding_spec import (
     Unstacked,
     spec_to_indices,
 )
+from refshard._per_device.trace import CollectiveRecord, CollectiveTrace, trace_collectives
+from refshard._plan.collective import Collective
+from refshard._plan.plan import ReshardPlan, Transfer, plan_reshard
 
-if TYPE_CHECKING:
-    from refshard import lax, replica, sharding
-    from refshard._notation.find import parse, parse_mesh
-    from refshard._notation.hlo import parse_replica_groups
-    from refshard._notation.parsed import ParsedSharding, ShardingList
-    from refshard._notation.values import parse_dtype, parse_shape
-    from refshard._ops.apply import apply_op, explicit_sharding
-    from refshard._oracle.convert import Conversion, convert
-    from refshard._oracle.explain import Explanation, explain
-    from refshard._oracle.explain_reshard import ReshardExplanation, explain_reshard
-    from refshard._oracle.listing import Listing
-    from refshard._oracle.picture import layout_svg
-    from refshard._per_device.lockstep import DisagreementError
-    from refshard._per_device.pmap import PmapFunction, PmapLowering, pmap
-    from refshard._per_device.shard_map import shard_map
-    from refshard._per_device.sharded_device_array import (
-        ShardedDeviceArray,
-        device_put_replicated,
-        device_put_sharded,
-    )
-    from refshard._per_device.trace import CollectiveRecord, CollectiveTrace, trace_collectives
-    from refshard._plan.collective import Collective
-    from refshard._plan.plan import ReshardPlan, Transfer, plan_reshard
-
-# These load on first use, so that a command starts quickly. Each also stands above, for its type.
-_SUBMODULES = ("lax", "replica", "sharding")
-_LAZY = {
-    "_oracle.convert": ("Conversion", "convert"),
-    "_oracle.explain": ("Explanation", "explain"),
-    "_oracle.explain_reshard": ("ReshardExplanation", "explain_reshard"),
-    "_oracle.listing": ("Listing",),
-    "_per_device.lockstep": ("DisagreementError",),
-    "_notation.find": ("parse", "parse_mesh"),
-    "_notation.hlo": ("parse_replica_groups",),
-    "_notation.parsed": ("ParsedSharding", "ShardingList"),
-    "_notation.values": ("parse_dtype", "parse_shape"),
-    "_ops.apply": ("apply_op", "explicit_sharding"),
-    "_oracle.picture": ("layout_svg",),
-    "_plan.plan": ("ReshardPlan", "Transfer", "plan_reshard"),
-    "_plan.collective": ("Collective",),
-    "_per_device.pmap": ("PmapFunction", "PmapLowering", "pmap"),
-    "_per_device.shard_map": ("shard_map",),
-    "_per_device.sharded_device_array": (
-        "ShardedDeviceArray",
-        "device_put_replicated",
-        "device_put_sharded",
-    ),
-    "_per_device.trace": ("CollectiveRecord", "CollectiveTrace", "trace_collectives"),
-}
+_hooks.picture_in_notebook = _picture_in_notebook
+_hooks.sharding_spec_from_hlo = _sharding_spec_from_hlo
 
 __version__ = "0.1.0"
 
@@ -182,21 +157,3 @@ __all__ = [
     "trace_collectives",
     "use_abstract_mesh",
 ]
-
-
-def _load(name: str) -> object:
-    if name in _SUBMODULES:
-        return importlib.import_module(f"{__name__}.{name}")
-    for module, names in _LAZY.items():
-        if name in names:
-            globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
-            return globals()[name]
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
-
-
-if not TYPE_CHECKING:  # a type checker would take it to mean that every name exists
-    __getattr__ = _load

@@ -47,6 +47,8 @@ Axis = int | Sequence[int] | None
 
 
 class ReduceOp(enum.Enum):
+    """How the replicas' values are combined."""
+
     SUM = "SUM"
     MEAN = "MEAN"
 
@@ -119,6 +121,7 @@ class DTensorDistributedValue(DistributedValues):
 
 
 def is_distributed_value(value: object) -> bool:
+    """Whether it has a component for each replica, as a sharded array does."""
     return isinstance(value, DistributedValues | ShardedArray)
 
 

@@ -22,7 +22,7 @@ def convert(
     ],
     mesh: _pasted.Mesh = None,
     shape: _pasted.Shape = None,
-    value: _pasted.Value = None,
+    value: _pasted.Which = None,
     as_json: _pasted.Json = False,
 ) -> None:
     """Write a sharding in another notation, or say what would be lost.

@@ -22,7 +22,7 @@ def explain(
     device: Annotated[
         int | None, typer.Option(metavar="N", help="Show one device's slice.")
     ] = None,
-    value: _pasted.Value = None,
+    value: _pasted.Which = None,
     uneven: _pasted.Uneven = None,
     svg: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also save the picture; - prints it alone.")

@@ -33,7 +33,7 @@ Uneven = Annotated[
         "--uneven", metavar="POLICY", help="reject, pad or nested, in place of the notation's own."
     ),
 ]
-Value = Annotated[
+Which = Annotated[
     str | None,
     typer.Option("--value", metavar="N|NAME", help="Pick one sharding of a text that has several."),
 ]

@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 import typer
 
 from refshard import ShardingError, __version__
-from refshard_cli._direct import bound
 from refshard_cli._errors import CommandError, printable
 
 __all__ = ["main"]
@@ -32,8 +31,6 @@ _COMMANDS: tuple[str, ...] = (
     "vectors",
     "backends",
 )
-# These answer in less time than Typer takes to start, so a plain command line goes round it.
-_DIRECT = ("explain", "convert", "plan")
 
 
 def _command(name: str) -> Any:
@@ -69,8 +66,6 @@ def _application(names: Sequence[str]) -> typer.Typer:
 
 def _run(arguments: list[str]) -> Any:
     name = arguments[0]
-    if name in _DIRECT and (given := bound(_command(name), arguments[1:])):
-        return _command(name)(**given)
     application = _application([name] if name in _COMMANDS else _COMMANDS)
     return application(arguments, prog_name="refshard", standalone_mode=False)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -32,8 +33,6 @@ def copy_blocks(pairs: Sequence[tuple[Array, Array]]) -> None:
     def copy_share(share: int) -> None:
         for destination, source in pairs:
             _slab(destination, share)[...] = _slab(source, share)
-
-    from concurrent.futures import ThreadPoolExecutor  # late, as it is slow to import
 
     with ThreadPoolExecutor(_THREADS) as pool:
         list(pool.map(copy_share, range(_THREADS)))  # raises what a thread raised

@@ -1,4 +1,4 @@
-"""Refusals. Each cites the rule of ``docs/spec`` that it enforces."""
+"""Refusals, each of which cites the rule of ``docs/spec`` that it enforces, and their wording."""
 
 from __future__ import annotations
 
@@ -42,3 +42,12 @@ def listing(items: Iterable[Any], most: int = 8) -> str:
     every = list(items)
     shown = ", ".join(map(repr, every[:most]))
     return shown if len(every) <= most else f"{shown} and {len(every) - most} more"
+
+
+def plural(count: int, noun: str) -> str:
+    return noun if count == 1 else f"{noun}s"
+
+
+def counted(count: int, noun: str) -> str:
+    """``1 device``, ``2,048 devices``."""
+    return f"{count:,} {plural(count, noun)}"

@@ -1,15 +1,18 @@
-"""The Layout: which box of an array each device holds. Every notation resolves to one."""
+"""The Layout: which box of an array each device holds. Every notation resolves to one.
+
+`grid_layout` is the definition, by the rules of `docs/spec/layouts.md`.
+"""
 
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
-from typing import Literal, get_args
+from functools import cached_property
+from typing import Any, Literal, get_args
 
 import numpy as np
 
+from refshard._core import hooks
 from refshard._core.device import Ints
 from refshard._core.errors import IndivisibleError, ShardingError, listing, wrong_type
 from refshard._core.frozen import Frozen, read_only, repeated
@@ -19,14 +22,13 @@ from refshard._core.reduction import Reduction
 Uneven = Literal["reject", "pad", "nested"]
 Index = tuple[slice, ...]
 
-_INT64 = np.dtype(np.int64)
+OR_UNEVEN = ", or uneven='pad' or 'nested'"
 _POLICIES = get_args(Uneven)
-_FEW_DEVICES = 256  # up to here, the overhead of NumPy calls outweighs their work
 
 
 def _locked(values: Ints) -> Ints:
     """As int64, copied unless locked already, so that the caller's array stays the caller's."""
-    if isinstance(values, np.ndarray) and not values.flags.writeable and values.dtype == _INT64:
+    if isinstance(values, np.ndarray) and not values.flags.writeable and values.dtype == np.int64:
         return values.view()
     return read_only(np.array(values, np.int64))
 
@@ -49,7 +51,6 @@ class Layout(Frozen):
     starts: Ints
     stops: Ints
     reduction: Reduction | None
-    _grid: tuple[Sequence[int], Sequence[Sequence[int]]] | None = None  # see `equal_blocks`
 
     def __init__(
         self,
@@ -78,6 +79,7 @@ class Layout(Frozen):
 
     @cached_property
     def term_ids(self) -> Ints:
+        """Zeros, unless the constructor was given others."""
         return repeated(0, self.device_ids.shape)
 
     @property
@@ -141,14 +143,97 @@ class Layout(Frozen):
         return Layout, (self.shape, self.tiles, *rows, self.reduction)
 
     def _repr_svg_(self) -> str | None:
-        from refshard._oracle.picture import layout_svg
-
-        return layout_svg(self, repr(self))
+        return hooks.picture_in_notebook(self)
 
     def __repr__(self) -> str:
         pending = f", {self.reduction} of {self.num_terms} terms" if self.reduction else ""
         return (
             f"Layout(shape={self.shape}, tiles={self.tiles}, {self.num_devices} devices{pending})"
+        )
+
+
+def mixed_radix(digits: Sequence[Any], radices: Sequence[int]) -> Any:
+    """The number that has these digits, the first most significant. Digits may be arrays."""
+    number = 0
+    for digit, radix in zip(digits, radices, strict=True):
+        number = number * radix + digit
+    return number
+
+
+def grid_layout(
+    shape: Shape,
+    grid: Sequence[int],
+    dim_axes: Sequence[Sequence[int]],
+    device_ids: Ints,
+    *,
+    uneven: Uneven = "reject",
+    pending: Sequence[int] = (),
+    reduction: Reduction = "sum",
+) -> Layout:
+    """The layout over a row-major grid of devices, whose axes are given by number.
+
+    ``dim_axes[d]`` cut dimension ``d``, and the ``pending`` axes number the terms of a reduction.
+    The other axes replicate (LAYOUT-3). The caller has checked that no axis is used twice.
+    """
+    if uneven not in _POLICIES:
+        raise ShardingError("USE-1", f"uneven is one of {listing(_POLICIES)}, not {uneven!r}")
+    if 1 in grid:  # size-1 axes change nothing, and without them the grid fits NumPy's rank
+        kept = [axis for axis, size in enumerate(grid) if size > 1]
+        dim_axes = [[kept.index(axis) for axis in axes if grid[axis] > 1] for axes in dim_axes]
+        pending = [kept.index(axis) for axis in pending if grid[axis] > 1]
+        grid = [grid[axis] for axis in kept]
+
+    # Every device's coordinate on each axis, as arrays that broadcast over the grid.
+    coordinates = np.indices(grid, sparse=True)
+    starts, stops = bounds = np.empty((2, len(shape), *grid), np.int64)
+    tiles = []
+    for dim, axes in enumerate(dim_axes):
+        sizes = [grid[axis] for axis in axes]
+        # LAYOUT-2: a device's tile is its coordinates on these axes, read as a mixed-radix number.
+        tile = mixed_radix([coordinates[axis] for axis in axes], sizes)
+        edges = _edges(shape, dim, sizes, uneven)
+        starts[dim], stops[dim] = edges[tile], edges[1:][tile]
+        tiles.append(len(edges) - 1)
+    starts, stops = read_only(bounds).reshape(2, len(shape), len(device_ids))
+    if not pending:
+        return Layout(shape, tuple(tiles), device_ids, starts.T, stops.T)
+    term = mixed_radix([coordinates[axis] for axis in pending], [grid[axis] for axis in pending])
+    term_ids = np.broadcast_to(term, grid).ravel()
+    return Layout(shape, tuple(tiles), device_ids, starts.T, stops.T, term_ids, reduction)
+
+
+def _edges(shape: Shape, dim: int, sizes: Sequence[int], uneven: Uneven) -> Ints:
+    """Tile ``t`` of a dimension runs from ``edges[t]`` up to ``edges[t + 1]``."""
+    extent, ways = shape[dim], math.prod(sizes)
+    if uneven == "reject":
+        check_divisible(shape, dim, ways)
+    if extent % ways == 0:
+        return np.arange(ways + 1) * (extent // ways)
+    edges = np.array([0, extent])
+    if uneven == "pad":  # LAYOUT-6: one cut
+        return _cut(edges, ways)
+    for size in sizes:  # LAYOUT-7: the axes cut one after another
+        edges = _cut(edges, size)
+    return edges
+
+
+def _cut(edges: Ints, ways: int) -> Ints:
+    """Cuts each interval into ``ways`` chunks of ceil(length / ways); late ones fall short."""
+    lengths = np.diff(edges)[:, None]
+    chunks = -(-lengths // ways)
+    steps = np.arange(ways)
+    whole = lengths // np.maximum(chunks, 1)
+    # Clipping the step first keeps the product within int64 at the largest extents.
+    offsets = np.where(steps > whole, lengths, np.minimum(steps, whole) * chunks)
+    return np.append(edges[:-1, None] + offsets, edges[-1])
+
+
+def check_divisible(shape: Shape, dim: int, ways: int) -> None:
+    if shape[dim] % ways:
+        raise IndivisibleError(
+            "LAYOUT-5",
+            f"dimension {dim} of shape {shape} is cut {ways} ways, which does not divide "
+            f"{shape[dim]}; use a multiple of {ways}{OR_UNEVEN}",
         )
 
 
@@ -165,135 +250,9 @@ def take_rows(layout: Layout, rows: Ints, device_ids: Ints) -> Layout:
     )
 
 
-OR_UNEVEN = ", or uneven='pad' or 'nested'"
-
-
-def check_divisible(shape: Shape, dim: int, ways: int) -> None:
-    if shape[dim] % ways:
-        raise IndivisibleError(
-            "LAYOUT-5",
-            f"dimension {dim} of shape {shape} is cut {ways} ways, which does not divide "
-            f"{shape[dim]}; use a multiple of {ways}{OR_UNEVEN}",
-        )
-
-
-def _cut(edges: Ints, ways: int) -> Ints:
-    """Cuts each interval into ``ways`` chunks of ceil(length / ways); late ones fall short."""
-    lengths = np.diff(edges)[:, None]
-    chunks = -(-lengths // ways)
-    steps = np.arange(ways)
-    whole = lengths // np.maximum(chunks, 1)
-    # Clipping the step first keeps the product within int64 at the largest extents.
-    offsets = np.where(steps > whole, lengths, np.minimum(steps, whole) * chunks)
-    return np.append(edges[:-1, None] + offsets, edges[-1])
-
-
-def _edges(shape: Shape, dim: int, factors: Sequence[int], uneven: Uneven) -> Ints:
-    """Where the tiles of a dimension begin, and then where the last one ends."""
-    extent, ways = shape[dim], math.prod(factors)
-    if extent % ways == 0:
-        return np.arange(ways + 1) * (extent // ways)
-    if uneven == "reject":
-        check_divisible(shape, dim, ways)
-    edges = np.array([0, extent])
-    for factor in factors if uneven == "nested" else [ways]:
-        edges = _cut(edges, factor)
-    return edges
-
-
-def _over_grid(values: Ints, axes: Sequence[int], grid: Sequence[int]) -> Ints:
-    """Views values numbered along ``axes``, major first, so that they broadcast over the grid."""
-    others = [axis for axis in range(len(grid)) if axis not in axes]
-    order = [*axes, *others]
-    spread = values.reshape([grid[axis] for axis in axes] + [1] * len(others))
-    return spread.transpose([order.index(axis) for axis in range(len(grid))])
-
-
-def _bounds(
-    shape: Shape, grid: Sequence[int], dim_axes: Sequence[Sequence[int]], uneven: Uneven
-) -> Ints:
-    """Starts and stops, as ``[2, dimension, row]``: each fill is then one contiguous write."""
-    bounds = np.empty((2, len(shape), *grid), np.int64)
-    for dim, axes in enumerate(dim_axes):
-        if axes:
-            edges = _edges(shape, dim, [grid[axis] for axis in axes], uneven)
-            bounds[0, dim] = _over_grid(edges[:-1], axes, grid)
-            bounds[1, dim] = _over_grid(edges[1:], axes, grid)
-        else:
-            bounds[0, dim] = 0
-            bounds[1, dim] = shape[dim]
-    return read_only(bounds).reshape(2, len(shape), math.prod(grid))
-
-
-@lru_cache(maxsize=1024)
-def _unit_bounds(grid: Shape, dim_axes: tuple[Shape, ...]) -> tuple[Shape, Ints]:
-    """The tiles, and the bounds at one element a tile, of which any even shape's are a multiple."""
-    tiles = _tiles(grid, dim_axes)
-    return tiles, _bounds(tiles, grid, dim_axes, "reject")
-
-
-def _tiles(grid: Sequence[int], dim_axes: Sequence[Sequence[int]]) -> Shape:
-    return tuple([math.prod([grid[axis] for axis in axes]) for axes in dim_axes])
-
-
-def _tiles_and_bounds(
-    shape: Shape, grid: Sequence[int], dim_axes: Sequence[Sequence[int]], uneven: Uneven
-) -> tuple[Shape, Ints]:
-    if math.prod(grid) <= _FEW_DEVICES:
-        tiles, unit = _unit_bounds(tuple(grid), tuple(map(tuple, dim_axes)))
-        if not any(map(operator.mod, shape, tiles)):
-            steps = np.array(list(map(operator.floordiv, shape, tiles)), np.int64)
-            return tiles, read_only(unit * steps[:, None])
-    return _tiles(grid, dim_axes), _bounds(shape, grid, dim_axes, uneven)
-
-
-def grid_layout(
-    shape: Shape,
-    grid: Sequence[int],
-    dim_axes: Sequence[Sequence[int]],
-    device_ids: Ints,
-    *,
-    uneven: Uneven = "reject",
-    pending: Sequence[int] = (),
-    reduction: Reduction = "sum",
-) -> Layout:
-    """The layout over a row-major grid of devices, whose axes are given by number.
-
-    ``dim_axes[d]`` cut dimension ``d``, major first; ``pending`` axes number the terms of a
-    reduction; the rest replicate. The caller has checked that no axis is used twice.
-    """
-    if uneven not in _POLICIES:
-        raise ShardingError("USE-1", f"uneven is one of {listing(_POLICIES)}, not {uneven!r}")
-    if 1 in grid:  # size-1 axes change nothing, and without them the grid fits NumPy's rank
-        kept = [axis for axis, size in enumerate(grid) if size > 1]
-        dim_axes = [[kept.index(axis) for axis in axes if grid[axis] > 1] for axes in dim_axes]
-        pending = [kept.index(axis) for axis in pending if grid[axis] > 1]
-        grid = [grid[axis] for axis in kept]
-
-    tiles, bounds = _tiles_and_bounds(shape, grid, dim_axes, uneven)
-    rows = device_ids, bounds[0].T, bounds[1].T
-    if pending:
-        terms = _over_grid(np.arange(math.prod(grid[axis] for axis in pending)), pending, grid)
-        term_ids = read_only(np.broadcast_to(terms, grid).flatten())
-        layout = Layout(shape, tiles, *rows, term_ids, reduction)
-    else:
-        layout = Layout(shape, tiles, *rows)
-    layout.__dict__["_grid"] = grid, [pending, *dim_axes]
-    return layout
-
-
-def equal_blocks(layout: Layout) -> bool:
-    """Whether `grid_layout` cut it evenly. Then its grid tells what would take a search."""
-    return layout._grid is not None and not any(map(operator.mod, layout.shape, layout.tiles))
-
-
-def grid_holders(layout: Layout) -> Ints:
-    """Of a layout with `equal_blocks`, the rows that hold each tile of each term, ascending."""
-    grid, groups = layout._grid or ((), ())
-    used = [axis for axes in groups for axis in axes]
-    order = used + [axis for axis in range(len(grid)) if axis not in used]
-    rows = np.arange(layout.num_devices).reshape(grid).transpose(order)
-    return rows.reshape(math.prod(grid[axis] for axis in used), -1)
+def is_even(layout: Layout) -> bool:
+    """Whether the tiles divide every extent, so that all blocks have one shape."""
+    return not any(extent % ways for extent, ways in zip(layout.shape, layout.tiles, strict=True))
 
 
 def row_of(layout: Layout, device: int) -> int | None:

@@ -58,7 +58,9 @@ def _kept_terms(array: ShardedArray, target: NamedSharding) -> list[Array]:
 
     pools = defaultdict(list)
     for at, term in zip(coordinates(before), terms_of(array), strict=True):
-        pools[tuple(c * (axis in after) for c, axis in zip(at, axes, strict=True))].append(term)
+        pools[tuple(c if axis in after else 0 for c, axis in zip(at, axes, strict=True))].append(
+            term
+        )
     return [
         reduced(pools[at], "sum") if at in pools else filler(terms_of(array)[0], "sum")
         for at in coordinates(after)

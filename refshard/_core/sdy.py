@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,11 @@ def quoted(name: AxisName) -> str:
         for byte in str(name).encode(errors="surrogatepass")
     )
     return f'"{"".join(escaped)}"'
+
+
+def dim_text(axes: Iterable[str], is_open: bool) -> str:
+    """One dimension: ``{"x", "y"}``, or ``{"x", ?}`` if it is open."""
+    return f"{{{', '.join([*axes, '?'] if is_open else axes)}}}"
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,7 @@ class SdyDim:
         return dataclasses.replace(self, **changes)
 
     def __str__(self) -> str:
-        return f"{{{', '.join([*map(quoted, self.axes), *['?'] * self.is_open])}}}"
+        return dim_text(map(quoted, self.axes), self.is_open)
 
 
 @dataclass(frozen=True, kw_only=True)

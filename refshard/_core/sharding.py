@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from refshard._core import hooks
 from refshard._core.device import Device, process_index
 from refshard._core.errors import DuplicateSpecError, ShardingError, listing, wrong_type
 from refshard._core.frozen import Frozen
@@ -312,9 +313,7 @@ class NamedSharding(Frozen):
         return partial(NamedSharding, **self._arguments), ()
 
     def _repr_svg_(self) -> str | None:
-        from refshard._oracle.explain import picture_in_notebook
-
-        return picture_in_notebook(self)
+        return hooks.picture_in_notebook(self)
 
     def __repr__(self) -> str:
         given = (f"{name}={value}" for name, value in self._arguments.items() if value is not None)

@@ -6,11 +6,12 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from refshard._core.dtype_names import known_dtype
 from refshard._core.errors import ShardingError
 from refshard._notation import hlo, jax, pmap, sdy, tensorflow, torch
-from refshard._notation.meshes import Draft, TextMesh, placement_key
+from refshard._notation.meshes import Binder, TextMesh, placement_key
 from refshard._notation.scanner import Scanner
-from refshard._notation.values import DTYPE_PATTERN, ArrayType, known_dtype, read_hlo_shape
+from refshard._notation.values import DTYPE_PATTERN, ArrayType, read_hlo_shape
 
 _PLACEMENT = (
     r"(?:_?(?:Strided)?Shard|Replicate|_?(?:Mask|Norm)?Partial|_?MaskP|_?NormP)\((?!device=)"
@@ -60,7 +61,7 @@ def _pattern(anchors: dict[str, str]) -> str:
     return "|".join(f"(?P<{name}>{anchor})" for name, anchor in anchors.items())
 
 
-_READERS: dict[str, Callable[[Scanner], Draft | list[Draft]]] = {
+_READERS: dict[str, Callable[[Scanner], Binder | list[Binder]]] = {
     "hlo": hlo.read,
     "hlo_attribute": hlo.read,
     "sdy": sdy.read,
@@ -95,11 +96,11 @@ class Found(NamedTuple):
 
     start: int
     end: int
-    drafts: Sequence[Draft] | ShardingError
+    binders: Sequence[Binder] | ShardingError
 
     @property
     def size(self) -> int:
-        return len(self.drafts) if isinstance(self.drafts, Sequence) else 1
+        return len(self.binders) if isinstance(self.binders, Sequence) else 1
 
 
 class Scan:
@@ -122,7 +123,7 @@ class Scan:
         anchors = re.compile(
             rf"(?=[mls#{{\[<])(?:{_pattern(_COMPILER_ANCHORS)})" if dump else _pattern(_ANCHORS)
         )
-        known: dict[str, list[Draft]] = {}  # a dump repeats a few shardings many times
+        known: dict[str, list[Binder]] = {}  # a dump repeats a few shardings many times
         while anchor := anchors.search(text, scanner.position):
             kind, start = anchor.lastgroup or "", anchor.start()
             scanner.position, scanner.depth = start, 0
@@ -132,13 +133,13 @@ class Scan:
                     continue
                 flat = _FLAT.match(text, start)
                 if flat and flat[0] in known:
-                    drafts, scanner.position = known[flat[0]], flat.end()
+                    binders, scanner.position = known[flat[0]], flat.end()
                 else:
                     read = _READERS[kind](scanner)
-                    drafts = read if isinstance(read, list) else [read]
+                    binders = read if isinstance(read, list) else [read]
                     if flat and flat.end() == scanner.position:
-                        known[flat[0]] = drafts
-                self.found.append(Found(start, scanner.position, drafts))
+                        known[flat[0]] = binders
+                self.found.append(Found(start, scanner.position, binders))
             except ShardingError as error:
                 scanner.position = max(scanner.position, anchor.end())
                 if kind not in ("noise", "array", "shape") or error.rule == "PARSE-12":

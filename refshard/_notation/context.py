@@ -9,19 +9,13 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from refshard._core.dtype_names import known_dtype
 from refshard._core.errors import ShardingError
 from refshard._core.limits import MAX_AXES
 from refshard._notation import sdy
 from refshard._notation.axes import Ref
 from refshard._notation.scanner import Scanner
-from refshard._notation.values import (
-    MLIR_TYPE,
-    ArrayType,
-    known_dtype,
-    mlir_type,
-    parse_shape,
-    read_hlo_shape,
-)
+from refshard._notation.values import MLIR_TYPE, ArrayType, mlir_type, parse_shape, read_hlo_shape
 
 _INSTRUCTION = re.compile(r"=(?:(?<=\s=)|(?=\s))(?=[(\s]{0,70}+(?:[a-z]\w{0,20}+\[|\)))")
 _LAST_WORD = re.compile(r"(?<![\w.%-])(%?[\w.-]++)\s*+$")
@@ -47,15 +41,19 @@ _BRACES = re.compile(r"^[^{}\n]*+(?<!\S)\}|\{[ \t]*+$", re.MULTILINE)
 _MANUAL = re.compile(r"manual_axes\s*+(?:=\s*+)?(?=\{)")
 
 
-class Value(NamedTuple):
-    """``arrays`` has an entry for each leaf of the value, or none if the text does not say."""
+class ValueInfo(NamedTuple):
+    """What the text says of the value that a sharding belongs to.
+
+    ``arrays`` has the type of each leaf, or is empty if the text does not say. ``manual`` lists the
+    axes that a region around the value has made manual.
+    """
 
     name: str | None = None
     arrays: tuple[ArrayType, ...] = ()
     manual: tuple[Ref, ...] = ()
 
 
-def instruction_between(text: str, start: int, end: int) -> Value | None:
+def instruction_between(text: str, start: int, end: int) -> ValueInfo | None:
     """The last HLO instruction that begins in this stretch of the text."""
     last = deque(_INSTRUCTION.finditer(text, start, end), 1)
     if not last:
@@ -67,20 +65,22 @@ def instruction_between(text: str, start: int, end: int) -> Value | None:
         arrays = tuple(read_hlo_shape(Scanner(text[at + 1 : end])))
     except ShardingError:
         arrays = ()
-    return Value(name[1] if name else None, arrays)
+    return ValueInfo(name[1] if name else None, arrays)
 
 
-def python_value(text: str, start: int, end: int) -> Value:
+def python_value(text: str, start: int, end: int) -> ValueInfo:
     """A dict's key, a ``ShapeDtypeStruct`` or torch's ``f32[8, 4]|`` that ends this stretch."""
     before = text[max(start, end - 200) : end]
     found = before.rstrip().endswith((":", "sharding=", "|")) and _PYTHON_VALUE.search(before)
     if not found:
-        return Value()
+        return ValueInfo()
     name, shape, dtype = found[1], found[2] or found[5], found[3] or found[4]
     try:
-        return Value(name, (ArrayType(parse_shape(shape), known_dtype(dtype)),) if shape else ())
+        return ValueInfo(
+            name, (ArrayType(parse_shape(shape), known_dtype(dtype)),) if shape else ()
+        )
     except ShardingError:
-        return Value(name)
+        return ValueInfo(name)
 
 
 def _manual_axes(text: str, start: int, end: int) -> list[Ref]:
@@ -208,19 +208,19 @@ class Module:
             self._regions.append((line.end, partner or len(text), _with_axes(outer, axes)))
         return line
 
-    def value_at(self, position: int, count: int, key: str) -> Value:
+    def value_at(self, position: int, count: int, key: str) -> ValueInfo:
         """The value of the ``count`` shardings that stand at ``position``, after ``key=``."""
         line = self._line if self._line and position < self._line.end else self._enter(position)
         manual = next((refs for start, _, refs in reversed(self._regions) if start < position), ())
         if found := line.annotated_type(position):
             argument = _ARGUMENT.search(self._text, max(found.start() - 60, 0), found.start())
             name = " ".join(filter(None, (line.name, argument[1] if argument else "result")))
-            return Value(name, (mlir_type(found),), manual)
+            return ValueInfo(name, (mlir_type(found),), manual)
         of_operands, partner = key == "in_shardings", self._partner
         label = line.name or (partner.name if partner else None)
         if key in ("in_shardings", "out_shardings"):
             label = " ".join(filter(None, (label, "operand" if of_operands else "result")))
         closing = partner if partner and partner.start > line.start else line
         if closing.opens_region or closing.signed_at < position:
-            return Value(label, (), manual)
-        return Value(label, closing.signature(count, of_operands), manual)
+            return ValueInfo(label, (), manual)
+        return ValueInfo(label, closing.signature(count, of_operands), manual)

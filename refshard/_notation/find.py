@@ -16,12 +16,12 @@ from refshard._notation.axes import AnyMesh, mesh_text, ways
 from refshard._notation.context import (
     ManualComputations,
     Module,
-    Value,
+    ValueInfo,
     instruction_between,
     python_value,
 )
 from refshard._notation.meshes import (
-    Draft,
+    Binder,
     Setting,
     TextMesh,
     distinct,
@@ -82,13 +82,13 @@ class Findings:
 
 
 class _Reading:
-    """Gives each draft of a text its mesh and its value."""
+    """Gives each sharding of a text its mesh and its value."""
 
     def __init__(self, text: str, given: TextMesh | None, shape: Shape | None, strict: bool):
         self.text = text
         scan = self.scan = Scan(text)
         self.findings = Findings(meshes=scan.meshes, groups=scan.groups, is_dump=scan.is_dump)
-        self.bound: dict[tuple[Draft, object], ParsedSharding] = {}
+        self.bound: dict[tuple[Binder, object], ParsedSharding] = {}
         strict = strict and sum(found.size for found in scan.found) < 2
         apart = distinct(scan.meshes.values())
         self.setting = Setting(given, shape, strict, scan.meshes, scan.redefined, apart)
@@ -97,12 +97,12 @@ class _Reading:
             self.setting.partitions = int(partitions[1]) or None
         self._complete()
 
-    def _values(self) -> deque[tuple[Found, Value, bool]]:
+    def _values(self) -> deque[tuple[Found, ValueInfo, bool]]:
         """Each sharding with its value, and whether that is an HLO instruction."""
         text, reached = self.text, 0
         module = Module(text) if "tensor<" in text or "manual_axes" in text else None
         computations = ManualComputations(text)
-        values: deque[tuple[Found, Value, bool]] = deque()
+        values: deque[tuple[Found, ValueInfo, bool]] = deque()
         instruction = None
         keys: dict[str, int] = {}  # the instruction's own shardings so far, and where in `values`
         for found in self.scan.found:
@@ -119,7 +119,7 @@ class _Reading:
                 keys[key] = len(values) - 1
             elif instruction and key.startswith("xla.sdy."):
                 name = f"{instruction.name} {key.rpartition('.')[2]}"
-                values.append((found, Value(name, manual=instruction.manual), False))
+                values.append((found, ValueInfo(name, manual=instruction.manual), False))
             elif module:
                 values.append((found, module.value_at(found.start, found.size, key), False))
             else:
@@ -142,30 +142,30 @@ class _Reading:
                 self.findings.entries += self._entries(found, value, is_instruction, alone)
 
     def _entries(
-        self, found: Found, value: Value, is_instruction: bool, alone: bool
+        self, found: Found, value: ValueInfo, is_instruction: bool, alone: bool
     ) -> Iterator[ParsedSharding | Unreadable]:
         source, line = self.text[found.start : found.end], self.scan.scanner.locate(found.start)[0]
-        if isinstance(found.drafts, ShardingError):
-            yield Unreadable(value.name, line, source, found.drafts)
+        if isinstance(found.binders, ShardingError):
+            yield Unreadable(value.name, line, source, found.binders)
             return
-        drafts, arrays = found.drafts, value.arrays
-        if len(drafts) == 1 and len(arrays) > 1:  # one sharding serves a whole tuple
-            drafts = [drafts[0]] * len(arrays)
+        binders, arrays = found.binders, value.arrays
+        if len(binders) == 1 and len(arrays) > 1:  # one sharding serves a whole tuple
+            binders = [binders[0]] * len(arrays)
         self.setting.manual = value.manual
-        for number, draft in enumerate(drafts):
-            name = f"{value.name or ''}[{number}]" if len(drafts) > 1 else value.name
+        for number, bind in enumerate(binders):
+            name = f"{value.name or ''}[{number}]" if len(binders) > 1 else value.name
             try:
-                if (key := (draft, value.manual)) not in self.bound:
-                    self.bound[key] = draft(self.setting)
+                if (key := (bind, value.manual)) not in self.bound:
+                    self.bound[key] = bind(self.setting)
                 text = self.bound[key].text or source.strip()
                 sharding = changed(self.bound[key], name=name, line=line, text=text)
-                if len(arrays) == len(drafts):
+                if len(arrays) == len(binders):
                     sharding = self._typed(sharding, arrays[number], is_instruction)
-                elif alone and len(drafts) == 1:
+                elif alone and len(binders) == 1:
                     sharding = self._with_stray_type(sharding)
                 yield self._shaped(sharding)
             except ShardingError as error:
-                shown = source if len(drafts) == 1 else shortened(source)
+                shown = source if len(binders) == 1 else shortened(source)
                 yield Unreadable(name, line, shown, error.with_traceback(None))
 
     def _typed(self, sharding: ParsedSharding, array: ArrayType, in_hlo: bool) -> ParsedSharding:
@@ -215,11 +215,11 @@ class _Reading:
                 self.scan.scanner.locate(found.start)[0],
             )
             try:
-                if isinstance(found.drafts, ShardingError):
-                    raise found.drafts
-                if len(found.drafts) != 1:
+                if isinstance(found.binders, ShardingError):
+                    raise found.binders
+                if len(found.binders) != 1:
                     raise ShardingError("PARSE-11", "the warning is about a tuple, not one array")
-                sharding = changed(found.drafts[0](self.setting), name=name, line=line, text=text)
+                sharding = changed(found.binders[0](self.setting), name=name, line=line, text=text)
                 if name == "from" and shown["shape"] is None and array.shape is not None:
                     sharding = _from_shard(sharding, array)
                     shown["shape"] = sharding.shape
@@ -237,7 +237,7 @@ def _from_shard(sharding: ParsedSharding, shard: ArrayType) -> ParsedSharding:
         f"Here XLA shows the shape of one shard, {extents}. The whole array is taken to be "
         f"{shape}; it is smaller if XLA padded it."
     )
-    return changed(sharding, doubt * (shape != extents), shape=shape, dtype=shard.dtype)
+    return changed(sharding, doubt if shape != extents else "", shape=shape, dtype=shard.dtype)
 
 
 def _best_reading(text: str, given: TextMesh | None, shape: Shape | None, strict: bool) -> Findings:
@@ -286,7 +286,7 @@ def given_mesh(mesh: Any) -> TextMesh | None:
             scanner.finish()
         except ShardingError as error:
             advice = "a mesh is written x=2,y=4, or as a framework prints it; "
-            message = advice * (error.rule == "PARSE-1") + error.message
+            message = advice + error.message if error.rule == "PARSE-1" else error.message
             raise ShardingError(error.rule, message) from None
     scanner.finish()
     return read

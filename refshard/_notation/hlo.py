@@ -26,7 +26,7 @@ from refshard._notation.axes import (
     whole,
 )
 from refshard._notation.meshes import (
-    Draft,
+    Binder,
     Setting,
     TextMesh,
     check_permutation,
@@ -158,7 +158,7 @@ def tiled(
     return on_mesh(notation, on._replace(doubt=doubt), _roles(groups, kinds), uneven="pad")
 
 
-def _read_tiled(scanner: Scanner) -> Draft:
+def _read_tiled(scanner: Scanner) -> Binder:
     scanner.expect("=")
     tiles, order = _read_assignment(scanner)
     kinds = []
@@ -172,10 +172,10 @@ def _read_tiled(scanner: Scanner) -> Draft:
     return lambda setting: tiled("hlo", tiles, kinds, order, setting)
 
 
-def everywhere(notation: str, role: str, own: TextMesh | None = None) -> Draft:
+def everywhere(notation: str, role: str, own: TextMesh | None = None) -> Binder:
     """All devices have one role, whatever the rank."""
 
-    def draft(setting: Setting) -> ParsedSharding:
+    def bind(setting: Setting) -> ParsedSharding:
         if own is None and setting.ambient() is None:
             if setting.partitions is None:
                 return ParsedSharding(notation, None, Roles(), "pad", _everywhere=role)
@@ -183,14 +183,16 @@ def everywhere(notation: str, role: str, own: TextMesh | None = None) -> Draft:
         else:
             on = setting.mesh_for(own, "")
         every = whole(on.mesh, range(len(on.mesh.axis_sizes)))
-        roles = Roles(unreduced=every * (role == "unreduced"), manual=every * (role == "manual"))
+        roles = Roles(
+            unreduced=every if role == "unreduced" else (), manual=every if role == "manual" else ()
+        )
         return on_mesh(notation, on, roles, uneven="pad", _everywhere=role)
 
-    return draft
+    return bind
 
 
-def _maximal(position: int) -> Draft:
-    def draft(setting: Setting) -> ParsedSharding:
+def _maximal(position: int) -> Binder:
+    def bind(setting: Setting) -> ParsedSharding:
         device, doubt = position, ""
         if setting.given and position >= setting.given.mesh.size:
             doubt = setting.conflict(f"device {position}")
@@ -198,7 +200,7 @@ def _maximal(position: int) -> Draft:
             device = int(ids_of(flattened(setting.given))[position])
         return on_mesh("hlo", one_device(device)._replace(doubt=doubt), Roles(), uneven="pad")
 
-    return draft
+    return bind
 
 
 def read_mesh(scanner: Scanner) -> TextMesh:
@@ -219,7 +221,7 @@ def read_mesh(scanner: Scanner) -> TextMesh:
     return mesh._replace(order=order)
 
 
-def _read_on_mesh(scanner: Scanner) -> Draft:
+def _read_on_mesh(scanner: Scanner) -> Binder:
     mesh = read_mesh(scanner)
     scanner.expect(",")
     if role := scanner.match(_BARE_ROLE):
@@ -228,12 +230,12 @@ def _read_on_mesh(scanner: Scanner) -> Draft:
     while scanner.take(",") and scanner.next_word() not in _ANNOTATIONS:
         tail.read(scanner, *_EVERYWHERE)
 
-    def draft(setting: Setting) -> ParsedSharding:
+    def bind(setting: Setting) -> ParsedSharding:
         on = setting.mesh_for(mesh, "")
         roles = named_roles(on.mesh, dims, bool(dims), tail.sets)
         return on_mesh("hlo", on, roles._replace(reduction=tail.reduction), uneven="pad")
 
-    return draft
+    return bind
 
 
 def _unknown(setting: Setting) -> ParsedSharding:
@@ -242,7 +244,7 @@ def _unknown(setting: Setting) -> ParsedSharding:
     )
 
 
-def read(scanner: Scanner) -> list[Draft]:
+def read(scanner: Scanner) -> list[Binder]:
     """One sharding, or the leaves of a tuple."""
     scanner.expect("{")
     start = scanner.position - 1
@@ -252,25 +254,25 @@ def read(scanner: Scanner) -> list[Draft]:
     kind = scanner.one_of(
         "devices", *_EVERYWHERE, "maximal", "mesh", "single_device", "maximal_mesh", "unknown"
     )
-    draft: Draft
+    bind: Binder
     if kind == "devices":
-        draft = _read_tiled(scanner)
+        bind = _read_tiled(scanner)
     elif kind == "mesh":
-        draft = _read_on_mesh(scanner)
+        bind = _read_on_mesh(scanner)
     elif kind in _EVERYWHERE:
-        draft = everywhere("hlo", kind)
+        bind = everywhere("hlo", kind)
     elif kind == "unknown":
-        draft = _unknown
+        bind = _unknown
     elif kind == "maximal":
         scanner.expect("device", "=")
-        draft = _maximal(scanner.integer())
+        bind = _maximal(scanner.integer())
     else:
         scanner.expect("[", "device_id", "=")
-        draft = _maximal(scanner.integer())
+        bind = _maximal(scanner.integer())
         scanner.expect("]")
     annotations = _read_annotations(scanner)
     text = scanner.text[start : scanner.position]
-    return [lambda setting: changed(draft(setting), _annotations=annotations, text=text)]
+    return [lambda setting: changed(bind(setting), _annotations=annotations, text=text)]
 
 
 def _groups_on_mesh(scanner: Scanner) -> Ints:

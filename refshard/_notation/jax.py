@@ -9,6 +9,7 @@ from typing import cast
 import numpy as np
 
 from refshard._core.device import Ints
+from refshard._core.dtype_names import known_dtype
 from refshard._core.errors import ShardingError
 from refshard._core.limits import Shape
 from refshard._core.mesh import AxisType
@@ -19,7 +20,7 @@ from refshard._notation import hlo, sdy
 from refshard._notation.axes import Ref, whole
 from refshard._notation.meshes import (
     COMPUTED_MESH,
-    Draft,
+    Binder,
     NamedDim,
     Setting,
     TextMesh,
@@ -32,7 +33,6 @@ from refshard._notation.meshes import (
 )
 from refshard._notation.parsed import Dim, ParsedSharding, Roles, changed
 from refshard._notation.scanner import Scanner
-from refshard._notation.values import known_dtype
 
 MESHES = ("Mesh", "AbstractMesh", "make_mesh", "OrderedDict")
 _SPECS = ("P", "PartitionSpec")
@@ -160,8 +160,8 @@ def _sharding(
     return on_mesh("jax", on, roles)
 
 
-def _draft(dims: Sequence[NamedDim], exact: bool, tail: sdy.AxisSets) -> Draft:
-    def draft(setting: Setting) -> ParsedSharding:
+def _binder(dims: Sequence[NamedDim], exact: bool, tail: sdy.AxisSets) -> Binder:
+    def bind(setting: Setting) -> ParsedSharding:
         refs = [ref for each in (*(d.refs for d in dims), *tail.sets.values()) for ref in each]
         if not refs and setting.ambient() is None:
             open_dims = tuple(Dim(is_open=dim.is_open) for dim in dims)
@@ -169,7 +169,7 @@ def _draft(dims: Sequence[NamedDim], exact: bool, tail: sdy.AxisSets) -> Draft:
         needs = f"the text does not give the size of axis {refs[0].name[:60]!r}" if refs else ""
         return _sharding(setting.mesh_for(None, needs), dims, exact, tail)
 
-    return draft
+    return bind
 
 
 def _read_entry(scanner: Scanner) -> NamedDim:
@@ -180,7 +180,7 @@ def _read_entry(scanner: Scanner) -> NamedDim:
     return NamedDim(list(map(Ref, _read_names(scanner))))
 
 
-def read_spec(scanner: Scanner) -> Draft:
+def read_spec(scanner: Scanner) -> Binder:
     """``P(('x', 'y'), None, unreduced={'z'})``."""
     scanner.one_of(*_SPECS)
     tail = sdy.AxisSets()
@@ -195,7 +195,7 @@ def read_spec(scanner: Scanner) -> Draft:
             raise scanner.error("a spec takes unreduced, reduced and unreduced_kind, once each")
         return None if keyword else _read_entry(scanner)
 
-    return _draft([dim for dim in scanner.few("(", argument) if dim], False, tail)
+    return _binder([dim for dim in scanner.few("(", argument) if dim], False, tail)
 
 
 def _read_memory_kind(scanner: Scanner) -> str | None:
@@ -203,7 +203,7 @@ def _read_memory_kind(scanner: Scanner) -> str | None:
     return None if kind == "None" else kind
 
 
-def read_named(scanner: Scanner) -> Draft:
+def read_named(scanner: Scanner) -> Binder:
     scanner.one_of("NamedSharding")
     mesh = spec = kind = order = None
     for argument in scanner.arguments("mesh", "spec"):
@@ -223,14 +223,14 @@ def read_named(scanner: Scanner) -> Draft:
         raise scanner.error("the NamedSharding has no spec")
     read = spec
 
-    def draft(setting: Setting) -> ParsedSharding:
+    def bind(setting: Setting) -> ParsedSharding:
         on = setting.mesh_for(mesh, "the NamedSharding does not show its mesh")
         if order is not None:
             check_permutation(order, on.mesh.size, "SPEC-9")
             on = on._replace(order=order)
         return changed(read(Setting(on)), memory_kind=kind)
 
-    return draft
+    return bind
 
 
 def _read_type_axes(scanner: Scanner) -> list[Ref]:
@@ -240,7 +240,7 @@ def _read_type_axes(scanner: Scanner) -> list[Ref]:
     return scanner.few("(", one) if scanner.peek() == "(" else [one()]
 
 
-def read_type(scanner: Scanner) -> Draft:
+def read_type(scanner: Scanner) -> Binder:
     """``f32[8@(x,y),8]{U:z}``. Varying axes are manual: the shape is that of one device's value."""
     head, tail = scanner.need(_TYPE, "a type such as f32[8@x,8]"), sdy.AxisSets()
     entries = scanner.few(
@@ -252,7 +252,7 @@ def read_type(scanner: Scanner) -> Draft:
         tail.sets.setdefault(role, []).extend(_read_type_axes(scanner))
         if label and label[2]:
             tail.reduction = cast(Reduction, label[2])
-    read = _draft([NamedDim(refs) for _, refs in entries], True, tail)
+    read = _binder([NamedDim(refs) for _, refs in entries], True, tail)
     return lambda setting: changed(
         read(setting),
         "A type shows only Explicit axes; the compiler may also split over Auto ones.",
@@ -262,7 +262,7 @@ def read_type(scanner: Scanner) -> Draft:
     )
 
 
-def read_sdy_array(scanner: Scanner) -> Draft:
+def read_sdy_array(scanner: Scanner) -> Binder:
     """``SdyArray([{'x'}, {?}])``, which shows no mesh."""
     scanner.expect("SdyArray", "(")
     dims, tail = sdy.read_dims(scanner), sdy.AxisSets()
@@ -273,10 +273,10 @@ def read_sdy_array(scanner: Scanner) -> Draft:
         tail.sets[role] = list(map(Ref, _read_names(scanner)))
         scanner.expect(")" if wrapped else "")
     scanner.expect(")")
-    return _draft(dims, True, tail)
+    return _binder(dims, True, tail)
 
 
-def _read_positional(scanner: Scanner) -> Draft:
+def _read_positional(scanner: Scanner) -> Binder:
     """Nested lists of ``{CPU 0, 1}``: a tile assignment whose entries are sets of replicas."""
     counts = set()
 
@@ -297,19 +297,19 @@ def _read_positional(scanner: Scanner) -> Draft:
     return lambda setting: on_mesh("jax", on, Roles(dims, len(dims)))
 
 
-def _read_gspmd(scanner: Scanner) -> Draft:
-    drafts = hlo.read(scanner)
-    if len(drafts) != 1:
+def _read_gspmd(scanner: Scanner) -> Binder:
+    binders = hlo.read(scanner)
+    if len(binders) != 1:
         raise scanner.error("a GSPMDSharding holds one sharding")
-    return lambda setting: changed(drafts[0](setting), "" if setting.given else _HIDDEN)
+    return lambda setting: changed(binders[0](setting), "" if setting.given else _HIDDEN)
 
 
-def _read_single(scanner: Scanner) -> Draft:
+def _read_single(scanner: Scanner) -> Binder:
     on = one_device(int(_read_device(scanner)[0]))
     return lambda setting: on_mesh("jax", on, Roles())
 
 
-def read_other(scanner: Scanner) -> Draft:
+def read_other(scanner: Scanner) -> Binder:
     """The shardings that have no mesh."""
     readers = {
         "GSPMDSharding": _read_gspmd,
@@ -317,17 +317,17 @@ def read_other(scanner: Scanner) -> Draft:
         "SingleDeviceSharding": _read_single,
     }
     reader = readers[scanner.one_of(*readers)]
-    draft = kind = None
+    bind = kind = None
     for argument in scanner.arguments("device"):
         if argument == "device":
-            draft = reader(scanner)
+            bind = reader(scanner)
         elif argument == "memory_kind":
             kind = _read_memory_kind(scanner)
         else:
             scanner.skip_value()
-    if draft is None:
+    if bind is None:
         raise scanner.error("the sharding shows no devices")
-    read = draft
+    read = bind
     return lambda setting: changed(
         read(setting), memory_kind=kind, notation="jax", uneven="reject", text=""
     )

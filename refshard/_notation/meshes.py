@@ -161,7 +161,7 @@ def distinct(meshes: Iterable[TextMesh]) -> list[TextMesh]:
 
 @dataclass
 class Setting:
-    """What a draft may draw on: the caller's mesh and shape, and the meshes elsewhere in the text.
+    """What a binder may draw on: the caller's mesh and shape, and the meshes elsewhere in the text.
 
     If ``strict``, a mesh of the caller that contradicts the sharding is refused, and otherwise set
     aside. ``meshes`` holds the text's by symbol, and ``apart`` the `distinct` ones among them.
@@ -204,7 +204,9 @@ class Setting:
         if own is None:
             if ambient := self.ambient():
                 return ambient
-            several = f", and the text shows {len(self.apart)} meshes" * (len(self.apart) > 1)
+            several = (
+                f", and the text shows {len(self.apart)} meshes" if len(self.apart) > 1 else ""
+            )
             raise ShardingError("PARSE-3", f"{needs}{several}; {NEEDS_MESH}")
         lists_devices = shown and isinstance(shown.mesh, Mesh) and not shown.doubt
         same_axes = shown and shown.mesh.shape_tuple == own.mesh.shape_tuple
@@ -229,8 +231,8 @@ class Setting:
         return own._replace(mesh=own.mesh.update(axis_names=names), named=named)
 
 
-# A sharding that has been read, and waits for its mesh.
-Draft = Callable[[Setting], ParsedSharding]
+# What a reader returns: a function that puts the sharding on its mesh, once all the text is read.
+Binder = Callable[[Setting], ParsedSharding]
 
 
 class NamedDim(NamedTuple):

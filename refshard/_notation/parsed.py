@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
+from refshard._core import hooks
 from refshard._core.device import Ints
 from refshard._core.errors import ShardingError
 from refshard._core.layout import Layout, Uneven, grid_layout, take_rows
@@ -107,9 +108,7 @@ class ParsedSharding:
         return take_rows(layout, np.argsort(listed(self._order)), layout.device_ids)
 
     def _repr_svg_(self) -> str | None:
-        from refshard._oracle.explain import picture_in_notebook
-
-        return picture_in_notebook(self)
+        return hooks.picture_in_notebook(self)
 
     def __str__(self) -> str:
         return shortened(self.text, 120)
@@ -177,10 +176,10 @@ def dims_at(sharding: ParsedSharding, shape: Shape) -> tuple[Dim, ...]:
     dims = sharding._dims_for(shape) if sharding._dims_for else sharding._roles.dims
     rank = sharding._roles.rank
     if len(shape) < len(dims) or rank not in (None, len(shape)):
+        wanted = f"{len(dims)} or more" if rank is None else len(dims)
         raise ShardingError(
             "PARSE-4",
-            f"{sharding} is for an array of rank {len(dims)}{' or more' * (rank is None)}, but "
-            f"shape {shape} has rank {len(shape)}",
+            f"{sharding} is for an array of rank {wanted}, but shape {shape} has rank {len(shape)}",
         )
     for number, dim in enumerate(dims):
         if dim.unstacked and shape[number] != ways(dim.parts):
@@ -204,5 +203,7 @@ def ranked(sharding: ParsedSharding) -> ParsedSharding:
 def reshaped(sharding: ParsedSharding, shape: Shape) -> ParsedSharding:
     """The sharding for the caller's shape, which replaces any that the text shows."""
     dims_at(sharding, shape)
+    if sharding.shape in (None, shape):
+        return changed(sharding, shape=shape)
     doubt = f"The shape given, {shape}, replaces the text's, {sharding.shape}."
-    return changed(sharding, doubt * (sharding.shape not in (None, shape)), shape=shape)
+    return changed(sharding, doubt, shape=shape)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from refshard._core.device import Ints
 from refshard._notation.axes import whole
 from refshard._notation.jax import read_devices
-from refshard._notation.meshes import Draft, Setting, on_mesh, text_mesh
+from refshard._notation.meshes import Binder, Setting, on_mesh, text_mesh
 from refshard._notation.parsed import Dim, ParsedSharding, Roles, ids_of
 from refshard._notation.scanner import Scanner
 from refshard._per_device.sharding_spec import (
@@ -62,8 +62,8 @@ def _read_spec(scanner: Scanner) -> ShardingSpec:
     return ShardingSpec(dimensions, mapping)
 
 
-def _draft(spec: ShardingSpec, ids: Ints | None) -> Draft:
-    def draft(setting: Setting) -> ParsedSharding:
+def _binder(spec: ShardingSpec, ids: Ints | None) -> Binder:
+    def bind(setting: Setting) -> ParsedSharding:
         sizes, given = spec.mesh_shape or (1,), setting.given
         if ids is None and given and given.mesh.axis_sizes != sizes:
             fits = given.mesh.size == spec.num_devices
@@ -84,12 +84,12 @@ def _draft(spec: ShardingSpec, ids: Ints | None) -> Draft:
             dims.append(Dim(tuple(next(parts) for _ in range(count)), unstacked=unstacked))
         return on_mesh("pmap", on, Roles(tuple(dims), len(dims)))
 
-    return draft
+    return bind
 
 
-def read(scanner: Scanner) -> Draft:
+def read(scanner: Scanner) -> Binder:
     if scanner.one_of("ShardingSpec", "PmapSharding") == "ShardingSpec":
-        return _draft(_read_spec(scanner), None)
+        return _binder(_read_spec(scanner), None)
     spec = ids = None
     for argument in scanner.arguments("devices", "sharding_spec"):
         if argument == "sharding_spec":
@@ -101,4 +101,4 @@ def read(scanner: Scanner) -> Draft:
             scanner.skip_value()
     if spec is None:
         raise scanner.error("the PmapSharding has no sharding_spec")
-    return _draft(spec, ids)
+    return _binder(spec, ids)

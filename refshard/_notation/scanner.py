@@ -40,7 +40,8 @@ _CLOSERS = {"(": ")", "[": "]", "{": "}", "<": ">"}
 
 def shortened(text: str, most: int = 60) -> str:
     """Users' text, fit for one line of a message."""
-    return " ".join(text[:most].split()) + "..." * (len(text) > most)
+    line = " ".join(text[:most].split())
+    return f"{line}..." if len(text) > most else line
 
 
 def _unescaped(body: str) -> str:

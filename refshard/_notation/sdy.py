@@ -8,9 +8,10 @@ from typing import NamedTuple, cast
 
 from refshard._core.errors import ShardingError
 from refshard._core.reduction import Reduction
+from refshard._core.sdy import dim_text
 from refshard._notation.axes import Part, Parts, Ref, merged, ref_of
 from refshard._notation.meshes import (
-    Draft,
+    Binder,
     NamedDim,
     Setting,
     TextMesh,
@@ -113,7 +114,7 @@ def read_mesh_definition(scanner: Scanner) -> tuple[str, TextMesh]:
     return symbol, read_mesh(scanner)
 
 
-def _read_sharding(scanner: Scanner) -> Draft:
+def _read_sharding(scanner: Scanner) -> Binder:
     scanner.expect("<")
     start = scanner.position - 1
     reference = _read_symbol(scanner) if scanner.peek() == "@" else read_mesh(scanner)
@@ -124,7 +125,7 @@ def _read_sharding(scanner: Scanner) -> Draft:
     scanner.expect(">")
     text = scanner.text[start : scanner.position]
 
-    def draft(setting: Setting) -> ParsedSharding:
+    def bind(setting: Setting) -> ParsedSharding:
         own = setting.meshes.get(reference) if isinstance(reference, str) else reference
         if isinstance(reference, str) and reference in setting.redefined:
             raise ShardingError(
@@ -145,10 +146,10 @@ def _read_sharding(scanner: Scanner) -> Draft:
         roles = named_roles(on.mesh, dims, exact, tail.sets | manual)
         return on_mesh("sdy", on, roles._replace(reduction=tail.reduction), uneven="pad", text=text)
 
-    return draft
+    return bind
 
 
-def read(scanner: Scanner) -> list[Draft]:
+def read(scanner: Scanner) -> list[Binder]:
     """One sharding, or a per-value list."""
     prefix = scanner.match(_PREFIX)
     wrapped = bool(prefix and prefix[0].endswith("per_value"))
@@ -156,9 +157,9 @@ def read(scanner: Scanner) -> list[Draft]:
         scanner.expect("<")
     elif scanner.peek() != "[":
         return [_read_sharding(scanner)]
-    drafts = [_read_sharding(scanner) for _ in scanner.items("[")]
+    binders = [_read_sharding(scanner) for _ in scanner.items("[")]
     scanner.expect(">" if wrapped else "")
-    return drafts
+    return binders
 
 
 class AxisWriter(NamedTuple):
@@ -172,7 +173,7 @@ class AxisWriter(NamedTuple):
         return self.quote(name) + (":({}){}".format(*sub) if sub else "")
 
     def refs(self, parts: Parts, is_open: bool = False) -> str:
-        return f"{{{', '.join([*map(self.ref, merged(parts)), *['?'] * is_open])}}}"
+        return dim_text(map(self.ref, merged(parts)), is_open)
 
     def dim(self, dim: Dim, priorities: bool) -> str:
         priority = f"p{dim.priority}" if priorities and dim.priority is not None else ""

@@ -10,7 +10,7 @@ from refshard._core.device import Ints
 from refshard._core.limits import MAX_AXES
 from refshard._notation.axes import Ref
 from refshard._notation.meshes import (
-    Draft,
+    Binder,
     NamedDim,
     Setting,
     TextMesh,
@@ -67,7 +67,7 @@ def read_mesh(scanner: Scanner) -> TextMesh:
     return text_mesh(sizes, names, ids, doubt="" if counts_up(np.array(numbers)) else doubt)
 
 
-def read(scanner: Scanner) -> Draft:
+def read(scanner: Scanner) -> Binder:
     if scanner.take("maximal:true"):
         scanner.expect(",", "mesh:")
         device = one_device(_read_device(scanner))
@@ -90,8 +90,8 @@ def read(scanner: Scanner) -> Draft:
         if spec != "scalar"
     ]
 
-    def draft(setting: Setting) -> ParsedSharding:
+    def bind(setting: Setting) -> ParsedSharding:
         on = setting.mesh_for(mesh, "")
         return on_mesh("tensorflow", on, named_roles(on.mesh, dims, True, {}))
 
-    return draft
+    return bind

@@ -8,13 +8,14 @@ from functools import partial
 from typing import NamedTuple
 
 from refshard._core.device import Ints
+from refshard._core.dtype_names import known_dtype
 from refshard._core.errors import ShardingError
 from refshard._core.limits import MAX_AXES, MAX_EXTENT, Shape
 from refshard._core.reduction import Reduction
 from refshard._notation.axes import Digit, Iota, Part, mesh_text, whole
 from refshard._notation.meshes import (
     COMPUTED_MESH,
-    Draft,
+    Binder,
     Setting,
     TextMesh,
     device_count,
@@ -24,7 +25,7 @@ from refshard._notation.meshes import (
 )
 from refshard._notation.parsed import NEEDS_SHAPE, Dim, ParsedSharding, Roles, changed
 from refshard._notation.scanner import Scanner
-from refshard._notation.values import ArrayType, known_dtype
+from refshard._notation.values import ArrayType
 
 REDUCTIONS: dict[str, Reduction] = {
     "sum": "sum",
@@ -226,12 +227,12 @@ def _dims(pairs: Sequence[tuple[Part, Placement]], shape: Shape | None) -> tuple
                 "PARSE-4",
                 f"Shard({dim}) counts from the end of a rank of {-dim} or more; {NEEDS_SHAPE}",
             )
-        splits.setdefault(dim + len(shape or ()) * (dim < 0), []).append((part, placement))
+        splits.setdefault(dim + len(shape or ()) if dim < 0 else dim, []).append((part, placement))
     return tuple(Dim(_in_order(splits.get(d, ()))) for d in range(max(splits, default=-1) + 1))
 
 
-def _draft(placements: Sequence[Placement], mesh: TextMesh | None, array: ArrayType) -> Draft:
-    def draft(setting: Setting) -> ParsedSharding:
+def _binder(placements: Sequence[Placement], mesh: TextMesh | None, array: ArrayType) -> Binder:
+    def bind(setting: Setting) -> ParsedSharding:
         on = setting.mesh_for(mesh, "placements do not give the sizes of the mesh's axes")
         if len(placements) != len(on.mesh.axis_sizes):
             raise ShardingError(
@@ -258,11 +259,11 @@ def _draft(placements: Sequence[Placement], mesh: TextMesh | None, array: ArrayT
             _dims_for=partial(_dims, pairs) if from_end else None,
         )
 
-    return draft
+    return bind
 
 
-def read(scanner: Scanner) -> Draft:
-    return _draft(_read_placements(scanner), None, ArrayType())
+def read(scanner: Scanner) -> Binder:
+    return _binder(_read_placements(scanner), None, ArrayType())
 
 
 def _read_size(scanner: Scanner) -> Shape:
@@ -272,7 +273,7 @@ def _read_size(scanner: Scanner) -> Shape:
     return shape
 
 
-def read_spec(scanner: Scanner) -> Draft:
+def read_spec(scanner: Scanner) -> Binder:
     """``Spec(f32[16, 2](S(0)R))``, or the older ``Spec(S(0)R on (16, 2))``."""
     scanner.expect("Spec", "(")
     array = ArrayType()
@@ -282,7 +283,7 @@ def read_spec(scanner: Scanner) -> Draft:
     if scanner.match(_ON) and not scanner.take("unknown shape"):
         array = ArrayType(_read_size(scanner))
     scanner.expect(")")
-    return _draft(placements, None, array)
+    return _binder(placements, None, array)
 
 
 def _read_meta(scanner: Scanner) -> ArrayType:
@@ -310,7 +311,7 @@ def _read_shard_order(scanner: Scanner) -> dict[int, int]:
     return orders
 
 
-def read_tensor(scanner: Scanner) -> Draft:
+def read_tensor(scanner: Scanner) -> Binder:
     """A ``DTensor``, whose local values are passed over, or a ``DTensorSpec``."""
     scanner.one_of("DTensor", "DTensorSpec")
     mesh, placements, array, orders = None, None, ArrayType(), {}
@@ -329,4 +330,4 @@ def read_tensor(scanner: Scanner) -> Draft:
     if placements is None:
         raise scanner.error("the DTensor shows no placements", "PARSE-10")
     ordered = [each._replace(order=orders.get(axis)) for axis, each in enumerate(placements)]
-    return _draft(ordered, mesh, array)
+    return _binder(ordered, mesh, array)

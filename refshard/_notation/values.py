@@ -2,35 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from refshard._core.dtype_names import known_dtype
 from refshard._core.errors import ShardingError
 from refshard._core.limits import MAX_AXES, Shape, as_shape
 from refshard._notation.scanner import Scanner, shortened
 from refshard._notation.transport import cleaned, typed
 
-_ALIASES = {
-    "pred": "bool",
-    "bool_": "bool",
-    "i1": "bool",
-    "half": "float16",
-    "double": "float64",
-    "long": "int64",
-    "complex<f32>": "complex64",
-    "complex<f64>": "complex128",
-}
-_KINDS = {"bf": "bfloat", "f": "float", "fp": "float", "c": "complex"}
-_KINDS |= dict.fromkeys(("s", "i", "si"), "int") | dict.fromkeys(("u", "ui"), "uint")
-_SPELLING = re.compile(r"([a-z]+)([0-9]{1,3})_?(e[0-9]m[0-9][a-z0-9]{0,8})?")
-_DTYPE = re.compile(
-    r"bool|u?int(?:1|2|4|8|16|32|64)|bfloat16|float(?:16|32|64)|complex(?:64|128)"
-    r"|float[468]_e[0-9]m[0-9](?:b11)?(?:fn(?:uz?)?)?"
-)
 _PRINTED_DTYPE = re.compile(r"(?:dtype\(|<dtype: )'?(\w++)'?[)>]")
 _TIMES = re.compile(r"[xX*]")
 _SHAPE_CALL = re.compile(r"(?:torch\.Size|TensorShape)\s*\(")
@@ -53,16 +36,6 @@ class ArrayType(NamedTuple):
     dtype: str | None = None
 
 
-@functools.lru_cache(maxsize=256)
-def known_dtype(spelling: str) -> str | None:
-    """NumPy's name for a dtype as any framework spells it. Numbers count bits: i8 is int8."""
-    name = spelling.lower().rpartition(".")[2]
-    name = _ALIASES.get(name, name)
-    if parts := _SPELLING.fullmatch(name):
-        name = _KINDS.get(parts[1], parts[1]) + parts[2] + (f"_{parts[3]}" if parts[3] else "")
-    return name if _DTYPE.fullmatch(name) else None
-
-
 def parse_dtype(dtype: Any) -> str:
     """NumPy's name for ``bf16``, ``bfloat16``, ``torch.float32``, ``np.int8`` and the like."""
     try:
@@ -77,12 +50,6 @@ def parse_dtype(dtype: Any) -> str:
         f"{shortened(spelling)!r} is not a dtype; give one with its width, such as f32, bf16, "
         "int8, bool or f8e4m3fn",
     )
-
-
-def itemsize(dtype: str) -> int:
-    """The bytes of an element of a dtype from `parse_dtype`. Narrow types take a whole byte."""
-    bits = re.search("[0-9]+", dtype)
-    return -(-int(bits[0]) // 8) if bits else 1
 
 
 def parse_shape(shape: str | Sequence[int]) -> Shape:

@@ -75,7 +75,8 @@ def _on_whole_axes(sharding: ParsedSharding) -> ParsedSharding:
 
     def name(part: Part) -> str:
         siblings = [each for each in grid if each.axis == part.axis]
-        return f"{mesh.axis_names[part.axis]}{f'_{siblings.index(part)}' * (len(siblings) > 1)}"
+        axis = str(mesh.axis_names[part.axis])
+        return f"{axis}_{siblings.index(part)}" if len(siblings) > 1 else axis
 
     return _regrouped(sharding, [(part,) for part in grid] or [()], [*map(name, grid)] or ["x"])
 
@@ -96,19 +97,19 @@ def _is_plain_name(name: str) -> bool:
     return bool(re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)) and name not in tensorflow.RESERVED
 
 
-def _hlo_suffix(text: str, sharding: ParsedSharding, separator: str) -> str:
-    return f"{text[:-1]}{separator}{sharding._annotations}}}" if sharding._annotations else text
+def _annotated(text: str, sharding: ParsedSharding) -> str:
+    return f"{text[:-1]} {sharding._annotations}}}" if sharding._annotations else text
 
 
 def _write_hlo(sharding: ParsedSharding) -> str:
     roles = sharding._roles
     if sharding.mesh is None:
-        return _hlo_suffix(f"{{{sharding._everywhere}}}", sharding, " ")
+        return _annotated(f"{{{sharding._everywhere}}}", sharding)
     if ways(roles.unreduced) > 1 and roles.reduction != "sum":
         return _write_hlo_mesh(sharding)
     ids = placed_ids(sharding)
     if len(ids) == 1:
-        return _hlo_suffix(f"{{maximal device={ids[0]}}}", sharding, " ")
+        return _annotated(f"{{maximal device={ids[0]}}}", sharding)
     grid = [part for part in factors(sharding.mesh, roles.placing) if part.size > 1]
 
     def numbered(parts: Sequence[Part]) -> list[int]:
@@ -128,7 +129,7 @@ def _write_hlo(sharding: ParsedSharding) -> str:
         return _write_hlo_mesh(sharding)
     if "devices" not in text and ids.max() >= len(ids):
         raise _lost(f"{text} covers all devices, so the choice of {listing(ids.tolist())} is lost")
-    return _hlo_suffix(text, sharding, " ")
+    return _annotated(text, sharding)
 
 
 def _positions(sharding: ParsedSharding) -> list[int] | None:
@@ -198,7 +199,9 @@ def _write_jax(sharding: ParsedSharding) -> str:
     spec = re.sub(r"(?<=[( ])UNCONSTRAINED(?=[,)])", "P.UNCONSTRAINED", spec)
     if ways(roles.unreduced) > 1 and roles.reduction != "sum":
         spec = f"{spec[:-1]}, unreduced_kind=UnreducedKind.{roles.reduction})"
-    typed = ", ".join(f"AxisType.{kind}" for kind in types.values()) + "," * (len(types) == 1)
+    typed = ", ".join(f"AxisType.{kind}" for kind in types.values())
+    if len(types) == 1:
+        typed += ","
     plain = set(types.values()) == {"Auto"} and UNCONSTRAINED not in entries
     arguments = f"{names}" if plain else f"{names}, axis_types=({typed})"
     if counts_up(ids):
@@ -246,7 +249,7 @@ def _write_torch(sharding: ParsedSharding) -> str:
     built = f"init_device_mesh('cpu', {mesh.axis_sizes}"
     if not counts_up(ids):
         built = f"DeviceMesh('cpu', {ids.reshape(mesh.axis_sizes).tolist()}"
-    names = f", mesh_dim_names={tuple(map(str, mesh.axis_names))}" * sharding._named
+    names = f", mesh_dim_names={tuple(map(str, mesh.axis_names))}" if sharding._named else ""
     return f"mesh = {built}{names})\nplacements = [{', '.join(placements)}]"
 
 

@@ -6,11 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from refshard._core.errors import IndivisibleError
-from refshard._core.layout import OR_UNEVEN
-from refshard._notation.find import shardings_of
+import numpy as np
+
+from refshard._core.errors import IndivisibleError, ShardingError
+from refshard._core.layout import OR_UNEVEN, take_rows
+from refshard._core.limits import as_rank
+from refshard._notation.axes import ways
+from refshard._notation.find import parse, shardings_of
+from refshard._notation.parsed import ShardingList
 from refshard._notation.write import notation_named, write
 from refshard._oracle.report import SCHEMA, Source, chosen, findings_of
+from refshard._per_device.sharding_spec import ShardingSpec
 
 
 @dataclass(frozen=True)
@@ -68,3 +74,21 @@ def convert(
     notes += [note for _, more in written for note in more]
     text = _joined([text for text, _ in written], notation)
     return Conversion(notation, text, tuple(dict.fromkeys(notes)))
+
+
+def sharding_spec_from_hlo(text: str, ndim: int | None, num_devices: int | None) -> ShardingSpec:
+    """The work of `ShardingSpec.from_hlo`."""
+    parsed = parse(text)
+    if isinstance(parsed, ShardingList) or parsed._roles.manual or parsed._everywhere == "manual":
+        raise ShardingError(
+            "PMAP-8", "a ShardingSpec describes one whole array, not a tuple or a manual value"
+        )
+    tiles = [ways(dim.parts) for dim in parsed._roles.dims]
+    rank = len(parsed.shape or tiles) if ndim is None else as_rank(ndim)
+    if rank < len(tiles):
+        raise ShardingError("PMAP-7", f"{parsed} describes rank {len(tiles)}, not {rank}")
+    if parsed.mesh is None and num_devices is not None:
+        parsed = parse(text, {"replicas": num_devices})
+    layout = parsed.layout((tiles + [1] * rank)[:rank])
+    rows = np.argsort(layout.device_ids)
+    return ShardingSpec.from_layout(take_rows(layout, rows, layout.device_ids[rows]))

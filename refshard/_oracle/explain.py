@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from refshard._core.device import Ints
-from refshard._core.errors import IndivisibleError, ShardingError
+from refshard._core.errors import IndivisibleError, ShardingError, counted
 from refshard._core.layout import Layout, Uneven, row_of
 from refshard._core.limits import Shape
 from refshard._core.sharding import NamedSharding
@@ -28,13 +28,12 @@ from refshard._notation.parsed import (
 )
 from refshard._notation.scanner import shortened
 from refshard._oracle.listing import Listing
-from refshard._oracle.picture import Picture, device_text
+from refshard._oracle.picture import Picture, device_text, layout_svg
 from refshard._oracle.report import (
     SCHEMA,
     Source,
     box_text,
     chosen,
-    counted,
     findings_of,
     first_numbers,
     labelled,
@@ -61,11 +60,9 @@ class Explanation:
 
     def __init__(self, sharding: ParsedSharding, dtype: Any, device: int | None) -> None:
         if sharding.shape is None:
-            rank = len(sharding._roles.dims)
-            more = sharding._roles.rank is None and rank > 0
-            doubts = [
-                f"No shape is given, so there are no sizes{', and the rank may be higher' * more}."
-            ]
+            doubts = ["No shape is given, so there are no sizes."]
+            if sharding._roles.rank is None and sharding._roles.dims:
+                doubts = ["No shape is given, so there are no sizes, and the rank may be higher."]
             name = sharding.dtype if dtype is None else settled_dtype(dtype)[0]
         else:
             name, doubts = settled_dtype(dtype, sharding.dtype)
@@ -100,7 +97,7 @@ class Explanation:
     def _picture(self) -> Picture | None:
         known = self.sharding.shape is not None
         manual = ways(self._summary.roles.manual) > 1
-        remark = "Along manual axes they hold different data." * manual
+        remark = "Along manual axes they hold different data." if manual else ""
         return Picture(self.layout, self.device, known, remark) if self.layout else None
 
     def _padding(self) -> list[int]:
@@ -113,17 +110,20 @@ class Explanation:
         summary, count = self._summary, ways(dim.parts)
         over = summary.over(dim.parts, ", then ")
         text = f"split {count:,} ways{over}" if count > 1 else "not split"
-        text += f" (it is{over}, of size 1)" * (count == 1 and bool(over))
+        if count == 1 and over:
+            text += f" (it is{over}, of size 1)"
         if summary.shape is not None and summary.shard_shape is not None:
             extent, shard = summary.shape[number], summary.shard_shape[number]
             if extent % count and self.layout:
                 text += f": {extent:,} into {_uneven_sizes(self.layout, number)}"
+            elif count > 1:
+                text += f": {extent:,} into tiles of {shard:,}"
             else:
-                text += (
-                    f": {extent:,} into tiles of {shard:,}" if count > 1 else f": all {extent:,}"
-                )
-        text += "; unstacked, so a device's buffer lacks this dimension" * dim.unstacked
-        text += "; open, so the compiler may split it further" * dim.is_open
+                text += f": all {extent:,}"
+        if dim.unstacked:
+            text += "; unstacked, so a device's buffer lacks this dimension"
+        if dim.is_open:
+            text += "; open, so the compiler may split it further"
         return text + (f"; priority {dim.priority}" if dim.priority is not None else "")
 
     def _roles(self) -> list[tuple[str, str]]:
@@ -161,7 +161,7 @@ class Explanation:
         shard = f"{type_text(summary.dtype, summary.shard_shape)}, {size_text(each)} on each device"
         rows = [
             ("Array", f"{type_text(summary.dtype, summary.shape)}, {size_text(whole)}"),
-            ("Shard", "at most " * short + shard),
+            ("Shard", f"at most {shard}" if short else shard),
         ]
         if any(padding) and padded:
             added = ", ".join(f"{n:,} in dim {dim}" for dim, n in enumerate(padding) if n)
@@ -205,7 +205,8 @@ class Explanation:
             text = f"holds tile {facts['start']}"
         else:
             text += f", {size_text(facts['bytes'])}"
-        text += f", of term {facts['term']}" * bool(layout.reduction)
+        if layout.reduction:
+            text += f", of term {facts['term']}"
         if len(others := self._replicas_of(layout, row)):
             text += f"; so {'does' if len(others) == 1 else 'do'} {device_text(others, 40)}"
         return [(f"Device {self.device}", f"{text} (marked * below)")]
@@ -240,7 +241,7 @@ class Explanation:
     def svg(self) -> str:
         required_mesh(self.sharding)
         shape = self.sharding.shape
-        title = f"{type_text(self.sharding.dtype, shape)}: " * (shape is not None)
+        title = f"{type_text(self.sharding.dtype, shape)}: " if shape is not None else ""
         return self._picture.svg(title + self._summary.brief()) if self._picture else ""
 
     def to_json(self) -> dict[str, Any]:
@@ -252,15 +253,13 @@ class Explanation:
         if layout and self.device is not None and (row := row_of(layout, self.device)) is not None:
             device = self._device_json(layout, row)
             device["replicas"] = self._replicas_of(layout, row).tolist()
-        padding = self._padding()
+        padding = [room if self.sharding.uneven == "pad" else 0 for room in self._padding()]
         return {
             "schema": SCHEMA,
             "kind": "sharding",
             **summary.to_json(),
             "bytes": summary.bytes_of(summary.shape),
-            "padding": None
-            if summary.shape is None
-            else [n * (self.sharding.uneven == "pad") for n in padding],
+            "padding": None if summary.shape is None else padding,
             "devices": devices,
             "device": device,
         }
@@ -292,12 +291,9 @@ def _uneven_sizes(layout: Layout, dim: int) -> str:
         f"{run[0]:,} ({len(run):,} times)" if len(run) > 3 else ", ".join(map(str, run.tolist()))
         for run in runs[:8]
     ]
+    text = ", ".join([*words, "..."] if len(runs) > 8 else words)
     empty = layout.tiles[dim] - len(sizes)
-    return (
-        ", ".join(words)
-        + ", ..." * (len(runs) > 8)
-        + f" and {counted(empty, 'empty tile')}" * (empty > 0)
-    )
+    return f"{text} and {counted(empty, 'empty tile')}" if empty > 0 else text
 
 
 def explain(
@@ -331,9 +327,11 @@ def explain(
     return Listing(findings, dtype)
 
 
-def picture_in_notebook(sharding: ParsedSharding | NamedSharding) -> str | None:
-    """The picture of a sharding, or None to have the notebook print its ``repr``."""
+def picture_in_notebook(shown: Layout | ParsedSharding | NamedSharding) -> str | None:
+    """The picture of a layout or a sharding, or None to have the notebook print its ``repr``."""
+    if isinstance(shown, Layout):
+        return layout_svg(shown, repr(shown))
     try:
-        return Explanation(ranked(chosen(findings_of(sharding, None, None), 0)), None, None).svg()
+        return Explanation(ranked(chosen(findings_of(shown, None, None), 0)), None, None).svg()
     except ShardingError:
         return None

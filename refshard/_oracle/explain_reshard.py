@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from refshard._core.dtype_names import itemsize
 from refshard._core.dtypes import Array
 from refshard._core.errors import ShardingError
 from refshard._core.layout import Uneven, row_of
@@ -18,7 +19,6 @@ from refshard._notation.find import Findings, shardings_of
 from refshard._notation.meshes import TextMesh, flattened
 from refshard._notation.parsed import NEEDS_SHAPE, ParsedSharding, changed, ranked, required_mesh
 from refshard._notation.scanner import shortened
-from refshard._notation.values import itemsize
 from refshard._oracle.explain import laid_out
 from refshard._oracle.picture import device_text
 from refshard._oracle.report import (
@@ -92,7 +92,7 @@ class ReshardExplanation:
         if plan.collective:
             groups = plan.collective.groups
             shown = (f"{{{first_numbers(group, 8, ',')}}}" for group in groups[:8])
-            yield "Collective", " ".join(shown) + " ..." * (len(groups) > 8)
+            yield "Collective", " ".join([*shown, "..."] if len(groups) > 8 else shown)
         if self._from_warning and not plan.source.reduction:
             held = np.prod(plan.source.stops - plan.source.starts, axis=1, dtype=object).sum()
             gathered = whole * plan.source.num_devices - int(held) * itemsize(self.dtype)
@@ -207,7 +207,7 @@ def _sides(given: dict[str, Source], meshes: dict[str, Any], shape: Any) -> list
             on = lender and _lent_mesh(lender)
             usable = on and lender and meshes[side] is None and (lender._named or side in found)
             doubt = f"The {side} shows no mesh, so it is taken to be on the {other}'s devices."
-            found[side] = changed(read(side, on if usable else meshes[side]), doubt * bool(usable))
+            found[side] = changed(read(side, on), doubt) if usable else read(side, meshes[side])
     return [found[side] for side in given]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from refshard._core.errors import counted
 from refshard._core.mesh import Mesh
 from refshard._notation.axes import mesh_text
 from refshard._notation.find import Findings, Unreadable
@@ -11,7 +12,6 @@ from refshard._notation.meshes import TextMesh, counts_up, distinct, flattened
 from refshard._notation.parsed import ParsedSharding, ids_of, ranked
 from refshard._oracle.report import (
     SCHEMA,
-    counted,
     first_numbers,
     labelled,
     settled_dtype,
@@ -54,10 +54,12 @@ class Listing:
             mesh, text = found.mesh, "empty"
             if not mesh.empty:
                 ids = ids_of(flattened(found))
-                text = f"{mesh_text(mesh)}: " * bool(mesh.axis_sizes) + counted(mesh.size, "device")
+                text = counted(mesh.size, "device")
+                if mesh.axis_sizes:
+                    text = f"{mesh_text(mesh)}: {text}"
                 if not counts_up(ids) or mesh.size == 1:
                     text += f" ({first_numbers(ids, 16)})"
-            rows.append(("Mesh", f"{symbol} is " * bool(symbol) + text))
+            rows.append(("Mesh", f"{symbol} is {text}" if symbol else text))
         return rows
 
     def _group_rows(self) -> list[tuple[str, str]]:
@@ -76,23 +78,20 @@ class Listing:
             fault = entry.error.message.splitlines()[0].rstrip(":")
             return [*place, "", "", "", f"not read: {fault}"]
         summary = self._summary(entry)
-        size, known = summary.bytes_of(summary.shard_shape), summary.shape is not None
-        shard = type_text(None, summary.shard_shape) * known
-        each = "" if size is None else size_text(size)
-        return [
-            *place,
-            type_text(summary.dtype, summary.shape) * known,
-            shard,
-            each,
-            summary.brief(),
-        ]
+        if summary.shape is None:
+            return [*place, "", "", "", summary.brief()]
+        array, shard = type_text(summary.dtype, summary.shape), type_text(None, summary.shard_shape)
+        size = summary.bytes_of(summary.shard_shape)
+        return [*place, array, shard, "" if size is None else size_text(size), summary.brief()]
 
     def text(self, width: int = 100, colour: bool = False, unicode: bool = True) -> str:
         """A table for a terminal of ``width`` columns."""
         findings, rows = self._findings, self._mesh_rows() + self._group_rows()
         if not findings.entries:
             absent = "none has a sharding; a compiled module may omit what the lowered one shows"
-            return labelled(rows + [("Values", absent)] * findings.is_dump, width, colour)
+            if findings.is_dump:
+                rows.append(("Values", absent))
+            return labelled(rows, width, colour)
         head = ["#", "Line", "Value", "Array", "Shard", "Each", "Sharding"]
         body = [self._table_row(*pair) for pair in enumerate(findings.entries)]
         unused = [not any(column) for column in zip(*body, strict=True)]
@@ -107,7 +106,7 @@ class Listing:
             rows.append(("Assumed", f"... and {len(doubts) - 4:,} more, as each value says"))
         if self.problems:
             rows.append(("Not read", counted(len(self.problems), "sharding")))
-        plan = ", and `refshard plan` tells what the move costs" * findings.is_warning
+        plan = ", and `refshard plan` tells what the move costs" if findings.is_warning else ""
         rows.append(("Next", f"--value with a number or a name explains one{plan}"))
         return f"{table(kept, width, colour)}\n\n{labelled(rows, width, colour)}"
 

@@ -55,7 +55,7 @@ def device_text(ids: Ints, width: int) -> str:
     first, steps = ordered[: max(width, 8)].tolist(), np.diff(ordered)
     spellings = [",".join(map(str, first))] if len(ids) <= width else []
     if len(ids) > 2 and (steps == 1).all():
-        spellings.insert(len(ids) < 4, f"{first[0]}-{ordered[-1]}")
+        spellings.insert(1 if len(ids) < 4 else 0, f"{first[0]}-{ordered[-1]}")
     elif len(ids) > 4 and (steps == steps[0]).all():
         spellings.append(f"{first[0]},{first[1]},..,{ordered[-1]}")
     spellings += [
@@ -67,8 +67,9 @@ def device_text(ids: Ints, width: int) -> str:
 
 
 def _label(cell: Cell, reduction: str | None, width: int) -> str:
+    mark = "*" if cell.marked else ""
     if reduction is None or len(cell.terms) == 1:
-        return "*" * cell.marked + device_text(cell.terms[0], width - cell.marked)
+        return mark + device_text(cell.terms[0], width - len(mark))
     shown = cell.terms if len(cell.terms) <= 4 else [*cell.terms[:2], cell.terms[-1]]
     terms = [device_text(ids, width // 2) for ids in shown]
     terms = [f"({term})" if len(cell.terms[0]) > 1 else term for term in terms]
@@ -78,7 +79,7 @@ def _label(cell: Cell, reduction: str | None, width: int) -> str:
     text = operator.join(terms) if operator else f"{reduction}({', '.join(terms)})"
     if len(text) > width:
         text = min(text, f"{reduction} of {len(cell.terms)}", key=len)
-    return "*" * cell.marked + text
+    return mark + text
 
 
 def _shown(count: int, most: int, keep: int | None) -> list[int | None]:
@@ -184,7 +185,8 @@ class Picture:
         axes = " and ".join(f"dim {dim} runs {way}" for way, dim in directions if dim is not None)
         reduction = self._layout.reduction
         held = f"the devices whose terms make its {reduction}" if reduction else "its devices"
-        return f"Each block shows {held}{'; ' * bool(axes)}{axes}. {self._remark}".rstrip()
+        shown = f"{held}; {axes}" if axes else held
+        return f"Each block shows {shown}. {self._remark}".rstrip()
 
     def _widths(self, panels: Sequence[Panel], room: int) -> tuple[int, int]:
         """The characters of the row labels, and of a cell that has ``room`` for its devices."""
@@ -213,7 +215,7 @@ class Picture:
             if panel is None:
                 lines += ["", f"{'':{margin}} ..."]
             else:
-                lines += [""] + [panel.title] * bool(panel.title)
+                lines += ["", panel.title] if panel.title else [""]
                 lines += self._panel_lines(panel, margin, inner, colour, unicode)
         return "\n".join(line.rstrip() for line in lines)
 
@@ -235,10 +237,11 @@ class Picture:
             if not (colour and cell):
                 return text
             style = "2" if cell.colour is None else f"38;5;16;48;5;{_PALETTE[cell.colour][1]}"
-            return f"\x1b[{style}{';1' * cell.marked}m{text}\x1b[0m"
+            bold = ";1" if cell.marked else ""
+            return f"\x1b[{style}{bold}m{text}\x1b[0m"
 
         heads = " ".join(map(str.center, (label or "" for label in panel.columns), widths))
-        lines = [f"{'':{margin}}  {heads}"] * any(panel.columns)
+        lines = [f"{'':{margin}}  {heads}"] if any(panel.columns) else []
         for number, (label, cells) in enumerate(zip(panel.rows, panel.cells, strict=True)):
             lines.append(rule(*(middle if number else top)))
             row = bar.join(map(painted, cells, widths))
@@ -287,7 +290,7 @@ class Picture:
             for column, cell in enumerate(cells):
                 if cell:
                     fill = "#fff" if cell.colour is None else _PALETTE[cell.colour][0]
-                    dashes = ' stroke-dasharray="4 3"' * (cell.colour is None)
+                    dashes = ' stroke-dasharray="4 3"' if cell.colour is None else ""
                     marks.append(
                         f'<rect x="{x + column * wide + 1}" y="{y + row * high + 1}" rx="3" '
                         f'width="{wide - 3}" height="{high - 3}" fill="{fill}" stroke="#57606a" '
@@ -310,7 +313,7 @@ def _escaped(text: str) -> str:
 
 
 def _text(x: int, y: int, text: str, anchor: str = "middle", grey: bool = False) -> str:
-    fill = ' fill="#57606a"' * grey
+    fill = ' fill="#57606a"' if grey else ""
     mark = f'<text x="{x}" y="{y}" text-anchor="{anchor}"{fill}>{_escaped(text)}</text>'
     return mark if text else ""
 

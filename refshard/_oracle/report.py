@@ -7,11 +7,10 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
 from refshard._core.array import ShardedArray
 from refshard._core.device import Ints
 from refshard._core.errors import ShardingError, listing, wrong_type
+from refshard._core.layout import is_even
 from refshard._core.sharding import NamedSharding
 from refshard._core.spec import PartitionSpec
 from refshard._notation.find import Findings, Unreadable, find, shardings_of
@@ -54,7 +53,7 @@ def _of_array(array: ShardedArray) -> ParsedSharding:
     sharding = changed(
         from_named(array.sharding), shape=array.shape, dtype=parse_dtype(array.dtype)
     )
-    if not any(np.remainder(array.shape, array.layout.tiles)):
+    if is_even(array.layout):
         return sharding
     return changed(
         sharding, uneven="pad" if sharding.layout(uneven="pad") == array.layout else "nested"
@@ -73,10 +72,11 @@ def chosen(findings: Findings, value: int | str, shape: Any = None) -> ParsedSha
         ]
     if len(matches) != 1:
         names = listing(filter(None, (entry.name for entry in matches or entries)))
+        or_name = f", or one name of {names}" if names else ""
         raise ShardingError(
             "PARSE-11",
             f"{len(matches)} values are called {value!r}; give a number from 0 to "
-            f"{len(entries) - 1}{f', or one name of {names}' * bool(names)}",
+            f"{len(entries) - 1}{or_name}",
         )
     if isinstance(matches[0], Unreadable):
         raise matches[0].error
@@ -112,10 +112,6 @@ def box_text(start: Iterable[int], stop: Iterable[int]) -> str:
 
 def first_numbers(numbers: Sequence[int] | Ints, most: int, joint: str = ", ") -> str:
     return joint.join([*map(str, numbers[:most]), *(["..."] if len(numbers) > most else [])])
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def labelled(rows: Sequence[tuple[str, str]], width: int, colour: bool) -> str:

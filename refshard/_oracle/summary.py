@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from refshard._core.dtype_names import itemsize
 from refshard._core.limits import Shape
 from refshard._notation.axes import Part, factors, merged, ref_of, ref_text, ways
 from refshard._notation.parsed import ParsedSharding, dims_at, placed_ids, ranked
-from refshard._notation.values import itemsize
 
 
 class Summary:
@@ -66,7 +66,9 @@ class Summary:
             facts.append(f"{ways(roles.manual)} manual{self.over(roles.manual, ',')}")
         if (copies := ways(self.spare)) > 1:
             facts.append(f"{copies} copies" if facts else f"replicated on {copies}")
-        return "; ".join(facts) + "; open" * any(dim.is_open for dim in self.dims)
+        if any(dim.is_open for dim in self.dims):
+            facts.append("open")
+        return "; ".join(facts)
 
     def to_json(self) -> dict[str, Any]:
         sharding, roles, mesh = self.sharding, self.roles, self.mesh

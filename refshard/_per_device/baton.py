@@ -6,16 +6,13 @@ the caller, who knows the state of every worker without waiting on a clock.
 
 from __future__ import annotations
 
-import _thread
 import contextvars
-import ctypes
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any
 
 from refshard._core.errors import ShardingError
 
@@ -29,22 +26,22 @@ class Returned:
     value: Any
 
 
-class _Thread(NamedTuple):
-    gate: SimpleQueue[None]  # the baton comes back through it
-    ended: SimpleQueue[None]
-
-
 class Relay:
-    """``work(k)`` for each k below ``count``. On exit from its ``with``, no thread is left."""
+    """Runs ``work(k)`` for each worker k below ``count``. Use it in a ``with``.
+
+    On exit no thread is left, except after Ctrl-C: Python cannot stop the thread that was running,
+    so that one goes on until it pauses or returns.
+    """
 
     def __init__(self, count: int, work: Callable[[int], Any], name: Callable[[int], str]) -> None:
         self._work, self._name = work, name
         self._context = contextvars.copy_context()
         self._states: list[Any] = [None] * count
-        self._gates: dict[int, SimpleQueue[None]] = {}
-        self._threads: list[_Thread] = []
-        self._finish: SimpleQueue[tuple[int, BaseException] | None] = SimpleQueue()
-        self._running: int | None = None  # the thread that is in `work`, if any
+        self._threads: list[threading.Thread] = []
+        # A worker waits at its gate for the baton, and the caller at the finish.
+        self._gates: list[SimpleQueue[None]] = [SimpleQueue() for _ in range(count)]
+        self._finish: SimpleQueue[BaseException | None] = SimpleQueue()
+        self._holder: int | None = None  # the worker that has the baton
         self._cancelled = False
 
     def round(self) -> list[Any]:
@@ -53,13 +50,13 @@ class Relay:
         Call it again only if every worker paused.
         """
         self._pass_to(0)
-        if failure := self._wait():
-            worker, error = failure
-            error.add_note(f"raised on {self._name(worker)}")
+        error = self._wait()
+        self._holder = None
+        if error is not None:
             raise error
         return self._states
 
-    def _wait(self) -> tuple[int, BaseException] | None:
+    def _wait(self) -> BaseException | None:
         # Waking decides nothing. It lets Python act on a Ctrl-C that came just before the wait.
         while True:
             with suppress(Empty):
@@ -68,72 +65,51 @@ class Relay:
     def pause(self, worker: int, state: Any) -> None:
         """Ends this worker's turn, and returns when its next one begins."""
         if not self._cancelled:
-            self._running = None
             self._states[worker] = state
-            gate = self._gates[worker]
             self._pass_to(worker + 1)
-            gate.get()
+            self._gates[worker].get()
         if self._cancelled:
             raise _Cancelled
-        self._running = threading.get_ident()
 
     def _pass_to(self, worker: int) -> None:
+        self._holder = worker
         if worker == len(self._states):
             self._finish.put(None)
-        elif worker in self._gates:
+        elif worker < len(self._threads):
             self._gates[worker].put(None)
         else:
             self._start(worker)
 
     def _start(self, worker: int) -> None:
-        # `threading.Thread` waits for each thread to report in, which slows a small call by 25%.
-        thread = _Thread(SimpleQueue(), SimpleQueue())
+        thread = threading.Thread(target=self._serve, args=(worker,), daemon=True)
+        self._threads.append(thread)
         try:
-            self._threads.append(thread)
-            _thread.start_new_thread(self._serve, (worker, thread))
-        except BaseException as error:
-            thread.ended.put(None)
-            if not isinstance(error, RuntimeError):
-                raise
+            thread.start()
+        except RuntimeError as error:
             raise ShardingError(
                 "LIMIT-3",
                 f"the system refused a thread for {self._name(worker)}; "
                 "raise its limit on threads, or use fewer devices",
             ) from error
 
-    def _serve(self, worker: int, thread: _Thread) -> None:
+    def _serve(self, worker: int) -> None:
         try:
-            sys.settrace(threading.gettrace())  # as `threading` does, for debuggers and coverage
-            sys.setprofile(threading.getprofile())
-            # A thread that is free again serves the next worker, if that one has not begun.
-            while not self._cancelled:
-                self._gates[worker] = thread.gate
-                self._running = threading.get_ident()
-                try:
-                    value = self._context.copy().run(self._work, worker)
-                finally:
-                    self._running = None
-                self._states[worker] = Returned(value)
-                if worker + 1 in self._gates or worker + 1 == len(self._states):
-                    self._pass_to(worker + 1)
-                    return
-                worker += 1
+            if not self._cancelled:
+                self._states[worker] = Returned(self._context.copy().run(self._work, worker))
+            if not self._cancelled:
+                self._pass_to(worker + 1)
         except BaseException as error:
-            self._finish.put((worker, error))
-        finally:
-            if sys.version_info < (3, 13):  # `current_thread`, as in logging, leaves a stand-in
-                vars(threading)["_active"].pop(threading.get_ident(), None)
-            thread.ended.put(None)
+            if not self._cancelled:
+                error.add_note(f"raised on {self._name(worker)}")
+                self._finish.put(error)
 
     def __enter__(self) -> Relay:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._cancelled = True
-        if (running := self._running) is not None:  # the caller was interrupted, as by Ctrl-C
-            with suppress(AttributeError):  # only CPython can do this
-                interrupt = ctypes.pythonapi.PyThreadState_SetAsyncExc
-                interrupt(ctypes.c_ulong(running), ctypes.py_object(_Cancelled))
-        for thread in self._threads:  # one at a time, so that `finally` blocks keep their order
-            thread.gate.put(None)
-            thread.ended.get()
+        # One at a time, so that the workers' `finally` blocks run in order.
+        for worker, thread in enumerate(self._threads):
+            self._gates[worker].put(None)
+            if worker != self._holder and thread.is_alive():
+                thread.join()

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from refshard._core.dtypes import Array, as_array
-from refshard._core.errors import ShardingError, listing, wrong_type
+from refshard._core.errors import ShardingError, listing, plural, wrong_type
 from refshard._core.mesh import Mesh
 from refshard._core.tree import Path, leaves_by_path, path_text
 from refshard._per_device.baton import Relay, Returned
@@ -214,7 +214,7 @@ class Run:
         for device, state in zip(self._device_ids, states, strict=True):
             parties.setdefault(self._doing(state, last), []).append(device)
         lines = [
-            f"  device{'s' if len(devices) > 1 else ''} {listing(devices)}: {doing}"
+            f"  {plural(len(devices), 'device')} {listing(devices)}: {doing}"
             for doing, devices in list(parties.items())[:8]
         ]
         if len(parties) > len(lines):

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from refshard._core import hooks
 from refshard._core.device import as_devices
 from refshard._core.errors import ShardingError, wrong_type
-from refshard._core.layout import Layout, take_rows
-from refshard._core.limits import Shape, as_integers, as_rank, as_shape, check_device_count
+from refshard._core.layout import Layout, is_even
+from refshard._core.limits import Shape, as_integers, as_shape, check_device_count
 from refshard._core.mesh import AxisName, AxisType, make_mesh
 from refshard._core.sharding import NamedSharding
 from refshard._core.spec import PartitionSpec
@@ -194,29 +195,15 @@ class ShardingSpec:
             raise wrong_type("sharding", "a NamedSharding", sharding)
         if sharding.spec.unreduced or sharding.logical_device_ids is not None:
             return ShardingSpec.from_layout(sharding.layout(sharding._tiles(ndim)))
-        return _over_grid(sharding.mesh.axis_sizes, sharding._dim_axes(ndim))
+        return _from_axes(sharding.mesh.axis_sizes, sharding._dim_axes(ndim))
 
     @staticmethod
     def from_hlo(
         text: str, ndim: int | None = None, num_devices: int | None = None
     ) -> ShardingSpec:
         """The spec of an HLO sharding. ``{replicated}`` shows neither number, so give both."""
-        from refshard._notation.find import parse  # the parser builds ShardingSpecs too
-
-        parsed = parse(text)
-        if isinstance(parsed, Sequence) or parsed._roles.manual or parsed._everywhere == "manual":
-            raise ShardingError(
-                "PMAP-8", "a ShardingSpec describes one whole array, not a tuple or a manual value"
-            )
-        tiles = [math.prod(part.size for part in dim.parts) for dim in parsed._roles.dims]
-        rank = len(parsed.shape or tiles) if ndim is None else as_rank(ndim)
-        if rank < len(tiles):
-            raise ShardingError("PMAP-7", f"{parsed} describes rank {len(tiles)}, not {rank}")
-        if parsed.mesh is None and num_devices is not None:
-            parsed = parse(text, {"replicas": num_devices})
-        layout = parsed.layout((tiles + [1] * rank)[:rank])
-        rows = np.argsort(layout.device_ids)
-        return ShardingSpec.from_layout(take_rows(layout, rows, layout.device_ids[rows]))
+        spec: ShardingSpec = hooks.sharding_spec_from_hlo(text, ndim, num_devices)
+        return spec
 
     @staticmethod
     def from_layout(layout: Layout) -> ShardingSpec:
@@ -228,7 +215,7 @@ class ShardingSpec:
                 "PMAP-8",
                 f"a ShardingSpec cannot hold a pending {layout.reduction}; carry it out first",
             )
-        if 0 in layout.shape or any(np.remainder(layout.shape, layout.tiles)):
+        if 0 in layout.shape or not is_even(layout):
             raise ShardingError(
                 "PMAP-8", f"a ShardingSpec needs equal tiles that are not empty, unlike {layout}"
             )
@@ -252,7 +239,7 @@ def _same_boxes(a: Layout, b: Layout) -> bool:
     return np.array_equal(a.starts, b.starts) and np.array_equal(a.stops, b.stops)
 
 
-def _over_grid(grid: Sequence[int], dim_axes: Sequence[Sequence[int]]) -> ShardingSpec:
+def _from_axes(grid: Sequence[int], dim_axes: Sequence[Sequence[int]]) -> ShardingSpec:
     order = [axis for axes in dim_axes for axis in axes]
     return ShardingSpec(
         [Chunked([grid[axis] for axis in axes]) if axes else NoSharding() for axes in dim_axes],
@@ -282,7 +269,7 @@ def _from_tiles(tiles: NDArray[np.int64]) -> ShardingSpec | None:
         for dim in range(tiles.shape[1])
     ]
     counts = [math.prod(grid[axis] for axis in axes) for axes in dim_axes]
-    return _over_grid(grid, dim_axes) if counts == (tiles.max(axis=0) + 1).tolist() else None
+    return _from_axes(grid, dim_axes) if counts == (tiles.max(axis=0) + 1).tolist() else None
 
 
 def spec_to_indices(shape: Sequence[int], spec: ShardingSpec) -> tuple[LegacyIndex, ...]:

@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from refshard._core.device import Ints
+from refshard._core.errors import counted, plural
 from refshard._core.frozen import read_only
-from refshard._plan.tiling import Tiling, flat_index, rows_by_key
+from refshard._core.layout import mixed_radix
+from refshard._plan.tiling import Tiling, rows_by_key
 
 Kind = Literal["all_gather", "all_to_all", "all_reduce", "reduce_scatter", "collective_permute"]
 
@@ -35,10 +37,10 @@ class Collective:
         if self.kind == "collective_permute":
             moved = np.count_nonzero(self.groups[:, 0] != self.groups[:, 1])
             return f"collective_permute of {moved:,} of {count:,} blocks"
-        parts = [f"{self.kind} in {count:,} group{'s' * (count > 1)} of {size:,}"]
+        parts = [f"{self.kind} in {counted(count, 'group')} of {size:,}"]
         for verb, dims in (("splitting", self.split_dims), ("joining", self.concat_dims)):
             if dims:
-                parts.append(f"{verb} dimension{'s' * (len(dims) > 1)} {', '.join(map(str, dims))}")
+                parts.append(f"{verb} {plural(len(dims), 'dimension')} {', '.join(map(str, dims))}")
         return ", ".join(parts)
 
 
@@ -71,8 +73,9 @@ def _within(tiling: Tiling, cells: list[Ints]) -> tuple[list[int], list[Ints], I
     ):
         return None
     parts = list(map(np.divmod, tiling.coordinates, ways))
+    within = mixed_radix([rest for _, rest in parts], ways)
     zeros = np.zeros(tiling.holders.size, np.int64)
-    return ways, [cell for cell, _ in parts], flat_index([rest for _, rest in parts], ways, zeros)
+    return ways, [cell for cell, _ in parts], zeros + within
 
 
 def find_grouped(
@@ -109,8 +112,8 @@ def find_grouped(
         term_pools[terms] = pools
         kind, member = "all_reduce", np.argsort(np.argsort(term_pools, kind="stable"))[terms] % size
 
-    sizes = [*(len(edges) - 1 for edges in cells), size]
-    table = rows_by_key(flat_index([*cell, member], sizes, pools), num_pools * math.prod(sizes))
+    sizes = [num_pools, *(len(edges) - 1 for edges in cells), size]
+    table = rows_by_key(mixed_radix([pools, *cell, member], sizes), math.prod(sizes))
     if table is None:
         return None
     groups = table.reshape(-1, size, table.shape[1]).swapaxes(1, 2).reshape(-1, size)

@@ -14,14 +14,14 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from refshard._core.array import ShardedArray, buffers_of
 from refshard._core.device import Ints
+from refshard._core.dtype_names import itemsize, known_dtype
 from refshard._core.dtypes import Array, as_dtype, chunks
 from refshard._core.errors import ShardingError, wrong_type
 from refshard._core.frozen import Frozen, read_only
-from refshard._core.layout import Index, Layout, Uneven, equal_blocks, grid_holders, row_of
+from refshard._core.layout import Index, Layout, Uneven, is_even, row_of
 from refshard._core.limits import MAX_EXTENT, Shape, as_shape
 from refshard._core.placement import checked_buffers, in_mesh_order
 from refshard._core.reduction import NEUTRAL, combine, filler
-from refshard._notation.values import itemsize, known_dtype
 from refshard._plan.collective import Collective, find_grouped, find_permute
 from refshard._plan.tiling import Tiling
 
@@ -83,12 +83,9 @@ def _box(layout: Layout, row: int) -> tuple[Shape, Shape]:
 def _boxes(layout: Layout, rows: Ints | slice) -> tuple[Ints, Ints]:
     """The starts and stops of some rows, as ``[dimension, row]``."""
     starts, stops = layout.starts.T, layout.stops.T
-    if not isinstance(rows, np.ndarray):
-        return starts[:, rows], stops[:, rows]
-    taken = starts.take(rows, axis=1)
-    if equal_blocks(layout):  # an addition is quicker than a second gather
-        return taken, taken + (stops[:, :1] - starts[:, :1])
-    return taken, stops.take(rows, axis=1)
+    if isinstance(rows, np.ndarray):  # `take` is several times quicker than indexing
+        return starts.take(rows, axis=1), stops.take(rows, axis=1)
+    return starts[:, rows], stops[:, rows]
 
 
 def _rows_of(ids: Ints, among: Ints) -> Ints:
@@ -181,8 +178,12 @@ class ReshardPlan(Frozen):
         return np.bincount(sources, minlength=len(targets))[targets]
 
     @cached_property
-    def _tilings(self) -> tuple[Tiling, Tiling]:
-        return Tiling(self.source), Tiling(self.target)
+    def _source_tiling(self) -> Tiling:
+        return Tiling(self.source)
+
+    @cached_property
+    def _target_tiling(self) -> Tiling:
+        return Tiling(self.target)
 
     # Totals
 
@@ -202,9 +203,7 @@ class ReshardPlan(Frozen):
 
     def _block_sizes(self, layout: Layout, rows: Ints | slice) -> Array:
         """The number of elements that some rows hold; just once, if it is the same for all."""
-        if equal_blocks(layout):
-            rows = slice(1)
-        return self._volumes(layout.starts[rows].T, layout.stops[rows].T)
+        return self._volumes(*_boxes(layout, slice(1) if is_even(layout) else rows))
 
     @cached_property
     def _kept(self) -> Array:
@@ -239,8 +238,8 @@ class ReshardPlan(Frozen):
         source, target, rows = self.source, self.target, self._source_rows
         if 0 in source.shape:
             return np.zeros(source.num_devices, self._count_type)
-        holders = grid_holders(source) if equal_blocks(source) else Tiling(source).holders
-        holders = holders.reshape(-1, holders.shape[-1])
+        replicas = self._source_tiling.replicas
+        holders = self._source_tiling.holders.reshape(-1, replicas)
         if isinstance(rows, slice):
             kept = self._kept
         else:
@@ -251,7 +250,6 @@ class ReshardPlan(Frozen):
         # what its holders keep. No pair of devices need be looked at.
         copies = target.num_devices // (math.prod(target.tiles) * len(set(self._pools[1].tolist())))
         wanted = self._block_sizes(source, holders[:, 0]) * copies - kept.take(holders).sum(axis=1)
-        replicas = holders.shape[1]
         sent: Array = np.zeros(source.num_devices, self._count_type)
         shares = wanted[:, None] + np.arange(replicas)[::-1]
         shares //= replicas
@@ -288,7 +286,7 @@ class ReshardPlan(Frozen):
 
     def _demands(self, holders: Ints) -> Iterator[_Demand]:
         """Each device that lacks part of the block of these source rows, with that part."""
-        tiling, terms = self._tilings[1], self._terms_served(holders[0])
+        tiling, terms = self._target_tiling, self._terms_served(holders[0])
         have = set(self.source.device_ids[holders].tolist())
         for tile, start, stop in tiling.overlaps(*_box(self.source, holders[0])):
             for device in self.target.device_ids[tiling.holders[terms, tile]].ravel().tolist():
@@ -315,7 +313,7 @@ class ReshardPlan(Frozen):
 
     def _offset(self, holders: Ints, row: int, low: Shape, high: Shape) -> int:
         """Where a target row's demand for ``low:high`` begins in a block's line."""
-        tiling, terms = self._tilings[1], self._terms_served(holders[0])
+        tiling, terms = self._target_tiling, self._terms_served(holders[0])
         place = int(tiling.places[row])
         in_tile = int(terms.searchsorted(self.target.term_ids[row])) * tiling.replicas
         needed = (
@@ -328,7 +326,7 @@ class ReshardPlan(Frozen):
 
     def _transfers_to(self, row: int) -> Iterator[Transfer]:
         """Found without a walk through what other target rows receive."""
-        tiling, device = self._tilings[0], int(self.target.device_ids[row])
+        tiling, device = self._source_tiling, int(self.target.device_ids[row])
         sources, targets = self._pools
         for term in np.flatnonzero(sources == targets[self.target.term_ids[row]]):
             for tile, start, stop in tiling.overlaps(*_box(self.target, row)):
@@ -338,7 +336,7 @@ class ReshardPlan(Frozen):
                     yield from self._served(holders, [(device, start, stop)], offset)
 
     def _transfers_from(self, row: int) -> Iterator[Transfer]:
-        tiling, device = self._tilings[0], self.source.device_ids[row]
+        tiling, device = self._source_tiling, self.source.device_ids[row]
         tile, term = divmod(tiling.places[row] // tiling.replicas, self.source.num_terms)
         holders = tiling.holders[term, tile]
         for sender, turn in itertools.groupby(
@@ -356,7 +354,7 @@ class ReshardPlan(Frozen):
         if not self.total_bytes:
             return
         if device is None:
-            tiling = self._tilings[0]
+            tiling = self._source_tiling
             for holders in tiling.holders.reshape(-1, tiling.replicas):
                 if self._elements_sent[holders[0]]:
                     yield from self._served(holders, self._demands(holders))
@@ -372,7 +370,8 @@ class ReshardPlan(Frozen):
         """The one collective that is the whole move; None if there is none, or nothing moves."""
         if not self.total_bytes:
             return None
-        source, target, (before, after) = self.source, self.target, self._tilings
+        source, target = self.source, self.target
+        before, after = self._source_tiling, self._target_tiling
         sources, targets = self._pools
         needed = set(self._terms_needed.tolist())
         if before.has_empty_blocks or after.has_empty_blocks or len(needed) > 1:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 
 from refshard._core.device import Ints
 from refshard._core.errors import ShardingError
-from refshard._core.layout import Layout
+from refshard._core.layout import Layout, mixed_radix
 from refshard._core.limits import Shape
 
 
@@ -22,16 +22,6 @@ def rows_by_key(keys: Ints, count: int) -> Ints | None:
         return None
     # NumPy sorts integers of up to 16 bits in linear time.
     return np.argsort(keys.astype(np.min_scalar_type(count - 1)), kind="stable").reshape(count, -1)
-
-
-def flat_index(indices: Sequence[Ints], sizes: Sequence[int], first: Ints) -> Ints:
-    """Row-major numbers of coordinates, with ``first`` as the most significant."""
-    number = first.copy()
-    for index, size in zip(indices, sizes, strict=True):
-        if size > 1:
-            number *= size
-            number += index
-    return number
 
 
 def _cuts(starts: Ints, stops: Ints, extent: int, ways: int) -> tuple[Ints, Ints]:
@@ -62,7 +52,8 @@ class Tiling:
         self.coordinates = [tile for _, tile in cuts]
         self.grid = tuple(len(edges) - 1 for edges in self.edges)
         count = layout.num_terms * math.prod(self.grid)
-        holders = rows_by_key(flat_index(self.coordinates, self.grid, terms), count)
+        keys = mixed_radix([terms, *self.coordinates], [layout.num_terms, *self.grid])
+        holders = rows_by_key(keys, count)
         if holders is None:
             raise ShardingError(
                 "PLAN-1",

@@ -242,27 +242,11 @@ def test_explain_loads_little_and_writes_to_any_encoding():
     loaded = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
     assert "numpy" in loaded
     assert not loaded & {
-        "pydantic",
         "rich",
         "jinja2",
         "ml_dtypes",
         "refshard_conformance",
-        "refshard._ops",
     }
-
-
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        ["explain", "--shape", "4", "P('x')", "--mesh", "x=2", "--device", "1", "--json"],
-        ["convert", "{manual}", "--to", "jax", "--to", "hlo"],
-        ["plan", "f32[4@x]", "P()", "--mesh", "x=2", "--to-mesh", "3", "--transfers", "1"],
-    ],
-)
-def test_typer_reads_a_command_line_as_the_direct_path_does(command, monkeypatch, arguments):
-    direct = command(*arguments)
-    monkeypatch.setattr("refshard_cli.main._DIRECT", ())
-    assert command(*arguments) == direct
 
 
 def test_an_ascii_locale_reads_and_prints_any_text():

@@ -1,0 +1,13 @@
+"""Work that a method of a low layer leaves to a higher one, which it may not import.
+
+`refshard/__init__.py` fills these in, and Python runs that file before any other of the model.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+# The SVG that a notebook shows for a layout or a sharding, or None to have it print the `repr`.
+picture_in_notebook: Callable[[Any], str | None]
+
+# `ShardingSpec.from_hlo`, which needs the parser.
+sharding_spec_from_hlo: Callable[[str, int | None, int | None], Any]

@@ -1,17 +1,19 @@
 """The suite's only door to what is private in the model. None of it is promised to users."""
 
-from refshard._core.array import buffers_of, check_replicas, value_of
+from refshard._core.array import buffers_of, check_replicas, terms_of, value_of
+from refshard._core.dtype_names import itemsize
 from refshard._core.dtypes import Array, all_same_bits, kind_of, same_bits, widened
 from refshard._core.frozen import read_only
 from refshard._core.host_local import HostLocal
 from refshard._core.layout import Layout, Uneven
+from refshard._core.placement import as_sharding
 from refshard._core.reduction import combine, filler
 from refshard._core.sharding import MEMORY_KINDS
 from refshard._notation.find import parse, parse_mesh
 from refshard._notation.hlo import parse_replica_groups
 from refshard._notation.parsed import ParsedSharding
-from refshard._notation.transport import MAX_TEXT
-from refshard._notation.values import itemsize, parse_dtype, parse_hlo_shape, parse_shape
+from refshard._notation.transport import MAX_TEXT, decoded
+from refshard._notation.values import parse_dtype, parse_hlo_shape, parse_shape
 from refshard._ops import OPS, Op
 from refshard._ops.apply import explicit_ruling, type_of
 from refshard._ops.contractions import dot_as_einsum
@@ -51,11 +53,13 @@ __all__ = [
     "Uneven",
     "Windows",
     "all_same_bits",
+    "as_sharding",
     "buffers_of",
     "check_replicas",
     "collectives",
     "combine",
     "conv_slides",
+    "decoded",
     "dilated",
     "dot_as_einsum",
     "explicit_ruling",
@@ -71,6 +75,7 @@ __all__ = [
     "parse_shape",
     "read_only",
     "same_bits",
+    "terms_of",
     "type_of",
     "value_of",
     "widened",

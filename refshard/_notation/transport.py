@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import html
+import math
 import re
 from itertools import pairwise
 
@@ -45,19 +45,21 @@ _WRAP = re.compile(
 )
 
 
-def _decoded(data: bytes) -> str:
-    """UTF-8, or what Windows writes: UTF-16, with or without its mark, or code page 1252."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32", "replace")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    for encoding, high_bytes in (("utf-16-le", data[1:16:2]), ("utf-16-be", data[0:16:2])):
-        if high_bytes and not any(high_bytes):
-            return data.decode(encoding, "replace")
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
+def decoded(data: bytes) -> str:
+    """Bytes as text: what a byte-order mark says, else UTF-8, else a Western code page."""
+    from charset_normalizer import from_bytes  # late: importing the model needs NumPy alone
+
+    # The library favours whatever reads most like prose, and a sharding never does: left to
+    # itself, it takes P('x') for Big5. So it gets few encodings and no sample worth judging.
+    matches = from_bytes(
+        data,
+        cp_isolation=["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"],
+        steps=1,
+        chunk_size=1,
+        threshold=math.inf,
+        preemptive_behaviour=False,
+    )
+    return str(matches.best())  # never None, since any bytes are Latin-1
 
 
 def _unescaped(text: str) -> str:
@@ -76,10 +78,11 @@ def cleaned(given: str | bytes) -> str:
         raise ShardingError(
             "PARSE-12", "the text is past the limit of 256 MiB; cut out the part that matters"
         )
-    text = _decoded(given) if isinstance(given, bytes) else given
+    text = decoded(given) if isinstance(given, bytes) else given
+    text = text.replace("\0", "")  # shows as nothing, and pads UTF-16 that has lost its mark
     text = _unescaped(text) if "\\" in text else text
     if not text.isascii():
-        text = _UNDECODED.sub(lambda run: _decoded(run[0].encode(errors="surrogateescape")), text)
+        text = _UNDECODED.sub(lambda run: decoded(run[0].encode(errors="surrogateescape")), text)
         text = text.translate(_LOOKALIKES)
     text = _COLOUR.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
     text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)

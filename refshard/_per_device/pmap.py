@@ -29,7 +29,7 @@ from refshard._core.tree import (
     with_settings,
 )
 from refshard._per_device.lockstep import check_run_size, current_seat
-from refshard._per_device.shard_map import PerDevice, Region, region_of
+from refshard._per_device.shard_map import PerDevice, Region
 from refshard._per_device.sharded_device_array import with_pmap_view
 
 _UNNAMED = "_pmap"
@@ -125,7 +125,7 @@ class PmapFunction:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         static, donated = self._positions(args)
         inputs = self._inputs(args, kwargs, static)
-        region, seat = region_of(self._mesh(inputs)), current_seat.get()
+        region, seat = Region(self._mesh(inputs)), current_seat.get()
 
         @functools.wraps(self._fun)
         def body(*blocks: Any, **keywords: Any) -> Any:

@@ -27,9 +27,6 @@ from refshard._per_device.collectives import Grid, axis_indices, lines_of
 from refshard._per_device.lockstep import Blocks, Run, Seat, check_run_size, current_seat
 from refshard._per_device.weak import is_weak, weak
 
-_Placement = tuple[NamedSharding, Layout]
-_KEPT_PLACEMENTS = 32
-
 
 class Region:
     """The manual axes of a mesh: how arrays are cut into blocks for them, and joined again.
@@ -51,14 +48,13 @@ class Region:
         check_run_size(math.prod(size for _, size in self.grid))
         self._rows: list[int] = lines_of(mesh.shape_tuple, self._names)[0].tolist()
         self._points: list[int] = axis_indices(mesh.shape_tuple, self._names).tolist()
-        self._placements: dict[tuple[PartitionSpec, Shape, bool], _Placement] = {}
 
-    def _placement(self, spec: Any, shape: Shape, is_block: bool, what: str) -> _Placement:
+    def placement(
+        self, spec: Any, shape: Shape, is_block: bool, what: str
+    ) -> tuple[NamedSharding, Layout]:
         """Where a value lies that has this shape, or whose blocks have it."""
         if not isinstance(spec, PartitionSpec):
             raise wrong_type(f"the spec of {what}", "a PartitionSpec", spec)
-        if placement := self._placements.get(key := (spec, shape, is_block)):
-            return placement
         sharding = as_sharding(NamedSharding(self.mesh, spec))
         if free := set(self.mesh.axis_names) - sharding.replicated_axes - set(self._names):
             raise ShardingError(
@@ -82,14 +78,11 @@ class Region:
                     f"{spec} cuts dimension {dim} of {what}, of shape {shape}, {ways} ways; "
                     f"pad it to a multiple of {ways}, or change the spec",
                 )
-        placement = sharding, sharding.layout(shape)
-        if len(self._placements) < _KEPT_PLACEMENTS:
-            self._placements[key] = placement
-        return placement
+        return sharding, sharding.layout(shape)
 
     def split(self, value: Any, spec: PartitionSpec, what: str = "the input") -> list[Array]:
         """Each point's block of a value, read-only."""
-        sharding, layout = self._placement(spec, np.shape(value), False, what)
+        sharding, layout = self.placement(spec, np.shape(value), False, what)
         # An array that already lies so is not moved, and replicas that differ go on differing.
         if not (isinstance(value, ShardedArray) and _lies_as(value, sharding, layout)):
             value = device_put(value, sharding)
@@ -100,7 +93,7 @@ class Region:
         self, blocks: Sequence[Array], spec: PartitionSpec, check: bool, what: str = "the output"
     ) -> ShardedArray:
         """The array of these blocks, one for each point, which it takes over."""
-        sharding, layout = self._placement(spec, blocks[0].shape, True, what)
+        sharding, layout = self.placement(spec, blocks[0].shape, True, what)
         locked = [read_only(each) for each in blocks]
         buffers = [locked[point] for point in self._points]
         unnamed = sharding.replicated_axes | spec.reduced
@@ -131,15 +124,8 @@ class Region:
             return run(call)
 
 
-@functools.lru_cache(maxsize=8)
 def _seen_inside(mesh: AbstractMesh, grid: Grid) -> AbstractMesh:
     return mesh.update_axis_types({name: AxisType.Manual for name, _ in grid if name in mesh.shape})
-
-
-@functools.lru_cache(maxsize=8)
-def region_of(mesh: Mesh, axis_names: frozenset[AxisName] = frozenset()) -> Region:
-    """Recent regions are kept, since setting one up takes as long as a small call."""
-    return Region(mesh, axis_names)
 
 
 class PerDevice:
@@ -210,7 +196,7 @@ def _nested_region(seat: Seat, mesh: Mesh | AbstractMesh | None, names: Set[Axis
             f"a nested shard_map can make only [{listing(free)}] manual, the axes that are still "
             f"free; leave {listing(sorted(names, key=str)) or 'some'} out of the outer axis_names",
         )
-    return region_of(make_mesh([outer.shape[name] for name in free], free), frozenset(names))
+    return Region(make_mesh([outer.shape[name] for name in free], free), names)
 
 
 def shard_map(
@@ -241,7 +227,7 @@ def shard_map(
         if seat:
             region = _nested_region(seat, mesh, axis_names)
         else:
-            region = region_of(_concrete(mesh, args), frozenset(axis_names))
+            region = Region(_concrete(mesh, args), axis_names)
 
         def split(path: Path, leaf: Any, spec: Any) -> Any:
             if spec is None:

@@ -23,8 +23,8 @@ def packed(values):
     return replica.convert_per_replica_to_dtensor(PerReplica(values), MESH)
 
 
+@pytest.mark.rule("REPLICA-1")
 def test_a_sharded_array_as_components():
-    """REPLICA-1"""
     array = placed(BLOCKS.reshape(4, 2), "batch")
     value = DTensorDistributedValue(array)
     assert value.get_dtensor() is array
@@ -32,8 +32,8 @@ def test_a_sharded_array_as_components():
     assert np.array_equal(np.asarray(value, np.float32), BLOCKS.reshape(4, 2))
 
 
+@pytest.mark.rule("REPLICA-2")
 def test_packing():
-    """REPLICA-2"""
     shards = packed(BLOCKS).addressable_shards
     assert [(s.device.id, s.data.tolist()) for s in shards] == list(
         zip([5, 2], BLOCKS.tolist(), strict=True)
@@ -50,8 +50,8 @@ def test_components_are_copies():
     assert not pickle.loads(pickle.dumps(value)).values[0].flags.writeable
 
 
+@pytest.mark.rule("REPLICA-3")
 def test_inputs():
-    """REPLICA-3"""
     foreign = rs.device_put(BLOCKS, rs.Device(9))
     assert replica.convert_inputs_to_dtensor(foreign, MESH) is foreign
     assert replica.convert_inputs_to_dtensor(DTensorDistributedValue(foreign), MESH) is foreign
@@ -59,6 +59,7 @@ def test_inputs():
     assert list(map(replica.is_distributed_value, [foreign, PerReplica([]), BLOCKS])) == [1, 1, 0]
 
 
+@pytest.mark.rule("REPLICA-4", "REPLICA-5")
 @pytest.mark.parametrize("wrap", [PerReplica, packed, lambda b: DTensorDistributedValue(packed(b))])
 @pytest.mark.parametrize(
     ("axis", "total", "count"),
@@ -72,7 +73,6 @@ def test_inputs():
     ],
 )
 def test_reduce(wrap, axis, total, count):
-    """REPLICA-4, REPLICA-5"""
     total = np.float32(total)
     for op, expected in [("sum", total), (replica.ReduceOp.MEAN, total / count)]:
         np.testing.assert_array_equal(
@@ -80,8 +80,8 @@ def test_reduce(wrap, axis, total, count):
         )
 
 
+@pytest.mark.rule("REPLICA-6")
 def test_dtypes():
-    """REPLICA-6"""
     mean = STRATEGY.reduce("MEAN", PerReplica(np.int32([[0, 1], [1, 2]])), 0)
     assert (mean, mean.dtype) == (1.0, np.float64)
     assert STRATEGY.reduce("SUM", PerReplica(np.int8([100, 100])), None) == -56
@@ -90,16 +90,16 @@ def test_dtypes():
     assert np.isnan(STRATEGY.reduce("MEAN", PerReplica(np.zeros((2, 0))), 0))
 
 
+@pytest.mark.rule("REPLICA-7")
 def test_other_components():
-    """REPLICA-7"""
     assert STRATEGY.reduce("SUM", PerReplica([1.0, 2.0]), None).tolist() == 3.0
     assert STRATEGY.reduce("SUM", packed([1.0, 2.0]), None).tolist() == [3.0]
     assert STRATEGY.reduce("MEAN", PerReplica([[0.0, 1, 2, 3], [4.0, 5]]), 0) == 2.5
     assert STRATEGY.reduce("SUM", placed(BLOCKS[0], None, "batch"), None).tolist() == [[1], [5]]
 
 
+@pytest.mark.rule("REPLICA-8", "REPLICA-9")
 def test_replicated_and_plain_values():
-    """REPLICA-8, REPLICA-9"""
     assert STRATEGY.reduce("SUM", placed(BLOCKS[1]), None).tolist() == [[4, 5], [6, 7]]
     assert STRATEGY.reduce("SUM", placed(BLOCKS[1]), -1).tolist() == [9, 13]
     assert STRATEGY.reduce("MEAN", 3.0, None) == 3.0
@@ -107,8 +107,8 @@ def test_replicated_and_plain_values():
     assert replica.MirroredStrategy(rs.Mesh([0], "batch")).reduce("SUM", 3.0, None) == 3.0
 
 
+@pytest.mark.rule("REPLICA-10")
 def test_run_sees_global_values_once():
-    """REPLICA-10"""
     seen = []
 
     def step(inputs, scale):

@@ -54,9 +54,9 @@ def describe(array):
     ]
 
 
+@pytest.mark.rule("ARRAY-1", "LAYOUT-1", "LAYOUT-2", "LAYOUT-3", "LAYOUT-4", "MESH-7")
 @pytest.mark.parametrize("grid", [(2, 2, 2), (2, 1, 3)])
 def test_placement(grid):
-    """ARRAY-1, LAYOUT-1, LAYOUT-2, LAYOUT-3, LAYOUT-4, MESH-7"""
     mesh = rs.make_mesh(grid, ("x", "y", "z"), devices=[6, 1, 4, 3, 0, 7, 2, 5])
     for spec, shape in itertools.product(every_spec(mesh.axis_names, 2), [(24, 24), (0, 24)]):
         ours, value = rs.NamedSharding(mesh, P(*spec)), counting(shape)
@@ -66,8 +66,8 @@ def test_placement(grid):
         assert repr(ours) == repr(theirs)
 
 
+@pytest.mark.rule("LAYOUT-8")
 def test_indices_with_logical_ids():
-    """LAYOUT-8"""
     rng = random.Random(0)
     for _ in range(100):
         mesh = random_mesh(rng, pool=8)
@@ -80,8 +80,8 @@ def test_indices_with_logical_ids():
         assert mine == theirs
 
 
+@pytest.mark.rule("TEXT-1", "TEXT-2", "TEXT-3")
 def test_compiler_forms():
-    """TEXT-1, TEXT-2, TEXT-3"""
     rng = random.Random(1)
     with mlir.make_ir_context():
         for _ in range(1500):
@@ -105,8 +105,8 @@ def test_compiler_forms():
                 assert text == str(theirs._to_sdy_sharding(rank, adjust).build({}))
 
 
+@pytest.mark.rule("SPEC-10")
 def test_equality_and_equivalence():
-    """SPEC-10"""
     rng, equivalent = random.Random(2), 0
     for _ in range(12):
         meshes = [random_mesh(rng, [(2, 2), (4,), (4, 1), (2, 1, 2)], pool=4) for _ in range(3)]
@@ -124,8 +124,8 @@ def test_equality_and_equivalence():
     assert equivalent > 20
 
 
+@pytest.mark.rule("SPEC-2", "SPEC-3", "SPEC-5", "SPEC-6", "SPEC-7")
 def test_the_same_specs_are_refused():
-    """SPEC-2, SPEC-3, SPEC-5, SPEC-6, SPEC-7"""
 
     def outcome(module, types, entries, unreduced, reduced):
         kinds = tuple(module.sharding.AxisType[name] for name in types)
@@ -159,8 +159,8 @@ class StandIn:
     process_index: int
 
 
+@pytest.mark.rule("PROC-1")
 def test_local_mesh():
-    """PROC-1"""
     for owners in itertools.product([0, 1], repeat=6):
         devices = np.array([StandIn(10 * k, owner) for k, owner in enumerate(owners)])
         for grid in [(6, 1), (2, 3), (3, 2)]:

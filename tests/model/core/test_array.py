@@ -34,11 +34,11 @@ ML_DTYPES = [
 ]
 
 
+@pytest.mark.rule("ARRAY-1", "ARRAY-2", "RESHARD-1")
 @pytest.mark.parametrize(
     "dtype", [*ML_DTYPES, *"bHqefdD", ">f4", "M8[s]", "m8[D]", "S2", "V3", "i1,f4"], ids=str
 )
 def test_every_bit_pattern_survives(dtype):
-    """ARRAY-1, ARRAY-2, RESHARD-1"""
     value = np.frombuffer(bytes(range(256)) * np.dtype(dtype).itemsize, dtype).reshape(16, 16)
     for array in (rs.device_put(value, on("x")), from_blocks(value, on("x"))):
         moved = rs.reshard(array, on(None, ("y", "x")))
@@ -47,6 +47,7 @@ def test_every_bit_pattern_survives(dtype):
         assert moved.addressable_shards[1].data.tobytes() == value[:, 8:12].tobytes()
 
 
+@pytest.mark.rule("ARRAY-3")
 @pytest.mark.parametrize(
     ("dtype", "first", "second"),
     [
@@ -65,7 +66,6 @@ def test_every_bit_pattern_survives(dtype):
 )
 @pytest.mark.parametrize("shape", [(), (3, 2**13)], ids=["scalar", "large"])
 def test_replicas_that_differ_are_named(dtype, first, second, shape):
-    """ARRAY-3"""
     if np.dtype(dtype).hasobject:
         shape = shape[:1]
     buffers = [np.empty(shape, dtype) for _ in range(4)]
@@ -92,12 +92,12 @@ def test_scalars_zero_sizes_and_the_highest_rank(shape):
         )
 
 
+@pytest.mark.rule("ARRAY-5")
 @pytest.mark.parametrize(
     "clone", [lambda x: x, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
 )
 @pytest.mark.parametrize("build", [rs.device_put, from_blocks])
 def test_nothing_changes_a_shard(build, clone):
-    """ARRAY-5"""
     source = VALUE.copy()
     array = clone(build(source, on("x")))
     source[:] = 0
@@ -136,6 +136,7 @@ def test_donation_deletes_only_what_is_donated():
         np.asarray(given)
 
 
+@pytest.mark.rule("RESHARD-2", "RESHARD-3")
 def test_a_reshard_keeps_the_value():
     """RESHARD-2, RESHARD-3 (the model takes any device list), UNRED-1, UNRED-2, UNRED-3"""
     rng = random.Random(0)
@@ -168,8 +169,8 @@ def test_sums_wrap_or_round_once(dtype, terms, total):
     assert (np.asarray(rs.reshard(array, on())) == total).all()
 
 
+@pytest.mark.rule("UNRED-5", "MEM-1")
 def test_reduced_axes_and_memory_kinds_change_no_block():
-    """UNRED-5, MEM-1"""
     marked = rs.device_put(VALUE, on("x", reduced={"y"}).with_memory_kind("pinned_host"))
     assert blocks(marked) == blocks(rs.device_put(VALUE, on("x")))
     assert marked.sharding.memory_kind == "pinned_host"
@@ -192,8 +193,8 @@ def test_replicas_take_no_memory(build):
 TWO_HOSTS = rs.Mesh([[0, 1], [rs.Device(2048, 1), rs.Device(2049, 1)]], ("x", "y"))
 
 
+@pytest.mark.rule("PROC-2")
 def test_a_process_sees_its_own_shards():
-    """PROC-2"""
     array = rs.device_put(VALUE, on("y", mesh=TWO_HOSTS))
     with rs.as_process(1):
         shards = array.addressable_shards
@@ -204,6 +205,7 @@ def test_a_process_sees_its_own_shards():
         assert not array.sharding.has_addressable_devices
 
 
+@pytest.mark.rule("PROC-3")
 @pytest.mark.parametrize(
     ("spec", "second", "whole"),
     [
@@ -213,7 +215,6 @@ def test_a_process_sees_its_own_shards():
     ],
 )
 def test_host_local_to_global_and_back(spec, second, whole):
-    """PROC-3"""
     array = rs.host_local_array_to_global_array(rs.HostLocal([[1, 2], second]), TWO_HOSTS, spec)
     assert array.tolist() == whole
     back = rs.global_array_to_host_local_array(array, TWO_HOSTS, spec)

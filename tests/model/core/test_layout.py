@@ -40,19 +40,19 @@ def assert_naive(sharding, shape, uneven):
         assert tuple(range(n)[cut] for n, cut in zip(shape, index, strict=True)) == each.ranges
 
 
+@pytest.mark.rule("LAYOUT-1", "LAYOUT-2", "LAYOUT-3", "LAYOUT-4", "LAYOUT-6", "LAYOUT-7", "MESH-8")
 @pytest.mark.parametrize("uneven", POLICIES)
 @pytest.mark.parametrize("grid", [(2, 3, 2), (3, 1, 4)])
 def test_every_small_spec(grid, uneven):
-    """LAYOUT-1, LAYOUT-2, LAYOUT-3, LAYOUT-4, LAYOUT-6, LAYOUT-7, MESH-8"""
     mesh = rs.AbstractMesh(grid, ("x", "y", "z"))
     for spec in every_spec(mesh.axis_names, 2):
         for shape in [(12, 24), (10, 7), (0, 1)]:
             assert_naive(rs.NamedSharding(mesh, P(*spec)), shape, uneven)
 
 
+@pytest.mark.rule("LAYOUT-8", "UNRED-1", "MESH-7")
 @pytest.mark.parametrize("uneven", POLICIES)
 def test_random_shardings(uneven):
-    """LAYOUT-8, UNRED-1, MESH-7"""
     rng = random.Random(uneven)
     for _ in range(250):
         mesh, shape = random_mesh(rng), [rng.randrange(13) for _ in range(rng.randrange(4))]
@@ -74,9 +74,9 @@ def test_ten_rows_over_eight_devices(uneven, lengths):
     assert layout.shard_shape == (2,)
 
 
+@pytest.mark.rule("LIMIT-1")
 @pytest.mark.parametrize("count", [14, 40, 64])
 def test_many_axes(count):
-    """LIMIT-1"""
     names = [f"a{axis}" for axis in range(count)]
     sizes = [2 if axis in (0, 5, 6, count - 1) else 1 for axis in range(count)]
     mesh = rs.make_mesh(sizes, names, devices=range(15, -1, -1))
@@ -96,10 +96,10 @@ def test_a_dozen_real_axes():
     assert layout.starts.ravel().tolist() == [int(f"{row:012b}"[::-1], 2) for row in range(4096)]
 
 
+@pytest.mark.rule("LIMIT-2")
 @pytest.mark.parametrize("extent", [2**63 - 1, 2**63 - 2, 2**63 - 8, 2**62 + 1])
 @pytest.mark.parametrize("grid", [(2, 3), (7, 1), (5, 11)])
 def test_the_largest_extents(extent, grid):
-    """LIMIT-2"""
 
     def cut(start, stop, ways):
         room = -((start - stop) // ways)

@@ -73,8 +73,8 @@ def test_equal_meshes_are_one_object():
     assert rs.Mesh(first, "x") != rs.Mesh(second, "x")
 
 
+@pytest.mark.rule("MESH-6")
 def test_axis_types():
-    """MESH-6"""
     assert (MESH.are_all_axes_auto, OTHER.are_all_axes_explicit) == (True, True)
     changed = MESH.update_axis_types({"y": AxisType.Manual})
     assert (changed.auto_axes, changed.manual_axes) == (("x",), ("y",))
@@ -94,8 +94,8 @@ def current():
     return rs.thread_resources.env.physical_mesh, rs.get_mesh(), rs.get_abstract_mesh()
 
 
+@pytest.mark.rule("MESH-9")
 def test_contexts_nest_and_unwind():
-    """MESH-9"""
     outside = current()
     with pytest.raises(ZeroDivisionError), MESH:
         assert rs.thread_resources.env.local_shape == {"x": 2, "y": 2}

@@ -39,6 +39,7 @@ def program():
     return jax.jit(mapped).trace(given)
 
 
+@pytest.mark.rule("PARSE-6")
 @pytest.mark.parametrize(
     "printed",
     [
@@ -49,15 +50,14 @@ def program():
     ids=["StableHLO", "HLO", "generic MLIR"],
 )
 def test_devices_inside_a_map_are_no_replicas(program, printed):
-    """PARSE-6."""
     found = values(printed(program), "shape", "shard_shape", "manual")
     assert ([3, 10], [3, 5], {"size": 4, "axes": ["a"]}) in found
     assert {manual["size"] for shape, _, manual in found if shape == [3, 10]} == {4}
     assert {manual["size"] for shape, _, manual in found if shape == [12, 10]} == {1}
 
 
+@pytest.mark.rule("PARSE-3")
 def test_a_jaxpr_has_one_mesh(program):
-    """PARSE-3."""
     listing = rs.explain(str(program.jaxpr))
     assert not listing.problems
     assert [mesh["axes"] for mesh in listing.to_json()["meshes"]] == [{"a": 4, "b": 2}]
@@ -73,6 +73,7 @@ def cut_at(width):
     )
 
 
+@pytest.mark.rule("PARSE-2")
 @pytest.mark.parametrize(
     "transport",
     [
@@ -83,7 +84,6 @@ def cut_at(width):
     ],
 )
 def test_a_dump_survives_transport(transport):
-    """PARSE-2."""
     fields = "name", "shape", "dtype", "dimensions", "manual"
     assert values(transport(SAMPLE), *fields) == values(SAMPLE, *fields)
 

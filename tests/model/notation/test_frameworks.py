@@ -98,6 +98,7 @@ def factorised(rng, count):
     return sizes
 
 
+@pytest.mark.rule("PARSE-5")
 def test_any_iota_is_read_as_xla_lists_it():
     """PARSE-5, also where the tiles follow no mesh."""
     from jax._src.lib import xla_client

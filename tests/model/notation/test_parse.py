@@ -21,6 +21,7 @@ REVERSED = "Mesh(device_ids=array([[3, 2],\n [1, 0]]), axis_names=('p', 'q'))"
 TF_DEVICES = ",".join(f"/job:w/task:{n // 2}/device:GPU:{n % 2}" for n in range(4))
 
 
+@pytest.mark.rule("PARSE-5", "PARSE-6", "PARSE-7", "PARSE-8", "PARSE-9", "PARSE-10")
 @pytest.mark.parametrize(
     ("text", "mesh", "shape", "expected"),
     [
@@ -119,8 +120,8 @@ def test_a_memory_space_is_no_placement():
     assert "one shard" in parsed.assumptions[0]
 
 
+@pytest.mark.rule("PARSE-11")
 def test_the_leaves_of_a_tuple_get_their_shapes():
-    """PARSE-11."""
     line = (
         "%t = (f32[], (bf16[4,2], /*index=2*/pred[8])) tuple(%a, %b), "
         "sharding={{replicated}, {devices=[2,1]<=[2]}, /*index=2*/{maximal device=1}}"

@@ -53,16 +53,17 @@ def sub_axis_shardings(draw):
     return text, [math.prod(parts[n][1] for n in group) for group in groups[:-1]], numbers
 
 
+@pytest.mark.rule("PARSE-6")
 @settings(max_examples=100)
 @given(sub_axis_shardings())
 def test_sub_axes_follow_their_definition(case):
-    """PARSE-6."""
     text, tiles, numbers = case
     layout = rs.parse(text).layout(tiles)
     found = np.column_stack([layout.starts, layout.term_ids]).tolist()
     assert dict(zip(layout.device_ids.tolist(), found, strict=True)) == numbers
 
 
+@pytest.mark.rule("CONVERT-1")
 @settings(max_examples=100)
 @given(
     sub_axis_shardings(),
@@ -171,9 +172,9 @@ def meaning(text):
     return parsed.layout(SHAPE), parsed.shape, parsed.dtype
 
 
+@pytest.mark.rule("PARSE-2")
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_transport_changes_nothing(transport):
-    """PARSE-2."""
     for text in SAMPLES:
         assert meaning(TRANSPORTS[transport](text)) == meaning(text), text
 

@@ -119,8 +119,8 @@ def test_every_op_has_a_literal_result():
     assert {op for op, *_ in LITERALS} | {"sort_key_val"} == set(OPS)
 
 
+@pytest.mark.rule("OP-12")
 def test_an_op_of_several_results_gives_a_tuple():
-    """OP-12."""
     keys, values = rs.apply_op(
         "sort_key_val", np.float32([3, 1, 3, 0]), np.int8([0, 1, 2, 3]), dimension=0
     )

@@ -151,8 +151,8 @@ def test_a_fault_in_a_dump_hides_no_other_value():
     assert "not read" in str(listing)
 
 
+@pytest.mark.rule("PARSE-4")
 def test_the_warning_shows_one_shard(command):
-    """PARSE-4."""
     plan = json.loads(command("plan", WARNING, "--json"))
     assert (plan["shape"], plan["dtype"]) == ([12, 8], "bfloat16")
     assert plan["bytes_received"] == [36] * 4

@@ -54,7 +54,8 @@ def test_axes_can_be_trees_and_negative():
     assert mapped({"a": X, "b": 10}).tolist() == (X + 10).tolist()
 
 
-def test_a_static_argument_arrives_as_it_is():  # PMAP-4
+@pytest.mark.rule("PMAP-4")
+def test_a_static_argument_arrives_as_it_is():
     mapped = rs.pmap(lambda names, x: x + len(names), static_broadcasted_argnums=(0,))
     assert mapped(("a", "b"), X).tolist() == (X + 2).tolist()
 
@@ -80,7 +81,8 @@ def test_nested_maps():
     assert rs.pmap(rs.pmap(total, "i"), "i")(X).tolist() == inner.tolist()
 
 
-def test_each_process_gives_and_gets_its_own_part():  # PMAP-6
+@pytest.mark.rule("PMAP-6")
+def test_each_process_gives_and_gets_its_own_part():
     def body(v, offset):
         return lax.psum(v, "i") + offset, lax.axis_index("i")
 

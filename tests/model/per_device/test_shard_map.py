@@ -104,7 +104,8 @@ def test_replicas_are_checked_by_value():
     assert gathered.tolist() == X.tolist()
 
 
-def test_unchecked_replicas_keep_their_own_values():  # SMAP-5
+@pytest.mark.rule("SMAP-5")
+def test_unchecked_replicas_keep_their_own_values():
     result = on_mesh(lambda v: v, XY, P(), check_vma=False)(X[:4])
     assert (buffers(result), result.tolist()) == ([[0], [1], [2], [3]], [0])
     assert on_mesh(lambda v: v, P(), XY)(result).tolist() == [0, 1, 2, 3]
@@ -131,7 +132,8 @@ def test_partial_manual_runs_once_for_each_manual_coordinate():
     assert trace[0].groups == ((0, 1), (2, 3))
 
 
-def test_a_nested_map_reaches_both_its_own_axes_and_the_outer_ones():  # SMAP-8
+@pytest.mark.rule("SMAP-8")
+def test_a_nested_map_reaches_both_its_own_axes_and_the_outer_ones():
     @rs.shard_map(in_specs=P("x"), out_specs=P("x"), axis_names={"x"})
     def inner(v):
         return 100 * lax.axis_index(("x", "y")) + lax.all_gather(v, ("x", "y"), tiled=True)

@@ -32,7 +32,8 @@ def random_specs(count):
         yield ShardingSpec(sharding, rng.sample(mapping, len(mapping))), tuple(shape)
 
 
-def test_indices_walk_the_mesh_row_major():  # PMAP-7
+@pytest.mark.rule("PMAP-7")
+def test_indices_walk_the_mesh_row_major():
     assert SPEC.mesh_shape == SPEC.indices(X.shape).shape == (2, 2, 2)
     expected = [(0, LEFT), (1, LEFT)] * 2 + [(0, RIGHT), (1, RIGHT)] * 2
     assert list(rs.spec_to_indices(X.shape, SPEC)) == expected
@@ -67,7 +68,8 @@ def test_a_sharded_device_array_has_both_surfaces():
         _ = array.device_buffers
 
 
-def test_shards_are_stacked_in_device_order():  # PMAP-9
+@pytest.mark.rule("PMAP-9")
+def test_shards_are_stacked_in_device_order():
     tree = rs.device_put_sharded([{"a": row} for row in X], [3, 1])
     assert tree["a"].tolist() == X.tolist()
     assert [shard.device.id for shard in tree["a"].global_shards] == [3, 1]

@@ -47,9 +47,9 @@ def test_the_move_that_needs_224_bytes():
     assert pickle.loads(pickle.dumps(plan)).total_bytes == 1792
 
 
+@pytest.mark.rule("PLAN-2", "PLAN-3", "PLAN-4")
 @pytest.mark.parametrize("pending", [False, True])
 def test_transfers_bring_each_missing_element_once(pending):
-    """PLAN-2, PLAN-3, PLAN-4"""
     for shape, source, target, first, second in random_moves(250, pending):
         source, target = source.layout(shape, first), target.layout(shape, second)
         plan = rs.plan_reshard(shape, source, target, np.int16)
@@ -68,9 +68,9 @@ def test_transfers_bring_each_missing_element_once(pending):
         assert np.abs(plan.bytes_sent - plan.bytes_sent[source.first_replicas]).max() <= 2
 
 
+@pytest.mark.rule("PLAN-4", "PLAN-6")
 @pytest.mark.parametrize("pending", list(itertools.product([False, True], repeat=2)))
 def test_executing_a_plan_gives_the_target(pending):
-    """PLAN-4, PLAN-6"""
     for shape, source, target, first, second in random_moves(150, *pending):
         array, terms = with_terms(shape, source, first)
         plan = rs.plan_reshard(shape, array.layout, target.layout(shape, second), np.int32)
@@ -166,8 +166,8 @@ def cut(block, dims, shape):
     return pieces
 
 
+@pytest.mark.rule("PLAN-5")
 def test_a_named_collective_does_the_move():
-    """PLAN-5"""
     rng, kinds, shape = random.Random(0), Counter(), (24, 24)
     for _ in range(500):
         mesh = random_mesh(rng)
@@ -233,9 +233,9 @@ def test_one_receiver_draws_on_every_replica():
     assert_same_buffers(plan.execute([value] * 8), {2**40: value})
 
 
+@pytest.mark.rule("LIMIT-2")
 @pytest.mark.parametrize("shape", [(2**62, 2**62), (2**63 - 1, 3), (2**30, 2**29), (2**29, 2**27)])
 def test_byte_counts_never_wrap(shape):
-    """LIMIT-2"""
     plan = rs.plan_reshard(shape, on(P("x")), on(P()), np.float64, uneven="pad")
     whole = math.prod(shape) * 8
     assert plan.total_bytes == plan.bytes_received.sum() == plan.bytes_sent.sum() == 6 * whole

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from refshard_cli._errors import CommandError, printable
-from refshard_cli._report_view import backend_title, new_console
+from refshard_cli._errors import CommandError
+from refshard_cli._report_view import Terminal, backend_title
 from refshard_conformance import SetupError, compare_reports, load_report
 
 
@@ -33,7 +33,7 @@ def compare(
     changes = compare_reports(before, after)
     if len(changes.only_new) == len(after.results):
         raise CommandError("the reports share no case; run both with the same profile and seed")
-    console = new_console()
+    console = Terminal()
     console.print(
         f"{backend_title(before.backend)} -> {backend_title(after.backend)}", style="bold"
     )
@@ -47,7 +47,7 @@ def compare(
         for was, now in pairs:
             known = now.known_as or was.known_as
             note = f" [{known}]" if known else ""
-            console.print(printable(f"  {was.verdict} -> {now.verdict}{note} {now.id}"))
+            console.print(f"  {was.verdict} -> {now.verdict}{note} {now.id}")
     unseen = sum(result.verdict.is_failure for result in changes.only_new)
     console.print(
         f"\n{len(changes.broken)} broken, {len(changes.fixed)} fixed, {len(changes.changed)} "

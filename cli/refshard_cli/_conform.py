@@ -9,7 +9,7 @@ import typer
 
 import refshard_conformance as suite
 from refshard_cli._errors import CommandError
-from refshard_cli._report_view import new_console, progress_bar, show_report
+from refshard_cli._report_view import Terminal, progress_bar, show_report
 from refshard_cli._run_options import (
     Html,
     Jobs,
@@ -64,7 +64,7 @@ def conform(
             known=known,
             progress=progress,
         )
-    console = new_console()
+    console = Terminal()
     with saving(
         (json, report.to_json),
         (junit, report.to_junit),

@@ -8,20 +8,19 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich import progress
-from rich.console import Console
 from rich.text import Text
 
 import refshard_conformance as suite
 from refshard_cli._errors import CommandError, printable
-from refshard_cli._report_view import backend_title, new_console
+from refshard_cli._report_view import Terminal, backend_title, new_bar
 from refshard_cli._run_options import Jobs, starts_backend
+from refshard_conformance._report.scoreboard import counted
 
 _LOG_EVERY = 30  # seconds between lines of progress, where there is no terminal
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number or 'no'} {noun}{'s' * (number != 1)}"
+    return counted(number, noun) if number else f"no {noun}s"
 
 
 def _totals(report: suite.HuntReport) -> str:
@@ -40,16 +39,10 @@ def _headline(finding: suite.Finding) -> Text:
 @contextlib.contextmanager
 def _live(seconds: float) -> Iterator[Callable[[suite.HuntReport], None]]:
     """On standard error: a line for each finding once it is shrunk, and a bar or a log."""
-    console = Console(stderr=True, markup=False, highlight=False, emoji=False)
-    columns = (
-        progress.BarColumn(),
-        progress.TimeElapsedColumn(),
-        progress.TextColumn("{task.description}", markup=False),
-    )
     announced: set[str] = set()
     logged = 0
-    hidden = not console.is_terminal
-    with progress.Progress(*columns, console=console, transient=True, disable=hidden) as bar:
+    with new_bar() as bar:
+        console = bar.console
         task = bar.add_task("starting the backend", total=None)
 
         def show(report: suite.HuntReport) -> None:
@@ -58,9 +51,9 @@ def _live(seconds: float) -> Iterator[Callable[[suite.HuntReport], None]]:
                 name = finding.result.known_as or finding.result.id
                 if finding.shrunk and name not in announced:
                     announced.add(name)
-                    console.print(f"{report.seconds:4.0f} s ", _headline(finding), soft_wrap=True)
+                    console.print(f"{report.seconds:4.0f} s ", _headline(finding))
             bar.update(task, completed=report.seconds, total=seconds, description=_totals(report))
-            if hidden and report.seconds // _LOG_EVERY > logged:
+            if bar.disable and report.seconds // _LOG_EVERY > logged:
                 logged = int(report.seconds // _LOG_EVERY)
                 console.print(f"{report.seconds:4.0f} s  {_totals(report)}")
 
@@ -68,14 +61,14 @@ def _live(seconds: float) -> Iterator[Callable[[suite.HuntReport], None]]:
 
 
 def _show_finding(
-    console: Console, report: suite.HuntReport, finding: suite.Finding, out: Path
+    console: Terminal, report: suite.HuntReport, finding: suite.Finding, out: Path
 ) -> None:
     result, outcome = finding.result, finding.result.outcome
-    notes = [
-        f"{_count(finding.hits, 'time')}, first as case {finding.number}",
-        *["not fully shrunk"] * (not finding.shrunk),
-        *["it does not fail every time in a fresh worker"] * (result.repeated is False),
-    ]
+    notes = [f"{counted(finding.hits, 'time')}, first as case {finding.number}"]
+    if not finding.shrunk:
+        notes.append("not fully shrunk")
+    if result.repeated is False:
+        notes.append("it does not fail every time in a fresh worker")
     lines = {
         "expected": outcome.expected,
         "actual": outcome.actual,
@@ -85,9 +78,8 @@ def _show_finding(
         "replay": report.replay_command(finding),
     }
     console.print(_headline(finding))
-    for label, text in lines.items():
-        if text and (result.is_new_failure or label in ("met", "script")):
-            console.print(Text.assemble((f"  {label:<10} ", "dim"), printable(str(text))))
+    shown = lines if result.is_new_failure else ("met", "script")
+    console.print_labelled((label, str(lines[label])) for label in shown if lines[label])
     console.print()
 
 
@@ -126,15 +118,16 @@ def hunt(
             known=known,
             progress=show,
         )
-    console = new_console()
+    console = Terminal()
     console.print(f"{backend_title(report.backend)}, seed {seed}\n", style="bold")
     for finding in sorted(report.findings, key=lambda each: each.result.is_new_failure):
         _show_finding(console, report, finding, out)
     verdicts = [f"{count} {name}" for name, count in report.summary.items() if count]
-    avoided = [f"{report.skipped} more skipped as repeats"] * bool(report.skipped)
-    console.print(f"Cases: {', '.join(verdicts + avoided) or 'none'}")
+    if report.skipped:
+        verdicts.append(f"{report.skipped} more skipped as repeats")
+    console.print(f"Cases: {', '.join(verdicts) or 'none'}")
     console.print(
-        printable(f"{_totals(report)}, in {report.seconds:.0f} s: {out / 'findings.json'}"),
+        f"{_totals(report)}, in {report.seconds:.0f} s: {out / 'findings.json'}",
         style="bold red" if report.exit_status else "bold green",
     )
     if report.interrupted:

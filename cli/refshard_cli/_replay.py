@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 import refshard_conformance as suite
-from refshard_cli._errors import CommandError, printable
-from refshard_cli._report_view import backend_title, new_console, show_result
+from refshard_cli._errors import CommandError
+from refshard_cli._report_view import Terminal, backend_title, show_result
 from refshard_cli._run_options import starts_backend
 
 
@@ -55,11 +55,11 @@ def replay(
         print(suite.standalone_script(case, launch), end="")
         return 0
     report = suite.replay(case, launch, after=after or (), known=known)
-    console, (result,) = new_console(), report.results
+    console, (result,) = Terminal(), report.results
     console.print(backend_title(report.backend), style="bold")
     show_result(console, report, result, log=result.is_new_failure)
     if entry and not entry.holds_for(report.backend):
         where = " ".join([entry.backend, " or ".join(entry.versions), entry.platform, entry.mode])
         note = f"{entry.name} is recorded for {' '.join(where.split())}, not for this backend"
-        console.print(printable(note))
+        console.print(note)
     return report.exit_status

@@ -3,14 +3,35 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import refshard_conformance as suite
 from refshard_cli._errors import CommandError, printable
-from refshard_cli._report_view import new_console, show_report
+from refshard_cli._report_view import Terminal, show_report
 from refshard_cli._run_options import Html, check_writable, saving
+from refshard_conformance._case.saved import load_saved
+
+
+def _is_benchmark(path: Path) -> bool:
+    try:
+        return load_saved(path, dict[str, Any], "a report").get("kind") == "bench"
+    except suite.SetupError:
+        return False
+
+
+def _load(files: list[Path]) -> tuple[list[suite.Report], list[suite.BenchReport]]:
+    """The files from `conform`, and those from `bench`."""
+    reports, runs = [], []
+    for path in files:
+        try:
+            reports.append(suite.load_report(path))
+        except suite.SetupError:
+            if not _is_benchmark(path):
+                raise
+            runs.append(suite.load_bench(path))
+    return reports, runs
 
 
 def _show_bench(runs: list[suite.BenchReport], html: Path | None, full: bool) -> None:
@@ -28,7 +49,7 @@ def report(
     ],
     html: Html = None,
     markdown: Annotated[
-        bool, typer.Option("--markdown", help="Print a Markdown table, with a row a report.")
+        bool, typer.Option("--markdown", help="Print a Markdown table, one row for each report.")
     ] = False,
     defects: Annotated[
         bool, typer.Option("--defects", help="Also tabulate the known failures that were hit.")
@@ -49,13 +70,12 @@ def report(
     """
     check_writable(html, inputs=files)
     try:
-        reports = list(map(suite.load_report, files))
+        reports, runs = _load(files)
     except suite.SetupError as error:
-        try:
-            runs = list(map(suite.load_bench, files))
-        except suite.SetupError:
-            advice = "give files from `conform --json` alone, or from `bench --json` alone"
-            raise CommandError(f"{error}; {advice}") from None
+        raise CommandError(str(error)) from None
+    if reports and runs:
+        raise CommandError("give files from `conform --json` alone, or from `bench --json` alone")
+    if runs:
         _show_bench(runs, html, full)
         return
     several = len(reports) > 1
@@ -66,6 +86,6 @@ def report(
             print(suite.scoreboard(reports, defects=defects), end="")
             return
         if not html:
-            show_report(new_console(), reports[0])
+            show_report(Terminal(), reports[0])
             return
     print(printable(f"Wrote {html}"))

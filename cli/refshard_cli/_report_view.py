@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from rich import box, progress
 from rich.console import Console
@@ -14,29 +15,44 @@ from rich.text import Text
 from refshard_backends import Description
 from refshard_cli._errors import printable
 from refshard_conformance import Report, Result, Verdict
+from refshard_conformance._report.scoreboard import backend_name, counted, defects_hit
 
 _IN_FULL = 3  # failures shown in full for each family and signature
 _MOST_OP_ROWS = 10  # past this, the families of ops in which nothing failed share a row
 _STYLES = {"pass": "green", "known": "yellow", "unsupported": "dim", "inconclusive": "dim"}
 
 
-def new_console() -> Console:
-    """Text from backends and users is never markup, and commands are never broken over lines."""
-    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+class Terminal(Console):
+    """Shows text from backends, users and saved files as it is: never as markup or as escapes.
+
+    It does not break lines, so that a command can be copied.
+    """
+
+    def __init__(self, *, stderr: bool = False) -> None:
+        super().__init__(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
+
+    def print_labelled(self, lines: Iterable[tuple[str, str]]) -> None:
+        for label, text in lines:
+            indented = printable(text).replace("\n", "\n" + " " * 13)
+            self.print(Text.assemble((f"  {label:<10} ", "dim"), indented))
+
+
+def new_bar(*counters: progress.ProgressColumn) -> progress.Progress:
+    """A progress bar on standard error, which is hidden unless that is a terminal."""
+    console = Terminal(stderr=True)
+    text = progress.TextColumn("{task.description}", markup=False)
+    columns = (text, progress.BarColumn(), *counters, progress.TimeElapsedColumn())
+    hidden = not console.is_terminal
+    return progress.Progress(*columns, console=console, transient=True, disable=hidden)
 
 
 @contextlib.contextmanager
 def counting_bar() -> Iterator[Callable[[str, int], None]]:
-    """A bar on standard error, if that is a terminal. Each call gives a text and the total."""
-    console = Console(stderr=True)
-    columns = (
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TimeElapsedColumn(),
-    )
-    hidden = not console.is_terminal
-    with progress.Progress(*columns, console=console, transient=True, disable=hidden) as bar:
+    """Yields a function that advances a bar by one, given its new text and its total."""
+    with new_bar(progress.MofNCompleteColumn()) as bar:
         task = bar.add_task("starting the backend", total=None)
         yield lambda text, total: bar.update(task, advance=1, total=total, description=text)
 
@@ -56,10 +72,8 @@ def progress_bar() -> Iterator[Callable[[Result, int], None]]:
 
 
 def backend_title(backend: Description) -> str:
-    mode = f" ({backend.mode})" if backend.mode else ""
-    count = len(backend.devices)
-    devices = f"{count} {backend.platform} device{'s' * (count != 1)}"
-    return printable(f"{backend.name} {backend.version}{mode} on {devices}")
+    devices = counted(len(backend.devices), f"{backend.platform} device")
+    return f"{backend_name(backend)} on {devices}"
 
 
 def _column_of(result: Result) -> str:
@@ -90,16 +104,14 @@ def _family_table(results: Sequence[Result]) -> Table:
     return table
 
 
-def show_result(console: Console, report: Report, result: Result, *, log: bool = False) -> None:
+def show_result(console: Terminal, report: Report, result: Result, *, log: bool = False) -> None:
     style = _STYLES.get(_column_of(result), "bold red")
     console.print(Text.assemble((result.verdict.upper(), style), " ", printable(result.id)))
     if result.verdict is not Verdict.PASS:
-        for label, text in report.explanation(result, log=log):
-            indented = printable(text).replace("\n", "\n" + " " * 13)
-            console.print(Text.assemble((f"  {label:<10} ", "dim"), indented))
+        console.print_labelled(report.explanation(result, log=log))
 
 
-def _show_failures(console: Console, report: Report) -> None:
+def _show_failures(console: Terminal, report: Report) -> None:
     shown: Counter[tuple[str, str]] = Counter()
     for result in report.new_failures:
         kind = result.family, result.outcome.signature
@@ -108,26 +120,26 @@ def _show_failures(console: Console, report: Report) -> None:
             show_result(console, report, result)
             console.print()
         else:
-            console.print(f"{result.verdict.upper()} {printable(result.id)}")
+            console.print(f"{result.verdict.upper()} {result.id}")
     if max(shown.values(), default=0) > _IN_FULL:
         console.print(f"After {_IN_FULL} alike in a family only ids are shown; --json has all.\n")
 
 
-def _show_known(console: Console, report: Report) -> None:
-    hits = Counter(result.known_as for result in report.results)
+def _show_known(console: Terminal, report: Report) -> None:
+    hits = defects_hit(report)
     entries = [entry for entry in report.known_failures if hits[entry.name]]
     if entries:
         console.print("Known failures", style="bold")
     for entry in entries:
         reason = " ".join(entry.reason.split()).partition(". ")[0].rstrip(".")
         name = Text(f"  {printable(entry.name)} ({hits[entry.name]})", "yellow")
-        console.print(name, printable(reason))
+        console.print(name, reason)
     for stale in report.stale:
-        message = f"STALE {printable(stale)}: its witness passes; remove or narrow the entry"
+        message = f"STALE {stale}: its witness passes; remove or narrow the entry"
         console.print(message, style="bold red")
 
 
-def show_report(console: Console, report: Report) -> None:
+def show_report(console: Terminal, report: Report) -> None:
     title = f"{backend_title(report.backend)}, profile {report.profile}, seed {report.seed}"
     console.print(title, style="bold")
     console.print(_family_table(report.results), soft_wrap=False)
@@ -140,13 +152,14 @@ def show_report(console: Console, report: Report) -> None:
     )
     if reasons:
         common = ", ".join(f"{reason} ({count})" for reason, count in reasons.most_common(8))
-        console.print(f"Unsupported: {printable(common)}{', ...' * (len(reasons) > 8)}")
+        console.print(f"Unsupported: {common}" + (", ..." if len(reasons) > 8 else ""))
     if rules := report.unexercised_rules:
         more = f" and {len(rules) - 12} more" if len(rules) > 12 else ""
         console.print(f"Required rules not exercised: {', '.join(rules[:12])}{more}")
     counts = ", ".join(f"{count} {name}" for name, count in _columns(report.results).items())
     new = len(report.new_failures)
+    failures = counted(new, "new failure") if new else "No new failures"
     console.print(
-        f"{new or 'No'} new failure{'s' * (new != 1)}: {counts}, in {report.seconds:.0f} s",
+        f"{failures}: {counts}, in {report.seconds:.0f} s",
         style="bold red" if report.exit_status else "bold green",
     )

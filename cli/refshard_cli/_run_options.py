@@ -16,6 +16,7 @@ import typer
 from refshard_backends import Options
 from refshard_cli._errors import CommandError
 from refshard_conformance import KnownFailure, Launch, SetupError, load_known_failures
+from refshard_conformance._case.saved import save_text
 
 Seed = Annotated[int, typer.Option(metavar="N", help="Fixes the sampled cases.")]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Write one self-contained page.")]
@@ -158,9 +159,9 @@ def saving(*files: tuple[Path | None, Callable[[], str]]) -> Iterator[None]:
     for path, render in files:
         try:
             if path:
-                path.write_text(render(), encoding="utf-8", errors="replace")
-        except OSError as error:
-            failed.append(f"cannot write {path}: {error.strerror}")
+                save_text(path, render())
+        except SetupError as error:
+            failed.append(str(error))
     yield
     if failed:
         raise CommandError("; ".join(failed))

@@ -55,4 +55,6 @@ def traffic(
             progress=lambda _, planned: advance("compiling", planned),
         )
     print((report.to_json() if as_json else printable(report.to_markdown(top))).rstrip())
-    return 130 if report.interrupted else int(any(each.error for each in report.reshards))
+    if report.interrupted:
+        return 130
+    return 1 if any(each.error for each in report.reshards) else 0

@@ -11,6 +11,7 @@ import typer
 from refshard_cli._errors import CommandError, printable
 from refshard_cli._run_options import Seed, Select
 from refshard_conformance import SetupError, write_vectors
+from refshard_conformance._report.scoreboard import counted
 
 
 def vectors(
@@ -37,5 +38,5 @@ def vectors(
     except SetupError as error:
         raise CommandError(str(error)) from None
     count = sum(index["files"].values())
-    summary = f"Wrote {count:,} case{'s' * (count != 1)}; {out / 'index.json'} lists their files"
+    summary = f"Wrote {counted(count, 'case')}; {out / 'index.json'} lists their files"
     print(dumps(index, indent=1) if json else printable(summary))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from refshard_conformance._bench.results import BenchReport, Measurement, Timing, largest
 from refshard_conformance._bench.sizes import figure, format_size
-from refshard_conformance._report.scoreboard import backend_name
+from refshard_conformance._report.scoreboard import backend_name, counted
 from refshard_conformance._report.tables import markdown_table
 
 Table = tuple[list[str], list[list[str]]]
@@ -45,7 +45,7 @@ _COLUMNS: dict[str, Callable[[Measurement], str]] = {
 
 
 def _place(m: Measurement) -> str:
-    return f"{format_size(m.size)} on {m.devices} device{'s' * (m.devices > 1)}"
+    return f"{format_size(m.size)} on {counted(m.devices, 'device')}"
 
 
 def _shared_place(measurements: Sequence[Measurement]) -> str:
@@ -64,7 +64,7 @@ def table(measurements: Sequence[Measurement], without: Sequence[str] = ()) -> T
 
 
 def headline(report: BenchReport) -> tuple[str, Table]:
-    """A row a workload, at the largest size and device count; and what those are."""
+    """The largest size and device count, in words, and a table of each workload there."""
     rows = largest(report.timed)
     place = _shared_place(rows)
     return place, table(rows, ("size", "devices") if place else ())
@@ -83,7 +83,7 @@ def notes(report: BenchReport) -> list[str]:
     if report.backend.platform == "cpu":
         lines.append(
             f"The {len(report.backend.devices)} CPU devices are virtual: they share one memory and "
-            f"{report.cores} core{'s' * (report.cores > 1)}. These figures show what sharding "
+            f"{counted(report.cores, 'core')}. These figures show what sharding "
             "costs, not the speed-up or the bandwidth of real devices."
         )
     if any(m.sharded and not m.sharded.isolated for m in report.measurements):
@@ -126,7 +126,8 @@ def comparison(report: BenchReport, saved: BenchReport, *, full: bool) -> tuple[
     """A summary of the changes since a saved run, and their rows; with ``full``, all rows."""
     pairs, rows = _paired(report, saved), []
     for m, old, new in pairs:
-        change = ("faster" if new.median < old.median else "slower") * new.differs_from(old)
+        direction = "faster" if new.median < old.median else "slower"
+        change = direction if new.differs_from(old) else ""
         if change or full:
             place = [m.workload, format_size(m.size), str(m.devices)]
             rows.append([*place, _ms(old), _ms(new), _times(new.median / old.median), change])
@@ -148,7 +149,7 @@ def comparison(report: BenchReport, saved: BenchReport, *, full: bool) -> tuple[
 def bench_markdown(
     report: BenchReport, saved: BenchReport | None = None, *, full: bool = False
 ) -> str:
-    """The figures as Markdown: a row a workload or, if ``full``, a row a measurement."""
+    """The figures as Markdown: one row for each workload or, if ``full``, each measurement."""
     place, (header, rows) = ("", table(report.measurements)) if full else headline(report)
     parts = ["; ".join(filter(None, [title(report), place]))]
     if rows:

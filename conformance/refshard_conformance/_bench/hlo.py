@@ -16,8 +16,8 @@ _RECEIVED: dict[str, Callable[[int, int, int], int]] = {
     "all-to-all": lambda size, n, _: size * (n - 1) // n,
     "reduce-scatter": lambda size, n, _: size * (n - 1),
     "all-reduce": lambda size, n, _: -(-2 * size * (n - 1) // n),  # as a ring
-    "collective-broadcast": lambda size, _, at: size * (at > 0),
-    "collective-permute": lambda size, _, at: size * (at > 0),
+    "collective-broadcast": lambda size, _, at: size if at > 0 else 0,
+    "collective-permute": lambda size, _, at: size if at > 0 else 0,
 }
 _UNCOUNTABLE = ("ragged-all-to-all", "recv")
 

@@ -3,36 +3,28 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
 import numpy as np
+from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from refshard import __version__
-from refshard_backends import Description
-from refshard_backends._protocol.wire import Message, description_from_json, to_json
-from refshard_conformance._case.errors import SetupError
-from refshard_conformance._case.files import read_text
+from refshard_backends._protocol.wire import Message, to_json
+from refshard_conformance._case.saved import describe_invalid, load_saved
 from refshard_conformance._judge.verdict import Verdict
-from refshard_conformance._report.report import INTERRUPTED
+from refshard_conformance._report.report import INTERRUPTED, SavedDescription
 
 SCHEMA = 1
 KIND = "bench"
 
 _NOISE = 1.1  # medians nearer than this never count as a change
 
-
-def _positive(value: Any) -> float:
-    if type(value) not in (int, float) or not 0 < value < math.inf:
-        raise ValueError(f"{value!r:.40} is not a positive number")
-    return float(value)
-
-
-def _optional(value: Any) -> float | None:
-    return None if value is None else _positive(value)
+# What is checked in a figure from a file or a worker. To all other code these are plain types.
+_Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
+_Count = Annotated[int, Field(gt=0, lt=2**63)]
 
 
 @dataclass(frozen=True)
@@ -43,12 +35,12 @@ class Timing:
     Unless ``isolated``, each run also placed the inputs and read the result back.
     """
 
-    median: float
-    low: float
-    high: float
+    median: _Seconds
+    low: _Seconds
+    high: _Seconds
     runs: int
-    first: float
-    compile: float | None = None
+    first: _Seconds
+    compile: _Seconds | None = None
     isolated: bool = True
 
     @property
@@ -62,14 +54,22 @@ class Timing:
         return slow.median > _NOISE * fast.median and slow.low > fast.high
 
 
+class _TimingReply(BaseModel):
+    runs: Annotated[list[_Seconds], Field(min_length=1)]
+    first: _Seconds
+    compile: _Seconds | None = None
+    isolated: bool | None = None
+
+
 def timing_of(reply: Message) -> Timing:
     """From a worker's reply. Raises `ValueError` if that holds no times."""
-    runs = list(map(_positive, reply["runs"]))
-    if not runs:
-        raise ValueError("no run was timed")
-    low, median, high = np.quantile(runs, (0.25, 0.5, 0.75)).tolist()
-    first, compiling = _positive(reply["first"]), _optional(reply.get("compile"))
-    return Timing(median, low, high, len(runs), first, compiling, bool(reply.get("isolated")))
+    try:
+        times = _TimingReply.model_validate(reply)
+    except ValidationError as error:
+        raise ValueError(describe_invalid(error)) from None
+    low, median, high = np.quantile(times.runs, (0.25, 0.5, 0.75)).tolist()
+    runs, isolated = len(times.runs), bool(times.isolated)
+    return Timing(median, low, high, runs, times.first, times.compile, isolated)
 
 
 @dataclass(frozen=True)
@@ -81,16 +81,16 @@ class Measurement:
     """
 
     workload: str
-    size: int
-    devices: int
+    size: _Count
+    devices: _Count
     case: str
     verdict: Verdict
     diagnosis: str = ""
     sharded: Timing | None = None
     single: Timing | None = None
     reference: Timing | None = None
-    bus_factor: float | None = None
-    flops: int | None = None
+    bus_factor: FiniteFloat | None = None
+    flops: _Count | None = None
 
     @property
     def key(self) -> tuple[str, int, int]:
@@ -132,10 +132,10 @@ _DERIVED = (
 class BenchReport:
     """``machine`` and ``cores`` are the runner's. ``stopped`` says why a run ended early."""
 
-    backend: Description
+    backend: SavedDescription
     flags: tuple[str, ...]
     machine: str
-    cores: int
+    cores: _Count
     measurements: tuple[Measurement, ...]
     seconds: float = 0.0
     stopped: str | None = None
@@ -155,7 +155,9 @@ class BenchReport:
     @property
     def exit_status(self) -> int:
         """0: every result was right. 1: one was not. 2: nothing was timed, or the run stopped."""
-        return 1 if self.failures else 0 if self.timed and not self.stopped else 2
+        if self.failures:
+            return 1
+        return 0 if self.timed and not self.stopped else 2
 
     def to_json(self) -> str:
         document = {
@@ -181,48 +183,6 @@ def largest(measurements: Sequence[Measurement]) -> list[Measurement]:
     return list(best.values())
 
 
-def _timing_from_json(data: Message | None) -> Timing | None:
-    if data is None:
-        return None
-    median, low, high, first = (_positive(data[n]) for n in ("median", "low", "high", "first"))
-    compiling = _optional(data["compile"])
-    return Timing(median, low, high, int(data["runs"]), first, compiling, bool(data["isolated"]))
-
-
-def _measurement_from_json(data: Message) -> Measurement:
-    factor, flops = data["bus_factor"], data["flops"]
-    return Measurement(
-        workload=str(data["workload"]),
-        size=int(_positive(data["size"])),
-        devices=int(_positive(data["devices"])),
-        case=str(data["case"]),
-        verdict=Verdict(data["verdict"]),
-        diagnosis=str(data["diagnosis"]),
-        sharded=_timing_from_json(data["sharded"]),
-        single=_timing_from_json(data["single"]),
-        reference=_timing_from_json(data["reference"]),
-        bus_factor=None if factor is None else float(factor),
-        flops=None if flops is None else int(_positive(flops)),
-    )
-
-
 def load_bench(path: str | Path) -> BenchReport:
     """A run that ``bench --json`` saved."""
-    try:
-        data = json.loads(read_text(Path(path)))
-        if data["kind"] != KIND:
-            raise ValueError(f"its kind is {data['kind']!r:.40}")
-        if data["schema"] != SCHEMA:
-            raise SetupError(f"{path} has schema {data['schema']!r}; this release reads {SCHEMA}")
-        return BenchReport(
-            backend=description_from_json(data["backend"]),
-            flags=tuple(map(str, data["flags"])),
-            machine=str(data["machine"]),
-            cores=int(_positive(data["cores"])),
-            measurements=tuple(map(_measurement_from_json, data["measurements"])),
-            seconds=float(data["seconds"]),
-            stopped=data["stopped"],
-        )
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise SetupError(f"{path} is not a run from `bench --json`: {cause}") from None
+    return load_saved(path, BenchReport, "a run from `bench --json`", version=SCHEMA)

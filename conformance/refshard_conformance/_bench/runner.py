@@ -20,21 +20,25 @@ from refshard_conformance._bench.results import BenchReport, Measurement, Timing
 from refshard_conformance._bench.sizes import format_size, parse_size
 from refshard_conformance._bench.workloads import ITEMSIZE, WORKLOADS, Job, Workload, side_for
 from refshard_conformance._case.errors import SetupError
-from refshard_conformance._expect.expectation import Expectation, expect
-from refshard_conformance._judge.judge import judge
-from refshard_conformance._judge.verdict import PASSED, Outcome, Verdict
+from refshard_conformance._expect.expectation import expect
+from refshard_conformance._judge.incidents import broke_protocol
+from refshard_conformance._judge.rulings import (
+    Digests,
+    judge_digests,
+    judge_incident,
+    judge_undeclared,
+    judge_untimed,
+)
+from refshard_conformance._judge.verdict import PASSED, Outcome
 from refshard_conformance._report.report import INTERRUPTED
 from refshard_conformance._run.runner import check_devices, usable_cores
 from refshard_conformance._workers.launch import Launch
-from refshard_conformance._workers.process import WorkerLost, nonsense
+from refshard_conformance._workers.process import WorkerLost
 from refshard_conformance._workers.session import Session
 
 SIZES = ("16KiB", "256KiB", "4MiB")
 _ONCE = Schedule(warmup=1, runs=1, seconds=0)
 _MOST_BYTES = 2**30  # on all devices together, since the model holds them on one machine
-
-# A device's dtype, shape and digest.
-_Digests = dict[int, tuple[str, tuple[int, ...], str]]
 
 
 def _machine() -> str:
@@ -80,7 +84,7 @@ def _sides(sizes: Sequence[int], counts: Sequence[int]) -> list[int]:
     return sides
 
 
-def _reported(reply: Message) -> _Digests:
+def _reported(reply: Message) -> Digests:
     shards = reply["shards"]
     found = {int(s["device"]): (s["dtype"], tuple(s["shape"]), s["digest"]) for s in shards}
     if len(found) != len(shards):
@@ -88,25 +92,16 @@ def _reported(reply: Message) -> _Digests:
     return found
 
 
-def _compare(expected: _Digests, actual: _Digests, expectation: Expectation) -> Outcome:
-    wrong = sorted(at for at in {*expected, *actual} if expected.get(at) != actual.get(at))
-    if not wrong:
-        return PASSED
-    if expectation.comparison.ulps:
-        diagnosis = f"on {len(expected)} devices it is rounded, and a digest cannot allow for that"
-        return Outcome(Verdict.INCONCLUSIVE, "rounded", diagnosis)
-    diagnosis = f"the result differs from the model's on device(s) {', '.join(map(str, wrong))}"
-    return Outcome(Verdict.WRONG, "values", diagnosis)
+class _Timer:
+    """Times workloads in one session. Each is timed on one device only once for a size."""
 
-
-class _Bench:
     def __init__(self, session: Session, schedule: Schedule, counts: Sequence[int]) -> None:
         self.counts = counts
         self.session = session
         self.schedule = schedule
         self._singles: dict[tuple[str, int], Measurement] = {}
 
-    def _reference(self, job: Job, shown: bool) -> tuple[Timing, _Digests]:
+    def _reference(self, job: Job, shown: bool) -> tuple[Timing, Digests]:
         times, result = time_trial(job.reference(), self.schedule if shown else _ONCE)
         blocks = zip(result.layout.device_ids.tolist(), buffers_of(result), strict=True)
         return timing_of(times), {at: (x.dtype.name, x.shape, digest(x)) for at, x in blocks}
@@ -114,16 +109,15 @@ class _Bench:
     def _attempt(self, workload: Workload, devices: int, side: int) -> Measurement:
         job, backend = workload.job(devices, side), self.session.description
         size = side * side * ITEMSIZE
-        blank = Measurement(workload.name, size, devices, job.case.id, Verdict.PASS)
 
-        def untimed(outcome: Outcome) -> Measurement:
-            return replace(blank, verdict=outcome.verdict, diagnosis=outcome.diagnosis[:600])
+        def measurement(outcome: Outcome) -> Measurement:
+            verdict, diagnosis = outcome.verdict, outcome.diagnosis[:600]
+            return Measurement(workload.name, size, devices, job.case.id, verdict, diagnosis)
 
         # What a case needs, and how it is compared, do not depend on its size.
         expectation = expect(workload.job(devices, devices).case)
         if missing := expectation.missing_from(backend):
-            diagnosis = f"the backend does not declare {missing[-1]}"
-            return untimed(Outcome(Verdict.UNSUPPORTED, missing[-1], diagnosis))
+            return measurement(judge_undeclared(missing[-1:]))
         try:
             reply = self.session.ask(
                 "time", question=job.question, phase=job.phase, schedule=self.schedule
@@ -131,20 +125,18 @@ class _Bench:
             if reply["type"] == "unavailable":
                 raise SetupError(f"backend {backend.name} cannot be timed: {reply.get('message')}")
             if reply["type"] in ("rejected", "unsupported", "error"):
-                outcome = judge(expectation, reply, backend)
-                refused = Outcome(Verdict.UNSUPPORTED, "refused", str(reply.get("message")))
-                return untimed(refused if outcome.verdict is Verdict.PASS else outcome)
+                return measurement(judge_untimed(expectation, reply, backend))
             timing, actual = timing_of(reply), _reported(reply)
         except WorkerLost as lost:
-            return untimed(lost.outcome)
+            return measurement(judge_incident(lost.incident))
         except (ValueError, LookupError, TypeError) as error:
-            return untimed(nonsense(f"{type(error).__name__}: {error}").outcome)
+            return measurement(judge_incident(broke_protocol(f"{type(error).__name__}: {error}")))
         reference, expected = self._reference(job, shown=devices in self.counts)
-        if (outcome := _compare(expected, actual, expectation)) is not PASSED:
-            return untimed(outcome)
-        return replace(
-            blank, sharded=timing, reference=reference, bus_factor=job.bus_factor, flops=job.flops
-        )
+        outcome = judge_digests(expected, actual, exact=not expectation.comparison.ulps)
+        if outcome is not PASSED:
+            return measurement(outcome)
+        timed = replace(measurement(outcome), sharded=timing, reference=reference)
+        return replace(timed, bus_factor=job.bus_factor, flops=job.flops)
 
     def measure(self, workload: Workload, devices: int, side: int) -> Measurement:
         if (workload.name, side) not in self._singles:
@@ -184,7 +176,7 @@ def bench(
         counts = _device_counts(device_counts, len(backend.devices))
         # In this order, workloads that follow each other can share their inputs.
         planned = list(itertools.product(_sides(in_bytes, counts), counts, workloads))
-        timer = _Bench(session, Schedule(runs=runs, seconds=seconds), counts)
+        timer = _Timer(session, Schedule(runs=runs, seconds=seconds), counts)
         try:
             for side, devices, workload in planned:
                 measurements.append(timer.measure(workload, devices, side))

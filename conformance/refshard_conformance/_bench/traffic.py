@@ -109,23 +109,25 @@ class TrafficReport:
 
     def to_markdown(self, top: int = 10) -> str:
         """The worst reshards as a table; a single one also with its collectives."""
-        counted = [each for each in self.reshards if each.error is None]
+        compiled = [each for each in self.reshards if each.error is None]
         mesh = ",".join(f"{name}={size}" for name, size in self.mesh.items())
         backend = ", ".join([backend_name(self.backend), self.backend.platform])
         parts = [
             f"{', '.join([backend, *self.config.values()])}: {self.dtype}{list(self.shape)} on "
             f"{mesh}; bytes received by a device, on average\n"
         ]
-        if counted:
+        if compiled:
             header = ["From", "To", "Needed", "Moved", "Ratio", "Collectives"]
-            parts.append(markdown_table(header, list(map(_row, counted[:top])), left=(0, 1, 5)))
-        if len(counted) == 1:
-            parts += _in_detail(counted[0])
-        elif counted:
-            wasteful = sum(each.excess > 0 for each in counted)
-            needed, moved = (sum(sum(getattr(e, n)) for e in counted) for n in ("needed", "moved"))
+            parts.append(markdown_table(header, list(map(_row, compiled[:top])), left=(0, 1, 5)))
+        if len(compiled) == 1:
+            parts += _in_detail(compiled[0])
+        elif compiled:
+            wasteful = sum(each.excess > 0 for each in compiled)
+            needed, moved = (sum(sum(getattr(e, n)) for e in compiled) for n in ("needed", "moved"))
             overall = f"; all together move {moved / needed:.2f}x the minimum" if needed else ""
-            parts.append(f"{wasteful} of {len(counted)} reshards move more than needed{overall}.\n")
+            parts.append(
+                f"{wasteful} of {len(compiled)} reshards move more than needed{overall}.\n"
+            )
         parts += [
             f"Not compiled: {_spec_text(each.source)} to {_spec_text(each.target)}: {each.error}\n"
             for each in self.reshards
@@ -201,7 +203,7 @@ def _compile(session: Session, question: Question) -> list[HloCollective] | str:
     try:
         reply = session.ask("hlo", question=question)
     except WorkerLost as lost:
-        return lost.outcome.diagnosis
+        return lost.incident.account
     if reply["type"] not in ("hlo", "unavailable"):
         return str(reply.get("message") or reply.get("limit") or reply["type"])[:600]
     if not isinstance(reply.get("hlo"), str):

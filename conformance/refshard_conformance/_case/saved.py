@@ -81,7 +81,8 @@ def save_text(path: Path, text: str) -> None:
     data = text.encode(errors="replace")
     try:
         target = Path(os.path.realpath(path))  # a link stays a link
-        if path.exists() and not (path.is_file() and os.access(target.parent, os.W_OK)):
+        writable = os.access(target, os.W_OK) and os.access(target.parent, os.W_OK)
+        if path.exists() and not (path.is_file() and writable):
             path.write_bytes(data)  # a pipe, a device, or a file that cannot be replaced
         else:
             _replace(target, data)

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import re
-import tomllib
+from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
+from pydantic import AfterValidator, BeforeValidator, ConfigDict
 
 from refshard_backends import Description
 from refshard_conformance._case.errors import InvalidCase, SetupError
-from refshard_conformance._case.files import read_text
 from refshard_conformance._case.ids import parse_id
+from refshard_conformance._case.saved import load_saved
 from refshard_conformance._expect.expectation import Expectation, expect
 from refshard_conformance._judge.controls import CONTROLS
 from refshard_conformance._judge.verdict import Outcome, Verdict
@@ -23,27 +24,79 @@ from refshard_conformance._judge.verdict import Outcome, Verdict
 SCHEMA = 1
 
 _SHIPPED = Path(__file__).parents[1] / "known_failures"
-_LISTS = ("versions", "verdicts", "features", "without")
+
+
+def _not_empty(value: Any) -> Any:
+    if value in ("", []):
+        raise ValueError("it must not be empty")
+    return value
+
+
+def _failing_verdict(name: str) -> str:
+    failing = [verdict.value for verdict in Verdict if verdict.is_failure]
+    if name not in failing:
+        raise ValueError(f"it must be one of {', '.join(failing)}")
+    return name
+
+
+def _control(name: str) -> str:
+    if name and name not in CONTROLS:
+        raise ValueError(f"it must be one of {', '.join(CONTROLS)}")
+    return name
+
+
+def _pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"it is not a regular expression: {error}") from None
+    return text
+
+
+def _version_range(text: str) -> str:
+    try:
+        SpecifierSet(text)
+    except InvalidSpecifier as error:
+        raise ValueError(f"{error}; write versions like '>=0.6,<0.11' or '==0.10.2'") from None
+    return text
+
+
+def _case_id(text: str) -> str:
+    try:
+        parse_id(text)
+    except SetupError as error:
+        raise ValueError(str(error)) from None
+    return text
+
+
+# What `load_saved` checks in a field. To all other code these are the plain types.
+_NOT_EMPTY = BeforeValidator(_not_empty)
+_ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+_Text = Annotated[str, AfterValidator(lambda text: text.strip())]
+_Verdict = Annotated[_Text, AfterValidator(_failing_verdict)]
+_VersionRange = Annotated[_Text, AfterValidator(_version_range)]
 
 
 @dataclass(frozen=True)
 class KnownFailure:
     """One defect. docs/guide/known-failures.md explains the fields."""
 
-    name: str
-    backend: str
-    reason: str
-    witness: str
-    verdicts: tuple[str, ...]
-    features: tuple[str, ...]
-    signature: str
-    without: tuple[str, ...] = ()
-    versions: tuple[str, ...] = ()
-    platform: str = ""
-    mode: str = ""
+    __pydantic_config__ = ConfigDict(extra="forbid")
+
+    name: Annotated[_Text, _NOT_EMPTY]
+    backend: Annotated[_Text, _NOT_EMPTY]
+    reason: Annotated[_Text, _NOT_EMPTY]
+    witness: Annotated[_Text, AfterValidator(_case_id)]
+    verdicts: Annotated[tuple[_Verdict, ...], _ONE_OR_MANY, _NOT_EMPTY]
+    features: Annotated[tuple[_Text, ...], _ONE_OR_MANY, _NOT_EMPTY]
+    signature: Annotated[str, AfterValidator(_pattern), _NOT_EMPTY]
+    without: Annotated[tuple[_Text, ...], _ONE_OR_MANY] = ()
+    versions: Annotated[tuple[_VersionRange, ...], _ONE_OR_MANY] = ()
+    platform: _Text = ""
+    mode: _Text = ""
     config: Mapping[str, str] = field(default_factory=dict)
-    upstream: str = ""
-    control: str = ""
+    upstream: _Text = ""
+    control: Annotated[_Text, AfterValidator(_control)] = ""
 
     def holds_for(self, backend: Description) -> bool:
         return (
@@ -74,72 +127,25 @@ class KnownFailure:
         )
 
 
-def _field(name: str, value: Any) -> Any:
-    if name in _LISTS:
-        items = [value] if isinstance(value, str) else value
-        if isinstance(items, list) and all(isinstance(item, str) for item in items):
-            return tuple(item.strip() for item in items)
-        raise ValueError(f"{name} must be a string or a list of strings")
-    if name == "config":
-        if isinstance(value, dict) and all(isinstance(each, str) for each in value.values()):
-            return value
-        raise ValueError("config must be a table of strings")
-    if not isinstance(value, str):
-        raise ValueError(f"{name} must be a string")
-    return value if name == "signature" else value.strip()
+@dataclass(frozen=True)
+class _KnownFailuresFile:
+    __pydantic_config__ = ConfigDict(extra="forbid")
 
+    failure: tuple[KnownFailure, ...] = ()
 
-def known_failure_from(table: Any) -> KnownFailure:
-    """An entry from its TOML or JSON form. Raises `ValueError` for one that is malformed."""
-    if not isinstance(table, dict):
-        raise ValueError("it must be a table, under [[failure]]")
-    known = {each.name: each for each in fields(KnownFailure)}
-    if unknown := sorted(table.keys() - known.keys()):
-        raise ValueError(f"there is no field {unknown[0]!r}; the fields are {', '.join(known)}")
-    required = [
-        n for n, f in known.items() if f.default is MISSING and f.default_factory is MISSING
-    ]
-    if missing := [name for name in required if not table.get(name)]:
-        raise ValueError(f"it needs {', '.join(missing)}")
-    entry = KnownFailure(**{name: _field(name, value) for name, value in table.items()})
-    failing = [verdict.value for verdict in Verdict if verdict.is_failure]
-    if not set(entry.verdicts) <= set(failing):
-        raise ValueError(f"verdicts must be among {', '.join(failing)}")
-    if entry.control not in ("", *CONTROLS):
-        raise ValueError(f"control must be one of {', '.join(CONTROLS)}")
-    try:
-        re.compile(entry.signature)
-        list(map(SpecifierSet, entry.versions))
-    except re.error as error:
-        raise ValueError(f"signature is not a regular expression: {error}") from None
-    except InvalidSpecifier as error:
-        raise ValueError(f"{error}; write versions like '>=0.6,<0.11' or '==0.10.2'") from None
-    parse_id(entry.witness)
-    return entry
+    def __post_init__(self) -> None:
+        for name, count in Counter(entry.name for entry in self.failure).items():
+            if count > 1:
+                raise ValueError(f"{count} entries are named {name!r}; give each its own name")
 
 
 def read_known_failures(path: Path) -> list[KnownFailure]:
-    try:
-        document = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise SetupError(f"{path} is not valid TOML: {error}") from None
-    if document.get("schema") != SCHEMA:
-        found = f"has schema {document['schema']!r}" if "schema" in document else "has no schema"
-        raise SetupError(f"{path} {found}; this release reads files that begin `schema = {SCHEMA}`")
-    tables = document.get("failure", [])
-    if document.keys() - {"schema", "failure"} or not isinstance(tables, list):
-        raise SetupError(f"{path} may hold only `schema` and [[failure]] tables")
-    entries = []
-    for number, table in enumerate(tables, 1):
-        try:
-            entries.append(known_failure_from(table))
-        except (ValueError, SetupError) as error:
-            raise SetupError(f"{path}, failure {number}: {error}") from None
-    return entries
+    what = "a file of known failures"
+    return list(load_saved(path, _KnownFailuresFile, what, syntax="TOML", version=SCHEMA).failure)
 
 
 def load_known_failures(files: Iterable[Path] = (), *, shipped: bool = True) -> list[KnownFailure]:
-    """The shipped entries and those of ``files``. A later entry replaces one of the same name."""
+    """The shipped entries and those of ``files``. A later file's entry replaces its namesake."""
     ours = sorted(_SHIPPED.glob("*.toml")) if shipped else []
     entries = (entry for path in (*ours, *files) for entry in read_known_failures(Path(path)))
     return list({entry.name: entry for entry in entries}.values())

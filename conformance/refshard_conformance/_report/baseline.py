@@ -48,8 +48,10 @@ def compare_reports(old: Report, new: Report) -> Changes:
             group = "unchanged"
         elif was.verdict.is_failure and now.verdict is Verdict.PASS:
             group = "fixed"
+        elif now.verdict.is_failure and not was.verdict.is_failure:
+            group = "broken"
         else:
-            group = "broken" if now.verdict.is_failure and not was.verdict.is_failure else "changed"
+            group = "changed"
         groups[group].append((was, now))
     return Changes(
         broken=tuple(groups["broken"]),

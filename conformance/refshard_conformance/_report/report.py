@@ -8,17 +8,18 @@ import shlex
 from collections import Counter
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 from xml.etree import ElementTree
+
+from pydantic import BeforeValidator, Field, PlainValidator
 
 from refshard import __version__
 from refshard_backends import Description
 from refshard_backends._protocol.wire import description_from_json, to_json
-from refshard_conformance._case.errors import SetupError
-from refshard_conformance._case.files import read_text
 from refshard_conformance._case.rules import rules
-from refshard_conformance._judge.known import KnownFailure, known_failure_from
-from refshard_conformance._judge.verdict import Block, DeviceView, Outcome, Result, Verdict
+from refshard_conformance._case.saved import load_saved
+from refshard_conformance._judge.known import KnownFailure
+from refshard_conformance._judge.verdict import Result, Verdict
 
 SCHEMA = 1
 INTERRUPTED = "interrupted"
@@ -27,15 +28,29 @@ _LOG_LINES = 25
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
+def _with_outcome(case: Any) -> Any:
+    """A saved case has its outcome's fields beside its own."""
+    return case | {"outcome": case} if isinstance(case, dict) else case
+
+
+# These tell `load_saved` how a field is stored. To all other code they are the plain types.
+SavedDescription = Annotated[Description, PlainValidator(description_from_json)]
+_SavedResult = Annotated[Result, BeforeValidator(_with_outcome)]
+
+
 @dataclass(frozen=True)
 class Report:
-    """``flags`` start the same backend again. ``stopped`` says why a run ended early."""
+    """The results of one run of the suite on one backend.
 
-    backend: Description
+    ``flags`` start the same backend again. ``stale`` names the known failures whose witnesses
+    passed. ``planned`` counts the cases that were to run, and ``stopped`` says why not all did.
+    """
+
+    backend: SavedDescription
     flags: tuple[str, ...]
     profile: str
     seed: int
-    results: tuple[Result, ...]
+    results: Annotated[tuple[_SavedResult, ...], Field(validation_alias="cases")]
     known_failures: tuple[KnownFailure, ...] = ()
     stale: tuple[str, ...] = ()
     planned: int = 0
@@ -177,56 +192,6 @@ def _result_json(result: Result) -> dict[str, Any]:
     return entry
 
 
-def _block_from_json(data: dict[str, Any]) -> Block:
-    return Block(data["dtype"], tuple(data["shape"]), tuple(data["values"]))
-
-
-def outcome_from_json(data: dict[str, Any]) -> Outcome:
-    views = tuple(
-        DeviceView(
-            view["device"],
-            _block_from_json(view["expected"]),
-            _block_from_json(view["actual"]),
-            tuple(view["wrong"]),
-        )
-        for view in data.get("devices", ())
-    )
-    given = {name: data[name] for name in Outcome.__dataclass_fields__ if name in data}
-    given.update(verdict=Verdict(data["verdict"]), devices=views)
-    return Outcome(**given)
-
-
-def _result_from_json(data: dict[str, Any]) -> Result:
-    return Result(
-        id=str(data["id"]),
-        outcome=outcome_from_json(data),
-        rules=tuple(data["rules"]),
-        features=tuple(data.get("features", ())),
-        known_as=data.get("known_as"),
-        repeated=data.get("repeated"),
-        history=tuple(data.get("history", ())),
-        seconds=float(data["seconds"]),
-    )
-
-
 def load_report(path: str | Path) -> Report:
     """A report that ``conform --json`` saved."""
-    try:
-        data = json.loads(read_text(Path(path)))
-        if data["schema"] != SCHEMA:
-            raise SetupError(f"{path} has schema {data['schema']!r}; this release reads {SCHEMA}")
-        return Report(
-            backend=description_from_json(data["backend"]),
-            flags=tuple(data["flags"]),
-            profile=data["profile"],
-            seed=int(data["seed"]),
-            results=tuple(map(_result_from_json, data["cases"])),
-            known_failures=tuple(map(known_failure_from, data["known_failures"])),
-            stale=tuple(data["stale"]),
-            planned=int(data["planned"]),
-            seconds=float(data["seconds"]),
-            stopped=data["stopped"],
-        )
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise SetupError(f"{path} is not a report from `conform --json`: {cause}") from None
+    return load_saved(path, Report, "a report from `conform --json`", version=SCHEMA)

@@ -15,7 +15,14 @@ STATUSES = ("pass", "known", "new", "unsupported", "inconclusive")
 
 
 def status_of(result: Result) -> str:
-    return "known" if result.known_as else "new" if result.is_new_failure else result.verdict.value
+    if result.known_as:
+        return "known"
+    return "new" if result.is_new_failure else result.verdict.value
+
+
+def counted(number: int, noun: str) -> str:
+    """As in "1 case" and "2,000 cases"."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def tally(
@@ -46,18 +53,17 @@ def labels(reports: Sequence[Report]) -> list[str]:
     ]
     usual = [Counter(column).most_common(1)[0] for column in zip(*traits, strict=True)]
     shared = {trait for trait, count in usual if 2 * count > len(reports)}
-    names = [
-        ", ".join(
-            [backend_name(report.backend), *(trait for trait in own if trait not in shared)]
-            + ["stopped early"] * bool(report.stopped)
-        )
-        for report, own in zip(reports, traits, strict=True)
+    names = []
+    for report, own in zip(reports, traits, strict=True):
+        name = ", ".join([backend_name(report.backend), *(t for t in own if t not in shared)])
+        names.append(f"{name}, stopped early" if report.stopped else name)
+    return [
+        f"{name}, run {n}" if names.count(name) > 1 else name for n, name in enumerate(names, 1)
     ]
-    return [name + f", run {n}" * (names.count(name) > 1) for n, name in enumerate(names, 1)]
 
 
 def scoreboard_rows(reports: Sequence[Report]) -> tuple[list[str], list[list[object]]]:
-    """A header and a row a report. A verdict that no report has gets no column."""
+    """A header, and one row for each report. A verdict that no report has gets no column."""
     summaries = [report.summary for report in reports]
     verdicts = [v.value for v in Verdict if v is Verdict.PASS or any(s[v] for s in summaries)]
     header = ["Backend", "Cases", *map(str.title, verdicts), "Known defects", "New failures"]
@@ -75,7 +81,7 @@ def scoreboard_rows(reports: Sequence[Report]) -> tuple[list[str], list[list[obj
 
 
 def scoreboard(reports: Sequence[Report], *, defects: bool = False) -> str:
-    """A Markdown table with a row a report. ``defects`` adds one of the known failures hit."""
+    """A Markdown table, one row for each report. ``defects`` adds a table of known failures."""
     text = markdown_table(*scoreboard_rows(reports))
     hits = [defects_hit(report) for report in reports]
     names = sorted(set().union(*hits))

@@ -26,7 +26,7 @@ def markdown_table(
     """Cells stay text. Columns are right-aligned, but for those numbered in ``left``."""
     titles, *body = ([_cell(each) for each in row] for row in (header, *rows))
     widths = [max(3, *map(len, column)) for column in zip(titles, *body, strict=True)]
-    rule = ["-" * (width - 1) + (":", "-")[at in left] for at, width in enumerate(widths)]
+    rule = ["-" * (width - 1) + ("-" if at in left else ":") for at, width in enumerate(widths)]
 
     def line(cells: Sequence[str]) -> str:
         sized = enumerate(zip(cells, widths, strict=True))

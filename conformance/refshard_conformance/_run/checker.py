@@ -12,6 +12,7 @@ from refshard_conformance._expect.expectation import Expectation, expect
 from refshard_conformance._generate.family import Target
 from refshard_conformance._judge.controls import CONTROLS, unsharded
 from refshard_conformance._judge.known import KnownFailure
+from refshard_conformance._judge.rulings import judge_beside_unsharded, judge_unrepeated
 from refshard_conformance._judge.verdict import Outcome, Result, Verdict
 from refshard_conformance._workers.session import Session
 
@@ -22,21 +23,18 @@ _HISTORY_SEARCHES = 2
 
 
 def second_opinion(session: Session, expectation: Expectation, outcome: Outcome) -> Outcome:
-    """A failed computation is no sharding defect if the backend's unsharded run fails too."""
+    """Runs a failed computation again on one device, to learn whether sharding is to blame."""
     if not (outcome.verdict.is_failure and expectation.computes) or expectation.refusal:
         return outcome
     try:
-        control = session.run(expect(unsharded(expectation.case)))
+        control = expect(unsharded(expectation.case))
     except InvalidCase:
         return outcome
-    if not control.verdict.is_failure:
-        return outcome
-    diagnosis = f"the backend's unsharded run differs from the model too: {control.diagnosis}"
-    return dataclasses.replace(control, verdict=Verdict.INCONCLUSIVE, diagnosis=diagnosis)
+    return judge_beside_unsharded(outcome, session.run(control))
 
 
 class Checker:
-    """Checks cases in one session."""
+    """Runs cases in one session, matches failures with known ones, and repeats new ones."""
 
     def __init__(self, session: Session, known: Sequence[KnownFailure] = ()) -> None:
         self.session = session
@@ -91,6 +89,7 @@ class Checker:
     def _recheck(
         self, expectation: Expectation, result: Result, earlier: list[Expectation]
     ) -> Result:
+        """Repeats a new failure in a fresh worker; if it passes there, suspects ``earlier``."""
         kind = result.family, result.verdict, result.outcome.signature
         spent = self._rechecks[kind] >= _RECHECKS_PER_KIND or self._rechecks.total() >= _RECHECKS
         if spent:
@@ -99,12 +98,7 @@ class Checker:
         if self._fails_after([], expectation):
             return dataclasses.replace(result, repeated=True)
         history = self._find_history(earlier, expectation)
-        outcome = result.outcome
-        if outcome.verdict is Verdict.TIMEOUT and not history:
-            diagnosis = f"{outcome.diagnosis}, but passed when run again; was the machine busy?"
-            outcome = dataclasses.replace(
-                outcome, verdict=Verdict.INCONCLUSIVE, diagnosis=diagnosis
-            )
+        outcome = result.outcome if history else judge_unrepeated(result.outcome)
         ids = tuple(each.case.id for each in history)
         return dataclasses.replace(result, outcome=outcome, repeated=False, history=ids)
 

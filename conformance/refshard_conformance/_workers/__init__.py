@@ -1,1 +1,1 @@
-"""Starting workers and talking to them."""
+"""Starting workers and talking to them. What their replies mean is for `_judge` to say."""

@@ -12,9 +12,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 from refshard_backends import Description
 from refshard_backends._protocol.wire import Message, encode
+from refshard_conformance._judge.incidents import Disagreed, TimedOut, broke_protocol
 from refshard_conformance._judge.judge import signature_of
-from refshard_conformance._judge.verdict import Outcome, Verdict
-from refshard_conformance._workers.process import LOG_SHOWN, WorkerLost, WorkerProcess, nonsense
+from refshard_conformance._workers.process import LOG_SHOWN, WorkerLost, WorkerProcess
 
 MAX_PROCESSES = 1024
 
@@ -29,7 +29,7 @@ _leasing = threading.Lock()
 
 
 def _lease_port(host: str | None, first: int | None) -> int:
-    """A port that no other group of this runner has. Only one on loopback is known to be free."""
+    """A port that no other group of this runner has. On another host it may yet be in use."""
     if first is None and host is None:
         with socket.create_server(("127.0.0.1", 0)) as free:
             first = free.getsockname()[1]
@@ -42,7 +42,12 @@ def _lease_port(host: str | None, first: int | None) -> int:
 
 
 def _named(processes: Collection[int]) -> str:
-    return f"process{'es' * (len(processes) > 1)} {', '.join(map(str, sorted(processes)))}"
+    noun = "processes" if len(processes) > 1 else "process"
+    return f"{noun} {', '.join(map(str, sorted(processes)))}"
+
+
+def _nonsense(what: str) -> WorkerLost:
+    return WorkerLost(broke_protocol(what))
 
 
 class Group:
@@ -67,7 +72,7 @@ class Group:
             worker.kill()
 
     def close(self) -> None:
-        if self.size > len(self._workers) == 1:
+        if self.size > 1 and len(self._workers) == 1:  # it forked the other processes
             self._workers[0].terminate()
         self.kill()
         for worker in self._workers:
@@ -77,9 +82,10 @@ class Group:
     def exchange(
         self, requests: Sequence[Message], timeout: float, final: Collection[str]
     ) -> dict[int, Message]:
-        """Each process's reply to one request for all workers, or one for each.
+        """Sends each worker its request (or all the same one), and returns the replies by process.
 
-        Replies may be missing if one is of a ``final`` type. Raises `WorkerLost`.
+        After a reply of a ``final`` type, the other processes are not waited for, and their
+        replies may be missing. Raises `WorkerLost`.
         """
         lines = [encode(request) for request in requests]
         replies: dict[int, Message] = {}
@@ -94,7 +100,7 @@ class Group:
                         reply = self._parse(line, requests[0]["serial"])
                         process = reply.get("process", number)
                         if process not in range(self.size) or process in replies:
-                            raise nonsense(f"an extra reply from process {process!r:.20}")
+                            raise _nonsense(f"an extra reply from process {process!r:.20}")
                         replies[process] = reply | {"printed": worker.log[-LOG_SHOWN:]}
                         if reply["type"] == "unavailable":  # it may now exit, which is no crash
                             return replies
@@ -110,29 +116,26 @@ class Group:
         except (ValueError, RecursionError):
             reply = None
         if not isinstance(reply, dict):
-            raise nonsense(f"it wrote {line[:80]!r}, not a JSON object; logs go to standard error")
+            raise _nonsense(f"it wrote {line[:80]!r}, not a JSON object; logs go to standard error")
         if reply.get("serial") != serial:
-            raise nonsense(f"the reply to request {serial} lacks that `serial`: {line[:80]!r}")
+            raise _nonsense(f"the reply to request {serial} lacks that `serial`: {line[:80]!r}")
         if not isinstance(reply.get("memory"), int):
             reply["memory"] = 0
         return reply | {"type": str(reply.get("type"))}
 
     def _timeout(self, replies: Mapping[int, Message], timeout: float) -> WorkerLost:
         silent = "the worker" if self.size == 1 else _named(set(range(self.size)) - set(replies))
-        diagnosis = f"{silent} gave no answer within {timeout:g} s"
+        account = f"{silent} gave no answer within {timeout:g} s"
         for process, reply in replies.items():
             if reply["type"] == "rejected":
-                diagnosis += f", after process {process} refused: {reply.get('message')}"
+                account += f", after process {process} refused: {reply.get('message')}"
                 break
         log = "\n".join(worker.log for worker in self._workers)[-LOG_SHOWN:]
-        return WorkerLost(Outcome(Verdict.TIMEOUT, "timeout", diagnosis, log=log))
-
-
-def _wrong(signature: str, diagnosis: str, device: int | None = None) -> WorkerLost:
-    return WorkerLost(Outcome(Verdict.WRONG, signature, diagnosis, "PROC-2", device))
+        return WorkerLost(TimedOut(account, log))
 
 
 def _joined_answer(replies: Mapping[int, Message], backend: Description) -> Message:
+    """All processes' shards, each as it was sent, and the facts on which they must agree."""
     owners = dict(enumerate(device.process for device in backend.devices))
     shards: list[Message] = []
     facts: Message = {}
@@ -140,15 +143,15 @@ def _joined_answer(replies: Mapping[int, Message], backend: Description) -> Mess
         for process, reply in replies.items():
             for shard in reply.get("shards") or ():
                 if owners.get(at := shard["device"], process) != process:
-                    diagnosis = f"process {process} reports device {at} of process {owners[at]}"
-                    raise _wrong("devices", diagnosis, at)
+                    account = f"process {process} reports device {at} of process {owners[at]}"
+                    raise WorkerLost(Disagreed(account, about="devices", device=at))
                 shards.append(shard)
             for name, fact in (reply.get("facts") or {}).items():
                 if facts.setdefault(name, fact) != fact:
-                    diagnosis = f"process {process} gives {name} as {fact}, another {facts[name]}"
-                    raise _wrong(name, diagnosis)
+                    account = f"process {process} gives {name} as {fact}, another {facts[name]}"
+                    raise WorkerLost(Disagreed(account, about=name))
     except (LookupError, TypeError, AttributeError) as error:
-        raise nonsense(f"{type(error).__name__}: {error}") from None
+        raise _nonsense(f"{type(error).__name__}: {error}") from None
     return {"type": "answer", "shards": shards, "facts": facts}
 
 
@@ -162,7 +165,7 @@ def _joined_timing(replies: Mapping[int, Message], backend: Description) -> Mess
             "compile": max(reply.get("compile") or 0 for reply in every) or None,
         }
     except (LookupError, TypeError, ValueError) as error:
-        raise nonsense(f"{type(error).__name__}: {error}") from None
+        raise _nonsense(f"{type(error).__name__}: {error}") from None
     return replies[0] | times | {"shards": _joined_answer(replies, backend)["shards"]}
 
 
@@ -186,7 +189,7 @@ def join(replies: Mapping[int, Message], size: int, backend: Description | None)
     kind = next((each for each in _PRECEDENCE if each in kinds), None)
     if kind is None:
         if len(kinds) > 1:
-            raise nonsense(f"its processes replied {' and '.join(sorted(kinds))}")
+            raise _nonsense(f"its processes replied {' and '.join(sorted(kinds))}")
         return replies[0] | memory
 
     first = next(reply for reply in replies.values() if reply["type"] == kind)

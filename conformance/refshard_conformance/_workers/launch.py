@@ -23,8 +23,9 @@ _ADDRESS = re.compile(r"(\[[0-9a-fA-F:.]+\]|\w[\w.-]*)(?::([0-9]{1,5}))?")
 class Launch:
     """How to start a backend's workers, and how many seconds a case may take.
 
-    ``launchers`` are command lines that start one worker each, and share out the processes in
-    equal runs. In them ``{worker}`` stands for the usual command, and ``{process}`` for the index.
+    Each of ``launchers`` is a command line that starts a worker, such as "ssh node1 {worker}".
+    ``{worker}`` stands for the usual command, and ``{process}`` for the process's index. With two
+    launchers, the first starts the first half of the processes, and the second the rest.
     """
 
     backend: str = "jax"

@@ -12,8 +12,7 @@ from collections.abc import Collection, Sequence
 
 from refshard_backends._protocol.wire import MAX_MESSAGE
 from refshard_conformance._case.errors import SetupError
-from refshard_conformance._judge.judge import signature_of
-from refshard_conformance._judge.verdict import Outcome, Verdict
+from refshard_conformance._judge.incidents import Died, Incident, TooLarge
 
 LOG_SHOWN = 4000  # characters of its output that go with a failure
 _LOG_KEPT = 2**16
@@ -21,23 +20,15 @@ _FATAL = re.compile(
     r"(Check failed|Assertion|terminate called|LLVM ERROR|"
     r"Invalid binary instruction|Fatal Python error).*"
 )
+_TOO_LARGE = TooLarge(f"a message is past the protocol's limit of {MAX_MESSAGE >> 20} MiB")
 
 
 class WorkerLost(Exception):
     """The worker gave no usable reply, and cannot be asked again."""
 
-    def __init__(self, outcome: Outcome) -> None:
-        super().__init__(outcome.diagnosis)
-        self.outcome = outcome
-
-
-def nonsense(what: str) -> WorkerLost:
-    return WorkerLost(Outcome(Verdict.ERROR, "protocol", f"the worker broke the protocol: {what}"))
-
-
-def too_large() -> WorkerLost:
-    diagnosis = f"a message is past the protocol's limit of {MAX_MESSAGE >> 20} MiB"
-    return WorkerLost(Outcome(Verdict.INCONCLUSIVE, "too large", diagnosis))
+    def __init__(self, incident: Incident) -> None:
+        super().__init__(incident.account)
+        self.incident = incident
 
 
 class WorkerProcess:
@@ -70,7 +61,7 @@ class WorkerProcess:
     def send(self, line: bytes, selector: selectors.BaseSelector) -> None:
         """Begins a request. What does not fit the pipe now goes out during `receive`."""
         if len(line) > MAX_MESSAGE:
-            raise too_large()
+            raise WorkerLost(_TOO_LARGE)
         self._log, self._unsent = b"", memoryview(line)
         self._write()
         selector.register(self._output, selectors.EVENT_READ)
@@ -113,7 +104,7 @@ class WorkerProcess:
             raise self._crash()
         self._unread += chunk
         if len(self._unread) > MAX_MESSAGE:
-            raise too_large()
+            raise WorkerLost(_TOO_LARGE)
         if b"\n" not in chunk:
             return []
         *lines, self._unread = self._unread.split(b"\n")
@@ -129,10 +120,10 @@ class WorkerProcess:
         how = f"exit status {status}"
         with contextlib.suppress(ValueError):
             how = signal.Signals(-status).name
-        fatal = _FATAL.search(self.log)
-        signature = f"{how}: {signature_of(fatal[0])}" if fatal else how
-        diagnosis = f"the worker died ({how})" + (f": {fatal[0][:300]}" if fatal else "")
-        return WorkerLost(Outcome(Verdict.CRASH, signature, diagnosis, log=self.log[-LOG_SHOWN:]))
+        found = _FATAL.search(self.log)
+        line = found[0] if found else ""
+        account = f"the worker died ({how})" + (f": {line[:300]}" if line else "")
+        return WorkerLost(Died(account, self.log[-LOG_SHOWN:], how=how, fatal_line=line))
 
     def kill(self) -> None:
         """Ends the whole process group. Any thread may call this."""

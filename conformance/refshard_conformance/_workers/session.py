@@ -18,11 +18,12 @@ from refshard_backends._protocol.wire import (
 from refshard_backends._serve.registry import known_backends
 from refshard_conformance._case.errors import SetupError
 from refshard_conformance._expect.expectation import Expectation
-from refshard_conformance._judge.judge import judge
-from refshard_conformance._judge.verdict import Outcome, Verdict
+from refshard_conformance._judge.incidents import broke_protocol
+from refshard_conformance._judge.rulings import judge_incident, judge_joined, judge_undeclared
+from refshard_conformance._judge.verdict import Outcome
 from refshard_conformance._workers.group import MAX_PROCESSES, Group, join
 from refshard_conformance._workers.launch import Launch, coordinator_of, worker_command
-from refshard_conformance._workers.process import WorkerLost, nonsense
+from refshard_conformance._workers.process import WorkerLost
 
 __all__ = ["Launch", "Session", "Stopped", "probe_backends"]
 
@@ -100,18 +101,12 @@ class Session:
         try:
             replies = self._greet()
             self._description = _agreed_description(replies, self.launch)
-        except (
-            SetupError,
-            WorkerLost,
-            ValueError,
-            LookupError,
-            TypeError,
-            AttributeError,
-        ) as error:
+        except SetupError:
             self.retire()
-            if isinstance(error, SetupError):
-                raise
-            log = error.outcome.log if isinstance(error, WorkerLost) else ""
+            raise
+        except (WorkerLost, ValueError, LookupError, TypeError, AttributeError) as error:
+            self.retire()
+            log = error.incident.log if isinstance(error, WorkerLost) else ""
             cause = " ".join(": ".join([str(error), *_last_complaint(log)]).split())
             raise SetupError(f"cannot start backend {self.launch.backend}: {cause}") from None
         self._memory_limit = sum(reply["memory"] for reply in replies) + _MEMORY_GROWTH
@@ -200,28 +195,21 @@ class Session:
         return reply
 
     def run(self, expectation: Expectation, timeout: float | None = None) -> Outcome:
-        """Runs a case once, and judges the reply."""
+        """Runs a case once, and has the judge rule on what happened."""
         if missing := expectation.missing_from(self.description):
-            diagnosis = f"the backend does not declare {', '.join(missing)}"
-            return Outcome(Verdict.UNSUPPORTED, missing[0], diagnosis)
+            return judge_undeclared(missing)
         final = _FINAL if expectation.may_refuse else (*_FINAL, "rejected")
         try:
             reply = self.ask("run", timeout, final, question=expectation.case.question)
         except WorkerLost as lost:
-            return lost.outcome
+            return judge_incident(lost.incident)
         if self._group is not None:
             self.history.append(expectation)
         try:
-            outcome = judge(expectation, reply, self.description)
+            return judge_joined(expectation, reply, self.description)
         except ValueError as error:
             self.retire()
-            return nonsense(str(error)).outcome
-        if not reply["split"]:
-            return outcome
-        if outcome.verdict is Verdict.PASS:  # neither the refusal nor the answer is complete
-            diagnosis = f"only some processes refused ({reply['split']}): {reply.get('message')}"
-            return Outcome(Verdict.INCONCLUSIVE, "processes disagree", diagnosis)
-        return replace(outcome, diagnosis=f"{outcome.diagnosis} ({reply['split']})")
+            return judge_incident(broke_protocol(error))
 
     def script(self, question: Question) -> Script | None:
         """The backend's standalone script for a question, if it can write one."""

@@ -173,9 +173,13 @@ def test_the_first_format_still_loads(tmp_path):
     ("old", "new", "words"),
     [
         ('"schema": 1', '"schema": 2', "this release reads 1"),
-        ('"kind"', '"sort"', "lacks 'kind'"),
-        ('"median": 1.0', '"median": 0', "not a positive number"),
-        ('"median": 1.0', '"median": NaN', "not a positive number"),
+        ('"machine"', '"host"', "machine: it is missing"),
+        (
+            '"median": 1.0',
+            '"median": 0',
+            "measurements 1, sharded, median: it must be greater than 0",
+        ),
+        ('"median": 1.0', '"median": NaN', "median: it must be"),
     ],
 )
 def test_a_damaged_file_is_refused(tmp_path, old, new, words):

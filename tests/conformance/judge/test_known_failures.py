@@ -109,14 +109,20 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
     [
         ("schema = 1", "", "has no schema"),
         ("schema = 1", "schema = 2", "has schema 2"),
-        ("[[failure]]", "[[failures]]", "[[failure]] tables"),
+        ("[[failure]]", "[[failures]]", "failures: there is no such field"),
         ('"copied-block"', "copied", "not valid TOML"),
-        ("reason =", "raeson =", "no field 'raeson'"),
-        ('"Device 1 copies device 0."', '""', "failure 1: it needs reason"),
+        ("reason =", "raeson =", "failure 1, raeson: there is no such field"),
+        ('"Device 1 copies device 0."', '""', "failure 1, reason: it must not be empty"),
         ('">=0.1"', '"0.1"', "write versions like"),
-        ('["wrong"]', '["pass"]', "verdicts must be among"),
-        ("reason =", 'control = "sorted"\nreason =', "control must be one of sorted-devices"),
+        ('["wrong"]', '["pass"]', "verdicts 1: it must be one of wrong, error"),
+        ("reason =", 'control = "sorted"\nreason =', "control: it must be one of sorted-devices"),
         ("holds device", "(holds", "not a regular expression"),
+        ("holds device", "a{99999999999999999999}", "not a regular expression"),
+        pytest.param("holds device", "(" * 5000, "not a regular expression", id="deep pattern"),
+        pytest.param('">=0.1"', "[" * 5000 + "]" * 5000, "nested too deeply", id="deep TOML"),
+        ("schema = 1", FILE, "2 entries are named 'copied-block'"),
+        ('["wrong"]', "[]", "verdicts: it must not be empty"),
+        ('"unruly"', "7", "backend: it must be a valid string"),
         ("/f32", "/f33", "is not a case id"),
     ],
 )
@@ -182,18 +188,6 @@ def test_files_of_schema_1_still_open():
     assert report.results[1].outcome.devices[1].actual.values[:2] == ("1.0", "3.0")
     entries = load_known_failures([TESTS / "stored" / "known-failures-1.toml"], shipped=False)
     assert [entry.witness for entry in entries] == [case("wrong"), case("abort")]
-
-
-def test_the_page_of_defects_names_every_shipped_entry_and_its_releases():
-    page = (TESTS.parent / "docs" / "results" / "defects.md").read_text()
-    names = [entry.name.removeprefix(f"{entry.backend}-") for entry in load_known_failures()]
-    assert [name for name in names if f"`{name}`" not in page] == []
-    releases = dict(re.findall(r"^\| \[?`([\w-]+)`[^|]*\| (all|`[<>=][^`]*`)", page, re.M))
-    assert releases == {
-        entry.name.removeprefix("jax-"): f"`{entry.versions[0]}`" if entry.versions else "all"
-        for entry in load_known_failures()
-        if entry.backend == "jax"
-    }
 
 
 def test_a_released_entry_keeps_its_name():

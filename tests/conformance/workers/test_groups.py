@@ -11,7 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from refshard_backends import Options
+from refshard_backends import Buffer, Description, Device, Options, Shard
+from refshard_backends._protocol.wire import answer_from_json, to_json
 from refshard_conformance import Launch, SetupError
 from refshard_conformance._case.ids import parse_id
 from refshard_conformance._expect.expectation import expect
@@ -68,6 +69,13 @@ def test_every_device_is_reported_once_by_its_own_process():
         check(session, FAULTS.SILENT, "wrong", "exactly once")
         check(session, FAULTS.TWICE, "wrong", "exactly once")
         check(session, FAULTS.BORROWS, "wrong", "process 1 reports device 0 of process 0")
+
+
+def test_a_joined_answer_says_to_which_output_each_shard_belongs():
+    backend = Description("two", "", "cpu", (Device(0, 0), Device(1, 1)), frozenset())
+    shards = [[Shard(at, Buffer.of([at]), output=n) for n in (0, 1)] for at in (0, 1)]
+    replies = {at: {"type": "answer", "memory": 0, "shards": to_json(shards[at])} for at in (0, 1)}
+    assert answer_from_json(_group.join(replies, 2, backend)).shards == (*shards[0], *shards[1])
 
 
 def test_processes_that_part_ways_never_pass(log):

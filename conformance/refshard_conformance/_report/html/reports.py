@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from refshard_conformance._case.errors import SetupError
 from refshard_conformance._case.rules import rules
-from refshard_conformance._generate.family import Target
-from refshard_conformance._generate.profiles import expect_id
 from refshard_conformance._judge.verdict import Result
 from refshard_conformance._report.html import render
 from refshard_conformance._report.html.shards import draw
@@ -24,29 +20,12 @@ from refshard_conformance._report.scoreboard import (
     status_of,
     tally,
 )
-from refshard_conformance._run.script import complete_script
-from refshard_conformance._workers.session import Launch, Session
-
-_MOST_SCRIPTS = 500
 
 
-def _failures(report: Report) -> list[Result]:
+def failures_of(report: Report) -> list[Result]:
     """New ones first, then those of each known failure."""
     failures = (result for result in report.results if result.verdict.is_failure)
     return sorted(failures, key=lambda result: result.known_as or "")
-
-
-def _scripts(report: Report, launch: Launch) -> dict[str, str]:
-    """Standalone scripts for the failures, by id. A page can do without them."""
-    scripts = {}
-    with Session(launch) as session, contextlib.suppress(SetupError, KeyboardInterrupt):
-        for result in _failures(report)[:_MOST_SCRIPTS]:
-            if result.history:  # a script runs one case, so it would pass
-                continue
-            expectation = expect_id(result.id, Target.of(report.backend))
-            if script := session.script(expectation.case.question):
-                scripts[result.id] = complete_script(expectation, script, seen=result.outcome)
-    return scripts
 
 
 def _by_family(report: Report) -> dict[str, Counter[str]]:
@@ -77,17 +56,12 @@ def run_page(template: str, report: Report, scripts: Mapping[str, str], **extras
         rules=rules(),
         rules_of=_rules_of,
         defects=defects_hit(report),
-        failures=_failures(report),
+        failures=failures_of(report),
         scripts=scripts,
         status_of=status_of,
         draw=draw,
         **extras,
     )
-
-
-def report_html(report: Report, launch: Launch | None = None) -> str:
-    """One self-contained page. With ``launch``, that backend writes a script for each failure."""
-    return run_page("report.html", report, _scripts(report, launch) if launch else {})
 
 
 def matrix_html(reports: Sequence[Report]) -> str:

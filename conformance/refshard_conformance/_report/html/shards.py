@@ -55,8 +55,10 @@ def _grid(block: Block, tints: Mapping[str, int], wrong: Collection[int]) -> Gri
     cells = []
     for at, value in enumerate(block.values):
         classes = [f"t{tints[value]}"] if value in tints else []
+        if at in wrong:
+            classes.append("bad")
         short = value if value == "-0.0" else value.removesuffix(".0")
-        cells.append(Cell(short, " ".join(classes + ["bad"] * (at in wrong))))
+        cells.append(Cell(short, " ".join(classes)))
     # A row is the last dimension; a long one wraps.
     width = min(block.shape[-1] if block.shape else 1, _MOST_COLUMNS) or 1
     rows = [cells[start : start + width] for start in range(0, len(cells), width)]

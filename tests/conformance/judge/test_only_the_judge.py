@@ -14,12 +14,13 @@ def _is_a_verdict(node):
 
 
 def verdicts_given(source):
-    """The lines that build an `Outcome`, or use a `Verdict.X` other than to compare or look up."""
+    """The lines that build an `Outcome`, or that do more with a `Verdict.X` than read it."""
     nodes = list(ast.walk(ast.parse(source)))
     reading = [
         node.slice if isinstance(node, ast.Subscript) else node
         for node in nodes
         if isinstance(node, ast.Compare | ast.Subscript | ast.MatchValue)
+        or (isinstance(node, ast.Tuple | ast.Set) and all(map(_is_a_verdict, node.elts)))
     ]
     read = {inner for node in reading for inner in ast.walk(node)}
     return sorted(

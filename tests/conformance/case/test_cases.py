@@ -1,12 +1,14 @@
 """The cases themselves: their ids, their coverage, and the rules that they cite."""
 
 import re
+import textwrap
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from checked_rules import checked_in
 from command import TESTS
 from planted import quick_cases
 from refshard_backends._protocol.wire import question_from_json, to_json
@@ -66,7 +68,35 @@ def test_quick_exercises_every_required_rule():
 
 
 def test_every_rule_has_a_case_or_a_test():
-    assert set(rules()) - exercised() - cited_in("tests/**/*.py") == set()
+    tested = set().union(*(checked_in(path.read_text()) for path in TESTS.rglob("test_*.py")))
+    assert set(rules()) - exercised() - tested == set()
+
+
+def test_only_a_marker_or_code_that_a_test_runs_counts_as_checking_a_rule():
+    source = textwrap.dedent('''
+        """A-1"""
+        UNUSED = "A-2"
+        TABLE = [(len, "B-1")]
+
+        @pytest.mark.rule("B-2")
+        def test_marked():  # A-3
+            """A-4"""
+            assert len([]) == 0, "A-5"
+            print("A-6")
+
+        @pytest.mark.parametrize(("call", "rule"), TABLE)
+        def test_table(call, rule):
+            assert refusal(call).rule == rule
+
+        def test_refusal():
+            with pytest.raises(ValueError, match="B-3"):
+                int("")
+
+        @pytest.mark.rule("A-7")
+        def test_that_asserts_nothing():
+            pass
+    ''')
+    assert checked_in(source) == {"B-1", "B-2", "B-3"}
 
 
 @pytest.mark.parametrize("name", families())
@@ -78,7 +108,7 @@ def test_quick_covers_the_corners_of_each_family(name):
 
 def test_smoke_has_every_corner_and_the_extreme_dtypes():
     features = set().union(*(each.features for each in plan(Target(profile="smoke"), seed=5)))
-    assert features >= CORNERS | {"dtype:bool", "dtype:int4", "dtype:complex128"}
+    assert features >= {*CORNERS, "dtype:bool", "dtype:int4", "dtype:complex128"}
 
 
 def test_a_seed_fixes_the_cases_and_another_changes_them():

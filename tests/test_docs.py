@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -16,8 +17,8 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
-def pages_with(language):
-    pages = [page for page in PAGES if blocks(page, language)]
+def for_pages(condition):
+    pages = [page for page in PAGES if condition(page)]
     return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
 
 
@@ -29,27 +30,63 @@ def run(command, directory, **options):
     )
 
 
-@pages_with("python")
+def python_blocks(page):
+    """The page's files by name, which are the blocks that begin `# NAME.py`, and its other code."""
+    files, code = {}, []
+    for block in blocks(page, "python"):
+        if named := re.match(r"# (\w+\.py)\n", block):
+            files[named[1]] = block
+        else:
+            code.append(block)
+    return files, "\n".join(code)
+
+
+def check_session(session, directory):
+    """Runs each `$ command`. Its status must be 0, or what a following `$ echo $?` shows.
+
+    The lines under it must appear in its output, in order; `...` stands for any text.
+    """
+    for example in re.split(r"^\$ (?!echo \$\?$)", session, flags=re.M)[1:]:
+        example, _, status = example.partition("$ echo $?\n")
+        command, shown = re.match(r"((?:.*\\\n)*.*)\n((?s:.*))", example).groups()
+        done = run(command, directory, shell=True)
+        printed = f"{command} ended with {done.returncode} after:\n{done.stdout}{done.stderr}"
+        assert done.returncode == int(status or 0), printed
+        output = " ".join((done.stdout + done.stderr).split())
+        assert ("Traceback" in output) == ("Traceback" in shown), printed
+        for piece in re.split(r"\.\.\.|\n", shown):
+            piece = " ".join(piece.split())
+            assert piece in output, f"{piece!r} is missing: {printed}"
+            output = output[output.index(piece) + len(piece) :]
+
+
+@for_pages(lambda page: python_blocks(page)[1])
 def test_python_examples_run(page, tmp_path):
-    (tmp_path / "example.py").write_text("\n".join(blocks(page, "python")))
+    (tmp_path / "example.py").write_text(python_blocks(page)[1])
     done = run([sys.executable, "example.py"], tmp_path)
     assert done.returncode == 0, done.stderr
 
 
-@pages_with("console")
-def test_commands_print_what_is_shown(page, tmp_path):
-    """The lines under a command must appear in its output, in order; `...` stands for any text."""
-    for example in re.split(r"^\$ ", "".join(blocks(page, "console")), flags=re.M)[1:]:
-        command, shown = re.match(r"((?:.*\\\n)*.*)\n((?s:.*))", example).groups()
-        done = run(command, tmp_path, shell=True)
-        output = " ".join((done.stdout + done.stderr).split())
-        pieces = [" ".join(piece.split()) for piece in re.split(r"\.\.\.|\n", shown)]
-        assert "Traceback" not in output
-        assert done.returncode == 0 or any(pieces), output
-        at = 0
-        for piece in pieces:
-            assert piece in output[at:], f"{command} printed:\n{done.stdout}{done.stderr}"
-            at = output.index(piece, at) + len(piece)
+@for_pages(lambda page: blocks(page, "console"))
+def test_commands_print_what_is_shown_and_end_as_stated(page, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    for name, source in python_blocks(page)[0].items():
+        (tmp_path / name).write_text(source)
+    check_session("".join(blocks(page, "console")), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "session",
+    [
+        "$ echo shown; exit 1\nshown\n",
+        "$ exit 2\n$ echo $?\n1\n",
+        "$ true\n$ echo $?\n1\n",
+        "$ echo first second\nsecond\nfirst\n",
+    ],
+)
+def test_a_wrong_status_or_output_is_noticed(session, tmp_path):
+    with pytest.raises(AssertionError):
+        check_session(session, tmp_path)
 
 
 def anchors(page):
@@ -69,5 +106,16 @@ def test_links_lead_somewhere():
 
 
 def test_the_readme_lists_every_page():
-    readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
+    """But for the specification's pages, which its own README lists."""
+    unlisted = []
+    for page in ROOT.glob("docs/**/*.md"):
+        in_spec = page.parent.name == "spec" and page.name != "README.md"
+        index = (page.parent if in_spec else ROOT) / "README.md"
+        if f"]({page.relative_to(index.parent)})" not in index.read_text():
+            unlisted.append(page)
+    assert unlisted == []
+
+
+def test_the_generated_pages_are_current():
+    done = run([sys.executable, "-m", "tools.reference", "--check"], ROOT)
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -16,7 +16,7 @@ PYTHON_312 ?= $(shell for python in $(NEWER_PYTHONS); do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null \
 	&& echo $$python && break; done)
 
-.PHONY: conform test lint bench environments test-all clean
+.PHONY: conform test lint docs bench environments test-all clean
 
 conform: .venv/installed
 	$(BIN)/refshard conform $(ARGS)
@@ -29,6 +29,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed
+	$(BIN)/python -m tools.reference
 
 bench: .venv/installed
 	$(BIN)/pytest -q benchmarks $(ARGS)

@@ -34,9 +34,12 @@ def checked_in(source):
 
 
 def _assertions(test):
-    """The condition of each `assert`, and each call of `raises` or of an `assert_...` function."""
+    """The condition of each `assert`, each call of `raises` or of an `assert_...` function, and
+    what each loop over these runs through."""
     for node in ast.walk(test):
         if isinstance(node, ast.Assert):
             yield node.test
         elif isinstance(node, ast.Call) and re.search(r"raises$|assert_", ast.unparse(node.func)):
             yield node
+        elif isinstance(node, ast.For) and any(any(_assertions(each)) for each in node.body):
+            yield node.iter

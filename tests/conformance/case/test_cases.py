@@ -91,12 +91,14 @@ def test_only_a_marker_or_code_that_a_test_runs_counts_as_checking_a_rule():
         def test_refusal():
             with pytest.raises(ValueError, match="B-3"):
                 int("")
+            for rule in ["B-4"]:
+                assert refusal(len).rule == rule
 
         @pytest.mark.rule("A-7")
         def test_that_asserts_nothing():
             pass
     ''')
-    assert checked_in(source) == {"B-1", "B-2", "B-3"}
+    assert checked_in(source) == {"B-1", "B-2", "B-3", "B-4"}
 
 
 @pytest.mark.parametrize("name", families())

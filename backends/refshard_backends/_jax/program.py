@@ -116,7 +116,8 @@ class Program(BaseProgram):
         return self.stage.let(f"v{number}", value)
 
     def shards(self, array: Any) -> list[Shard]:
-        return local_shards(array, self.devices.index)
+        positions = {device: position for position, device in enumerate(self.devices)}
+        return local_shards(array, positions.__getitem__)
 
     def outputs(self) -> list[Any]:
         question, inputs = self.question, self.inputs()

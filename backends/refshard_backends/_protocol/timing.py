@@ -1,4 +1,4 @@
-"""Timing a question inside the worker, where the cost of the pipe does not count.
+"""What the runner and a worker must do alike for a benchmark: its inputs, digests and clock.
 
 Large arrays never cross the pipe: the worker makes the inputs, and sends back digests.
 """
@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from refshard_backends._protocol.backend import Answer, Backend, Phase, Trial
-from refshard_backends._protocol.question import Buffer, Input, Question, numpy_dtype
+from refshard_backends._protocol.backend import Trial
+from refshard_backends._protocol.question import Input, Question, numpy_dtype
 from refshard_backends._protocol.wire import Message
 
 _MOST_RUNS = 1000
@@ -64,18 +64,6 @@ def digest(array: NDArray[Any]) -> str:
     return hashlib.sha256(np.ascontiguousarray(array + array.dtype.type(0)).data).hexdigest()
 
 
-def _digest_of(buffer: Buffer) -> Message:
-    values = np.frombuffer(buffer.data, numpy_dtype(buffer.dtype))
-    return {"dtype": buffer.dtype, "shape": buffer.shape, "digest": digest(values)}
-
-
-def cut_like(placed: Answer, whole: NDArray[Any]) -> Answer:
-    """A gathered array in the boxes of these shards, so that it is checked as they would be."""
-    boxes = (tuple(slice(*bounds) for bounds in each.index or ()) for each in placed.shards)
-    pairs = zip(placed.shards, boxes, strict=True)
-    return Answer([replace(shard, data=Buffer.of(whole[box])) for shard, box in pairs])
-
-
 def _once(trial: Trial) -> tuple[float, Any]:
     argument = trial.before()
     start = perf_counter()
@@ -102,13 +90,3 @@ def time_trial(trial: Trial, schedule: Schedule) -> tuple[Message, Any]:
             gc.enable()
     timing = {"compile": trial.compile_seconds, "first": warmup[0], "runs": times}
     return {**timing, "isolated": trial.isolated}, result
-
-
-def time_question(backend: Backend, question: Question, phase: Phase, plan: Schedule) -> Message:
-    """The reply to a ``time`` request."""
-    if backend.options.coordinator:  # the processes of a group must agree on the number of runs
-        plan = replace(plan, seconds=0)
-    trial = backend.prepare(filled(question), phase)
-    timing, result = time_trial(trial, plan)
-    shards = [{"device": s.device, **_digest_of(s.data)} for s in trial.read(result).shards]
-    return {"type": "timing", **timing, "shards": shards}

@@ -1,1 +1,1 @@
-"""What the adapters share: running a question, or recording it as a script."""
+"""What the adapters share: one interpreter, which runs a question or records it as a script."""

@@ -14,33 +14,15 @@ import itertools
 import keyword
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from refshard_backends._protocol.backend import Unsupported
-from refshard_backends._protocol.question import Buffer, Step, numpy_dtype
+from refshard_backends._protocol.question import Buffer, numpy_dtype
 
 _IMPORT = re.compile(r"(from [\w.]+ )?import [\w., ]+")
-_Entry = TypeVar("_Entry", bound=Callable[..., Any])
-
-
-def entry_for(steps: dict[str, Callable[..., Any]], op: str) -> Callable[[_Entry], _Entry]:
-    """A decorator that makes a function an adapter's entry for ``op``."""
-
-    def register(entry: _Entry) -> _Entry:
-        steps[op] = entry
-        return entry
-
-    return register
-
-
-def within(limit: str, holds: object) -> None:
-    """Declines the question under a declared limit, unless the condition holds."""
-    if not holds:
-        raise Unsupported(limit)
 
 
 class Stage:
@@ -74,20 +56,6 @@ class Stage:
 
     def dtype(self, name: str) -> Any:
         return numpy_dtype(name)
-
-    def evaluate(
-        self,
-        entries: Mapping[str, Callable[..., Any]],
-        program: object,
-        steps: Sequence[Step],
-        arguments: Sequence[Any],
-    ) -> Any:
-        """The last value of the steps, each run as ``entry(program, *args, **params)``."""
-        values = list(arguments)
-        for each in steps:
-            result = entries[each.op](program, *(values[arg] for arg in each.args), **each.params)
-            values.append(self.let(f"v{len(values)}", result))
-        return values[-1]
 
 
 class Expression:

@@ -67,10 +67,10 @@ def _read_torch(tensor: Any) -> Reading:
             raise ValueError(f"under {placements} a shard is not one box; redistribute it first")
     ranks, found = tuple(mesh.mesh.flatten().tolist()), []
     if mesh.get_coordinate() is not None:
-        everyone = list(range(dist.get_world_size()))
+        faked = list(range(dist.get_world_size())) if dist.get_backend() == "fake" else None
         simulated = hasattr(tensor.to_local(), "_local_tensors")
         here = ranks if simulated else [dist.get_rank()]
-        found = [each for each in local_shards(tensor, everyone) if each[0] in here]
+        found = [each for each in local_shards(tensor, faked) if each[0] in here]
     pending = any(each.is_partial() for each in placements)
     return Reading(shape, ranks, [as_shard(*each) for each in found], pending)
 

@@ -14,7 +14,7 @@ import traceback
 from typing import BinaryIO
 
 from refshard_backends._protocol.backend import Answer, Backend, Rejected, Unavailable, Unsupported
-from refshard_backends._protocol.timing import Schedule, time_question
+from refshard_backends._protocol.timing import Schedule
 from refshard_backends._protocol.wire import (
     PROTOCOL,
     Message,
@@ -23,8 +23,9 @@ from refshard_backends._protocol.wire import (
     question_from_json,
     to_json,
 )
-from refshard_backends._record.ranks import Turns, fork_ranks
+from refshard_backends._serve.ranks import Turns, fork_ranks
 from refshard_backends._serve.registry import load_backend
+from refshard_backends._serve.timing import time_question
 
 
 def _take_streams() -> tuple[BinaryIO, BinaryIO]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import re
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.dtensor.python import api
@@ -19,41 +18,23 @@ from refshard_backends._protocol.backend import (
     Phase,
     Rejected,
     Script,
-    Shard,
     Trial,
     Unavailable,
     Unsupported,
 )
-from refshard_backends._protocol.question import Buffer, Question
-from refshard_backends._record.stage import Recorder, Stage
+from refshard_backends._protocol.question import Question
+from refshard_backends._record.script import record_return
+from refshard_backends._record.stage import Expression, Recorder, Stage
 from refshard_backends._tensorflow import ops, placement  # noqa: F401  (they fill STEPS)
 from refshard_backends._tensorflow.program import STEPS, Program, RecordedProgram, computes
 from refshard_backends._tensorflow.shards import shards_of
 from refshard_backends._tensorflow.timing import trial
 
-_DTYPES = (
-    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-    *("bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
-)
+_LACKING_DTYPES = ("int4", "uint4", "float8_e4m3fn", "float8_e5m2")
 _COLLECTIVE_DTYPES = ("int32", "int64", "bfloat16", "float16", "float32", "float64")
 
 # How an axis moves to another dimension. DTensor reads the choice once, from the environment.
 _MODES = {"all-to-all": "true", "gather": "false"}
-
-_LIMITS = {
-    "mesh-without-axes": "a DTensor mesh has at least one axis",
-    "surplus-entries": "DTensor does not check the rank of a layout that splits nothing",
-    "across-meshes": "DTensor moves only replicated tensors, between meshes of one size",
-    "uneven-hint": "a layout is never a mere hint, so it must divide the shape",
-    "pack": "pack runs eagerly, and takes no global shape to check its buffers against",
-    "dtype": "TensorFlow has no kernel or collective for this op in this dtype",
-    "layout": "DTensor says that it has not implemented this op for these layouts",
-    "padding": "TensorFlow has no negative or interior padding",
-    "bitwise-reduction": "TensorFlow reduces with `and` and `or` over booleans only",
-    "windows": "gather_nd and the scatters take whole slices at a list of indices, unbatched",
-    "stray-indices": "TensorFlow neither drops nor fills at an index that is out of range",
-    "convolution": "convolutions are plain: one or two dimensions, no groups, no dilation",
-}
 
 # DTensor reports nearly everything as an UnknownError, so only the words tell them apart.
 _REFUSAL = "DTensorLayout' op requires"
@@ -71,15 +52,6 @@ _DECLINED = {
 }
 # After a failure at run time, no collective of that runtime works again.
 _ABORTED = "Collective ops is aborted|was cancelled"
-
-
-def _answer(tensor: Any) -> Answer:
-    return Answer(
-        [
-            Shard(device, Buffer.of(data), tuple((part.start, part.stop) for part in index))
-            for device, index, data in shards_of(tensor)
-        ]
-    )
 
 
 class TensorFlowBackend(Backend):
@@ -115,31 +87,28 @@ class TensorFlowBackend(Backend):
             stage.do(config.experimental.enable_tensor_float_32_execution(False))
 
     def describe(self) -> Description:
-        features = {
-            *(f"op:{op}" for op in STEPS),
-            *(f"dtype:{name}" for name in _DTYPES),
-            *("meshes:several", "uneven:reject"),
-        }
+        features = STEPS.features(_LACKING_DTYPES) | {"meshes:several", "uneven:reject"}
         return Description(
             name="tensorflow",
             version=tf.__version__,
             platform=self.options.platform,
             devices=tuple(map(Device, range(self._count))),
             features=frozenset(features),
-            limits=_LIMITS,
+            limits=STEPS.limits,
             mode=self._mode,
         )
 
     def run(self, question: Question) -> Answer:
         try:
-            return _answer(Program(Stage(), question, self._device_type).result())
+            program = Program(Stage(), question, self._device_type)
+            return program.answer(program.outputs())
         except (tf.errors.OpError, ValueError, TypeError) as error:
             if re.search(_ABORTED, str(error)):
                 self._start()
             raise _classified(error, question) from error
 
     def prepare(self, question: Question, phase: Phase) -> Trial:
-        return trial(Program(Stage(), question, self._device_type), phase, _answer)
+        return trial(Program(Stage(), question, self._device_type), phase)
 
     def script(self, question: Question) -> Script:
         recorder = Recorder()
@@ -147,8 +116,9 @@ class TensorFlowBackend(Backend):
         recorder.line("")
         recorder.line(inspect.getsource(shards_of))
         recorder.open_block("def run():")
-        result = RecordedProgram(recorder, question, self._device_type).result()
-        recorder.line(f"return shards_of({recorder.source_of(result)})")
+        outputs = RecordedProgram(recorder, question, self._device_type).outputs()
+        read = Expression(recorder, shards_of.__name__)
+        record_return(recorder, question, [read(each) for each in outputs])
         return Script(recorder.source(), "Exception", _IS_REFUSAL)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import string
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from refshard_backends._protocol.question import Body, Sharding
-from refshard_backends._record.stage import within
-from refshard_backends._tensorflow.program import STEPS, Program, Value, step
-
-Ints = Sequence[int]
+from refshard_backends._record.params import Ints, Pullback, equation
+from refshard_backends._record.program import packed
+from refshard_backends._record.steps import within
+from refshard_backends._tensorflow.program import STEPS, Program, Typed, step
 
 # An op's function in `tf.math`, and the one for booleans if that is another.
 _ELEMENTWISE = {
@@ -35,27 +34,29 @@ _REDUCTIONS = {
 }
 
 
-def _elementwise(names: Sequence[str], p: Program, *operands: Value) -> Any:
+def _elementwise(names: Sequence[str], p: Program, *operands: Typed) -> Any:
     name = names[-1] if operands[0].dtype == "bool" else names[0]
     return getattr(p.tf.math, name)(*(each.tensor for each in operands))
 
 
-def _reduction(name: str, p: Program, x: Value, axes: Ints) -> Any:
+def _reduction(name: str, p: Program, x: Typed, axes: Ints) -> Any:
     within("bitwise-reduction", x.dtype == "bool" or name not in ("reduce_all", "reduce_any"))
     return getattr(p.tf, name)(x.tensor, list(axes))
 
 
-STEPS.update({op: functools.partial(_elementwise, names) for op, names in _ELEMENTWISE.items()})
-STEPS.update({op: functools.partial(_reduction, name) for op, name in _REDUCTIONS.items()})
+for _op, _names in _ELEMENTWISE.items():
+    STEPS.add(_op, functools.partial(_elementwise, _names))
+for _op, _name in _REDUCTIONS.items():
+    STEPS.add(_op, functools.partial(_reduction, _name))
 
 
 @step("select")
-def select(p: Program, pred: Value, on_true: Value, on_false: Value) -> Any:
+def select(p: Program, pred: Typed, on_true: Typed, on_false: Typed) -> Any:
     return p.tf.where(pred.tensor, on_true.tensor, on_false.tensor)
 
 
 @step("convert_element_type")
-def convert_element_type(p: Program, x: Value, new_dtype: str) -> Any:
+def convert_element_type(p: Program, x: Typed, new_dtype: str) -> Any:
     return p.tf.cast(x.tensor, getattr(p.tf, new_dtype))
 
 
@@ -71,12 +72,12 @@ def _inverse(order: Ints) -> list[int]:
 
 
 @step("transpose")
-def transpose(p: Program, x: Value, permutation: Ints) -> Any:
+def transpose(p: Program, x: Typed, permutation: Ints) -> Any:
     return p.tf.transpose(x.tensor, list(permutation))
 
 
 @step("reshape")
-def reshape(p: Program, x: Value, new_sizes: Ints) -> Any:
+def reshape(p: Program, x: Typed, new_sizes: Ints) -> Any:
     return p.tf.reshape(x.tensor, list(new_sizes))
 
 
@@ -88,7 +89,7 @@ def _broadcast(p: Program, tensor: Any, shape: Ints, kept: Ints) -> Any:
 
 
 @step("broadcast_in_dim")
-def broadcast_in_dim(p: Program, x: Value, shape: Ints, broadcast_dimensions: Ints) -> Any:
+def broadcast_in_dim(p: Program, x: Typed, shape: Ints, broadcast_dimensions: Ints) -> Any:
     return _broadcast(p, x.tensor, shape, broadcast_dimensions)
 
 
@@ -100,18 +101,18 @@ def iota(p: Program, dtype: str, shape: Ints, dimension: int) -> Any:
 
 
 @step("concatenate")
-def concatenate(p: Program, *parts: Value, dimension: int) -> Any:
+def concatenate(p: Program, *parts: Typed, dimension: int) -> Any:
     return p.tf.concat([part.tensor for part in parts], dimension)
 
 
 @step("slice")
-def slice_(p: Program, x: Value, start_indices: Ints, limit_indices: Ints, strides: Ints) -> Any:
+def slice_(p: Program, x: Typed, start_indices: Ints, limit_indices: Ints, strides: Ints) -> Any:
     return p.tf.strided_slice(x.tensor, list(start_indices), list(limit_indices), list(strides))
 
 
 @step("pad")
-def pad(p: Program, x: Value, padding_value: float, padding_config: Sequence[Ints]) -> Any:
-    within("padding", all(min(low, high) >= 0 == inner for low, high, inner in padding_config))
+def pad(p: Program, x: Typed, padding_value: float, padding_config: Sequence[Ints]) -> Any:
+    within("padding", all(min(lo, hi) >= 0 and not inner for lo, hi, inner in padding_config))
     widths = [[low, high] for low, high, _ in padding_config]
     if not padding_value:
         return p.tf.pad(x.tensor, widths)
@@ -123,30 +124,30 @@ def pad(p: Program, x: Value, padding_value: float, padding_config: Sequence[Int
 
 
 @step("argmax")
-def argmax(p: Program, x: Value, axis: int) -> Any:
+def argmax(p: Program, x: Typed, axis: int) -> Any:
     return p.tf.argmax(x.tensor, axis, p.tf.int32)
 
 
 @step("cumsum")
-def cumsum(p: Program, x: Value, axis: int, reverse: bool) -> Any:
+def cumsum(p: Program, x: Typed, axis: int, reverse: bool) -> Any:
     return p.tf.math.cumsum(x.tensor, axis, reverse=reverse)
 
 
 @step("top_k")
-def top_k(p: Program, x: Value, k: int, output: str) -> Any:
+def top_k(p: Program, x: Typed, k: int, output: str) -> Any:
     return getattr(p.tf.math.top_k(x.tensor, k), output)
 
 
 # Indices. TensorFlow does not clamp them, so the program does where it may have to.
 
 
-def _in_range(indices: Value, lasts: Ints) -> bool:
+def _in_range(indices: Typed, lasts: Ints) -> bool:
     return indices.given is not None and bool(
         ((indices.given >= 0) & (indices.given <= np.array(lasts))).all()
     )
 
 
-def _clamped(p: Program, indices: Value, lasts: Ints) -> Any:
+def _clamped(p: Program, indices: Typed, lasts: Ints) -> Any:
     if _in_range(indices, lasts):
         return indices.tensor
     last = lasts[0] if len(lasts) == 1 else list(lasts)
@@ -155,12 +156,12 @@ def _clamped(p: Program, indices: Value, lasts: Ints) -> Any:
 
 @step("dynamic_slice")
 def dynamic_slice(
-    p: Program, x: Value, *scalars: Value, start_indices: Sequence[int | None], slice_sizes: Ints
+    p: Program, x: Typed, *scalars: Typed, start_indices: Sequence[int | None], slice_sizes: Ints
 ) -> Any:
     run_time, begin = iter(scalars), []
     for n, size, start in zip(x.shape, slice_sizes, start_indices, strict=True):
         if start is not None:
-            begin.append(min(max(start + n * (start < 0), 0), n - size))
+            begin.append(min(max(start + n if start < 0 else start, 0), n - size))
         elif _in_range(scalar := next(run_time), [n - size]):
             begin.append(scalar.tensor)
         else:
@@ -170,12 +171,12 @@ def dynamic_slice(
 
 
 @step("take")
-def take(p: Program, x: Value, indices: Value, axis: int) -> Any:
+def take(p: Program, x: Typed, indices: Typed, axis: int) -> Any:
     return p.tf.gather(x.tensor, _clamped(p, indices, [x.shape[axis] - 1]), axis=axis)
 
 
 def _as_nd(
-    p: Program, x: Value, indices: Value, numbers: Sequence[Ints], window: Ints, mode: str
+    p: Program, x: Typed, indices: Typed, numbers: Sequence[Ints], window: Ints, mode: str
 ) -> tuple[list[int], Any, list[int]]:
     """For `gather_nd` and its kin: the operand's order, the indices, and the windows' order."""
     window_dims, collapsed, indexed, batching, _ = numbers
@@ -191,8 +192,8 @@ def _as_nd(
 @step("gather")
 def gather(
     p: Program,
-    x: Value,
-    indices: Value,
+    x: Typed,
+    indices: Typed,
     dimension_numbers: Sequence[Ints],
     slice_sizes: Ints,
     mode: str,
@@ -206,9 +207,9 @@ def gather(
 def _scatter(
     name: str,
     p: Program,
-    x: Value,
-    indices: Value,
-    updates: Value,
+    x: Typed,
+    indices: Typed,
+    updates: Typed,
     dimension_numbers: Sequence[Ints],
     mode: str,
 ) -> Any:
@@ -221,26 +222,26 @@ def _scatter(
     return _transposed(p, scattered, _inverse(order))
 
 
-STEPS["scatter"] = functools.partial(_scatter, "tensor_scatter_nd_update")
-STEPS["scatter_add"] = functools.partial(_scatter, "tensor_scatter_nd_add")
+STEPS.add("scatter", functools.partial(_scatter, "tensor_scatter_nd_update"))
+STEPS.add("scatter_add", functools.partial(_scatter, "tensor_scatter_nd_add"))
 
 
 # Contractions
 
 
 @step("einsum")
-def einsum(p: Program, *operands: Value, inputs: Sequence[Ints], output: Ints) -> Any:
-    *given, wanted = ("".join(string.ascii_lowercase[n] for n in e) for e in (*inputs, output))
-    return p.tf.einsum(f"{','.join(given)}->{wanted}", *(each.tensor for each in operands))
+def einsum(p: Program, *operands: Typed, inputs: Sequence[Ints], output: Ints) -> Any:
+    return p.tf.einsum(equation(inputs, output), *(each.tensor for each in operands))
 
 
 @step("dot_general")
 def dot_general(
-    p: Program, lhs: Value, rhs: Value, dimension_numbers: Sequence[Sequence[Ints]]
+    p: Program, lhs: Typed, rhs: Typed, dimension_numbers: Sequence[Sequence[Ints]]
 ) -> Any:
     (left, right), (left_batch, right_batch) = dimension_numbers
     leading = tuple(range(lhs.rank - 2))
-    if lhs.rank == rhs.rank > 1 == len(left) and left_batch == right_batch == leading:
+    matrices = lhs.rank == rhs.rank >= 2 and left_batch == right_batch == leading
+    if matrices and len(left) == 1:
         flipped = {"transpose_a": left[0] == lhs.rank - 2, "transpose_b": right[0] == rhs.rank - 1}
         return p.tf.matmul(lhs.tensor, rhs.tensor, **{k: True for k, on in flipped.items() if on})
     partner = dict(zip((*right_batch, *right), (*left_batch, *left), strict=True))
@@ -257,8 +258,8 @@ def _same_padding(extent: int, size: int, stride: int) -> tuple[int, int]:
 @step("conv_general_dilated")
 def convolution(
     p: Program,
-    lhs: Value,
-    rhs: Value,
+    lhs: Typed,
+    rhs: Typed,
     dimension_numbers: Sequence[Ints],
     window_strides: Ints,
     padding: Sequence[Ints],
@@ -287,12 +288,23 @@ def convolution(
 # Gradients
 
 
+def _tensors(values: Sequence[Typed]) -> Any:
+    return packed([each.tensor for each in values])
+
+
 @step("vjp")
-def vjp(p: Program, cotangent: Value, *operands: Value, body: Body, wrt: int) -> Any:
-    # A copy, since the same tensor may be another operand too.
-    x = replace(operands[wrt], tensor=p.stage.let("x", p.tf.identity(operands[wrt].tensor)))
+def vjp(p: Program, *operands: Typed, body: Body, wrt: int | Ints) -> Any:
+    pullback = Pullback(operands, body, wrt)
+    # Copies, since the same tensor may be another operand too.
+    primals = [
+        replace(x, tensor=p.stage.let("x", p.tf.identity(x.tensor))) for x in pullback.primals
+    ]
     tape = p.stage.let("tape", p.tf.GradientTape())
     with tape:
-        p.stage.do(tape.watch(x.tensor))
-        y = p.evaluate(body.steps, [*operands[:wrt], x, *operands[wrt + 1 :]])
-    return p.tf.convert_to_tensor(tape.gradient(y.tensor, x.tensor, cotangent.tensor))
+        p.stage.do(tape.watch(_tensors(primals)))
+        results = p.evaluate(body, pullback.arguments(primals))
+    returned = tape.gradient(
+        *map(_tensors, (results, primals, pullback.cotangents)), unconnected_gradients="zero"
+    )
+    gradients = p.stage.unpack(["gradient" for _ in primals], returned)
+    return packed([p.tf.convert_to_tensor(each) for each in gradients])

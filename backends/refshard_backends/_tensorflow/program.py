@@ -3,23 +3,41 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as installed_tf
 from numpy.typing import NDArray
 
-from refshard_backends._protocol.question import Input, Mesh, Question, Sharding, Step
-from refshard_backends._record.stage import Stage, entry_for, within
+from refshard_backends._protocol.backend import Shard
+from refshard_backends._protocol.question import Buffer, Input, Mesh, Question, Sharding, Step
+from refshard_backends._record.program import BaseProgram, packed
+from refshard_backends._record.stage import Stage
+from refshard_backends._record.steps import Steps, within
+from refshard_backends._tensorflow.shards import shards_of
 
-# An entry is called as `entry(program, *values, **params)` and returns a tensor.
-STEPS: dict[str, Callable[..., Any]] = {}
+_LIMITS = {
+    "mesh-without-axes": "a DTensor mesh has at least one axis",
+    "surplus-entries": "DTensor does not check the rank of a layout that splits nothing",
+    "across-meshes": "DTensor moves only replicated tensors, between meshes of one size",
+    "uneven-hint": "a layout is never a mere hint, so it must divide the shape",
+    "pack": "pack runs eagerly, and takes no global shape to check its buffers against",
+    "dtype": "TensorFlow has no kernel or collective for this op in this dtype",
+    "layout": "DTensor says that it has not implemented this op for these layouts",
+    "padding": "TensorFlow has no negative or interior padding",
+    "bitwise-reduction": "TensorFlow reduces with `and` and `or` over booleans only",
+    "windows": "gather_nd and the scatters take whole slices at a list of indices, unbatched",
+    "stray-indices": "TensorFlow neither drops nor fills at an index that is out of range",
+    "convolution": "convolutions are plain: one or two dimensions, no groups, no dilation",
+}
+
+# An entry takes `Typed` operands, and returns plain tensors.
+STEPS = Steps(_LIMITS)
+step = STEPS.step
+
 # The steps that take an unsharded input from the host. Others get it replicated.
 _PLACING = ("reshard", "from_buffers")
-
-step = functools.partial(entry_for, STEPS)
 
 
 def computes(question: Question) -> bool:
@@ -27,7 +45,7 @@ def computes(question: Question) -> bool:
 
 
 @dataclass(frozen=True)
-class Value:
+class Typed:
     """A tensor, and what adapter code may know of it even while a script is being written."""
 
     tensor: Any
@@ -41,12 +59,13 @@ class Value:
         return len(self.shape)
 
 
-class Program:
+class Program(BaseProgram):
     """One question's meshes, and TensorFlow's modules as the stage provides them."""
 
+    steps = STEPS
+
     def __init__(self, stage: Stage, question: Question, device_type: str) -> None:
-        self.stage = stage
-        self.question = question
+        super().__init__(stage, question)
         self.device_type = device_type
         self.tf = stage.module("tensorflow", "tf")
         self.dtensor = stage.member("tensorflow.experimental", "dtensor")
@@ -68,7 +87,7 @@ class Program:
         entries += ["unsharded"] * (rank - len(entries))
         return self.dtensor.Layout(entries, self.meshes[sharding.mesh])
 
-    def relayout(self, x: Value, to: Sharding) -> Any:
+    def relayout(self, x: Typed, to: Sharding) -> Any:
         source = x.sharding or Sharding()
         meshes = self.question.meshes[source.mesh], self.question.meshes[to.mesh]
         if meshes[0] != meshes[1]:
@@ -76,7 +95,7 @@ class Program:
             within("across-meshes", len(meshes[0].devices) == len(meshes[1].devices))
         return self.dtensor.relayout(x.tensor, self.layout(to, x.rank))
 
-    def _input(self, number: int, given: Input) -> Value:
+    def input(self, number: int, given: Input) -> Typed:
         users = {each.op for each in self.question.steps if number in each.args}
         sharding = given.sharding
         if sharding is None and not (users and users.issubset(_PLACING)):
@@ -85,30 +104,33 @@ class Program:
         if sharding is not None:
             tensor = self.dtensor.relayout(tensor, self.layout(sharding, len(given.value.shape)))
         tensor = self.stage.let(f"v{number}", tensor)
-        return Value(tensor, given.value.shape, given.value.dtype, sharding, given.value.numpy())
+        return Typed(tensor, given.value.shape, given.value.dtype, sharding, given.value.numpy())
 
-    def _value(self, tensor: Any, made_by: Step, operands: Sequence[Value]) -> Value:
-        return Value(tensor, tuple(tensor.shape), tensor.dtype.name, made_by.params.get("to"))
+    def apply(self, step: Step, operands: Sequence[Typed], names: Sequence[str]) -> list[Typed]:
+        return self._typed(super().apply(step, operands, names), step, operands)
 
-    def evaluate(self, steps: Sequence[Step], arguments: Sequence[Value]) -> Value:
-        values = list(arguments)
-        for each in steps:
-            operands = [values[arg] for arg in each.args]
-            tensor = STEPS[each.op](self, *operands, **each.params)
-            values.append(self._value(self.stage.let(f"v{len(values)}", tensor), each, operands))
-        return values[-1]
+    def _typed(self, tensors: list[Any], made_by: Step, operands: Sequence[Typed]) -> list[Typed]:
+        return [Typed(x, tuple(x.shape), x.dtype.name, made_by.params.get("to")) for x in tensors]
 
-    def inputs(self) -> list[Value]:
-        return [self._input(*pair) for pair in enumerate(self.question.inputs)]
+    def shards(self, array: Any) -> list[Shard]:
+        return [
+            Shard(device, Buffer.of(data), tuple((part.start, part.stop) for part in index))
+            for device, index, data in shards_of(array)
+        ]
 
-    def function(self, inputs: Sequence[Value]) -> Any:
-        """The steps and the move to ``out``, to call on the inputs' tensors under `context`."""
+    def function(self, inputs: Sequence[Typed]) -> Any:
+        """The steps and the outputs' moves, to call on the inputs' tensors under `context`."""
         question = self.question
 
         def program(*tensors: Any) -> Any:
-            pairs = zip(inputs, tensors, strict=True)
-            last = self.evaluate(question.steps, [replace(x, tensor=each) for x, each in pairs])
-            return last.tensor if question.out is None else self.relayout(last, question.out)
+            arguments = [replace(x, tensor=each) for x, each in zip(inputs, tensors, strict=True)]
+            moved = [
+                x.tensor if wanted.sharding is None else self.relayout(x, wanted.sharding)
+                for x, wanted in zip(
+                    self.evaluate(question.body, arguments), question.wanted, strict=True
+                )
+            ]
+            return packed(moved)
 
         if not question.jit:
             return program
@@ -121,25 +143,25 @@ class Program:
             return self.dtensor.default_mesh(self.meshes[0])
         return contextlib.nullcontext()
 
-    def result(self) -> Any:
+    def outputs(self) -> list[Any]:
         inputs = self.inputs()
         with self.context():
             run = self.function(inputs)
-            return self.stage.let("result", run(*(value.tensor for value in inputs)))
+            return self.named_outputs(run(*(value.tensor for value in inputs)))
 
 
 class RecordedProgram(Program):
     """A recorded tensor has no shape or dtype, so each step is also built in a scratch graph."""
 
-    def _value(self, tensor: Any, made_by: Step, operands: Sequence[Value]) -> Value:
+    def _typed(self, tensors: list[Any], made_by: Step, operands: Sequence[Typed]) -> list[Typed]:
         if made_by.op == "replica_reduce":  # it needs a real DTensor, and ends its program
-            return Value(tensor, (), operands[0].dtype)
+            return [Typed(tensors[0], (), operands[0].dtype)]
         if made_by.op in _PLACING:
             shape = made_by.params.get("shape", operands[0].shape)
-            return Value(tensor, shape, operands[0].dtype, made_by.params["to"])
-        plain = Program(Stage(), self.question, self.device_type)
+            return [Typed(tensors[0], shape, operands[0].dtype, made_by.params["to"])]
+        scratch = Program(Stage(), self.question, self.device_type)
         with installed_tf.Graph().as_default():
             placeholder = installed_tf.compat.v1.placeholder
             blanks = [replace(x, tensor=placeholder(x.dtype, x.shape)) for x in operands]
-            sketch = plain.evaluate([replace(made_by, args=tuple(range(len(blanks))))], blanks)
-        return replace(sketch, tensor=tensor)
+            sketches = scratch.apply(made_by, blanks, ["sketch" for _ in tensors])
+        return [replace(each, tensor=x) for each, x in zip(sketches, tensors, strict=True)]

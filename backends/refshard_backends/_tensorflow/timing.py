@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from refshard_backends._protocol.backend import Answer, Phase, Trial
+from refshard_backends._protocol.backend import Phase, Trial
 from refshard_backends._protocol.question import Sharding
-from refshard_backends._protocol.timing import cut_like
 from refshard_backends._tensorflow.program import Program
 
 
-def trial(p: Program, phase: Phase, read: Callable[[Any], Answer]) -> Trial:
+def trial(p: Program, phase: Phase) -> Trial:
     """DTensor partitions a function during its first call, so compiling is not told apart."""
     inputs = p.inputs()
     last = inputs[-1]
     if phase == "place":
         layout = p.layout(last.sharding or Sharding(), last.rank)
-        return Trial(lambda _: p.dtensor.relayout(p.tf.constant(last.given), layout), read)
+        return Trial(
+            lambda _: p.dtensor.relayout(p.tf.constant(last.given), layout),
+            lambda placed: p.answer([placed]),
+        )
     if phase == "gather":
         return Trial(
             lambda _: np.asarray(p.relayout(last, Sharding())),
-            lambda whole: cut_like(read(last.tensor), whole),
+            lambda whole: p.gathered_answer(last.tensor, whole),
         )
     function = p.function(inputs)
 
@@ -31,4 +32,4 @@ def trial(p: Program, phase: Phase, read: Callable[[Any], Answer]) -> Trial:
         with p.context():
             return function(*(value.tensor for value in inputs))
 
-    return Trial(run, read)
+    return Trial(run, lambda returned: p.answer(p.named_outputs(returned)))

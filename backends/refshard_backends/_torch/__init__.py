@@ -1,1 +1,1 @@
-"""The PyTorch DTensor adapter. `backend` is the class; `program` has the table of steps."""
+"""The PyTorch DTensor adapter. `backend` is the class; `placement` and `ops` add steps."""

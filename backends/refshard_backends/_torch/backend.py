@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import re
 import resource
@@ -27,8 +26,9 @@ from refshard_backends._protocol.backend import (
     Unsupported,
 )
 from refshard_backends._protocol.question import Question
-from refshard_backends._record.ranks import gathering_script, host_and_port
-from refshard_backends._record.stage import Stage
+from refshard_backends._record.address import host_and_port
+from refshard_backends._record.script import in_processes, record_return
+from refshard_backends._record.stage import Expression, Stage
 from refshard_backends._torch import ops, placement, plain  # noqa: F401  (they fill STEPS)
 from refshard_backends._torch.groups import SharedGroups
 from refshard_backends._torch.program import STEPS, Program
@@ -37,33 +37,6 @@ from refshard_backends._torch.timing import trial
 
 _SIMULATED = "local"
 _PLATFORMS = {"cpu": ("cpu", "gloo"), "gpu": ("cuda", "nccl")}
-
-_DTYPES = (
-    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-    *("float8_e4m3fn", "float8_e5m2", "bfloat16", "float16", "float32", "float64"),
-    *("bool", "complex64", "complex128"),
-)
-
-_LIMITS = {
-    "spelling": "the request is invalid in a way that placements and process groups cannot state",
-    "mesh-without-axes": "a DeviceMesh has at least one dimension",
-    "unchecked-buffers": "from_local does not check a buffer against the global shape",
-    "unchecked-replicas": "from_local does not check that what it is told is replicated is so",
-    "permutation": "permute_tensor takes whole permutations only",
-    "dtype": "torch has no kernel or collective for this op in this dtype",
-    "simulation": "LocalTensorMode takes ascending ranks and collectives along one dimension, "
-    "and cannot branch on a size that differs between ranks",
-    "planning": "DTensor searches for seconds to minutes: on a 4-D mesh before an op or a strided "
-    "move, on a 3-D one before an op that is strided or has several operands, and on a 2-D one "
-    "before a contraction that merges dimensions",
-    "empty-view": "DTensor may loop for ever on a reshape of an empty tensor, even on one rank",
-    "explicit-types": "DTensor chooses an op's placements by cost, not by the Explicit rules",
-    "padding": "torch has no interior padding, and crops no more than there is",
-    "windows": "indexing takes whole slices at clamped indices, unbatched",
-    "bitwise-reduction": "torch reduces with `and` and `or` over booleans only",
-    "ties": "topk does not say which of equal elements it takes",
-    "strategy": "DTensor says that it has no strategy for this op under these placements",
-}
 
 # torch refuses and fails with the same classes, so only the words tell them apart.
 _REFUSALS = (
@@ -80,15 +53,21 @@ _DECLINED = {
     "|Please redistribute the",
 }
 
-# `plain.join_ranks` and `plain.local_shards`, less what a script on one machine has no use for.
+# `plain.join_ranks`, less what a script on one machine has no use for.
 _JOIN = """\
 os.environ['{0}_SOCKET_IFNAME'] = socket.if_indextoname(1)  # loopback
 listener = socket.create_server(('127.0.0.1', port)).detach() if rank == 0 else None
 store = dist.TCPStore('127.0.0.1', port, {2}, rank == 0, master_listen_fd=listener)
 dist.init_process_group('{1}', store=store, rank=rank, world_size={2})"""
-_OWN_SHARD = """\
-sizes, starts = compute_local_shape_and_global_offset({0}.shape, {0}.device_mesh, {0}.placements)
-return [(rank, tuple(slice(a, a + n) for a, n in zip(starts, sizes)), as_numpy({0}.to_local()))]"""
+
+
+def _own_shard(recorder: TorchRecorder, x: Any) -> Any:
+    """`plain.local_shards`, for the script of one real rank."""
+    locate = Expression(recorder, "compute_local_shape_and_global_offset")
+    located = recorder.unpack(["sizes", "starts"], locate(x.shape, x.device_mesh, x.placements))
+    sizes, starts, local = map(recorder.source_of, [*located, x.to_local()])
+    box = f"tuple(slice(a, a + n) for a, n in zip({starts}, {sizes}))"
+    return Expression(recorder, f"[(rank, {box}, as_numpy({local}))]")
 
 
 def _classified(error: Exception) -> Exception:
@@ -141,8 +120,7 @@ class TorchBackend(Backend):
 
     def describe(self) -> Description:
         features = {
-            *(f"op:{op}" for op in STEPS),
-            *(f"dtype:{name}" for name in _DTYPES),
+            *STEPS.features(lacking_dtypes=("int4", "uint4")),
             *(f"reduction:{kind}" for kind in ("mean", "max", "min", "product")),
             *("axis:explicit", "uneven:nested", "spec:tuple", "spec:unreduced"),
             "collective:groups",
@@ -153,14 +131,10 @@ class TorchBackend(Backend):
             platform=self.options.platform,
             devices=tuple(Device(at, 0 if self._simulated else at) for at in range(self._count)),
             features=frozenset(features),
-            limits=_LIMITS,
+            limits=STEPS.limits,
             settings={"source": ("local", "scatter"), "flatten": ("off", "on")},
             mode=_SIMULATED if self._simulated else self._library,
         )
-
-    def _devices(self, question: Question) -> list[int]:
-        """The position of each rank's device."""
-        return list(question.meshes[0].devices if self._simulated else range(self._count))
 
     def run(self, question: Question) -> Answer:
         if self._groups is not None:
@@ -170,7 +144,7 @@ class TorchBackend(Backend):
             if not self._simulated and self.options.process not in program.grid.devices:
                 return Answer()
             with program.context():
-                return self._answer(question, program.result())
+                return program.answer(program.outputs())
         except Exception as error:
             raise _classified(error) from None
 
@@ -181,12 +155,7 @@ class TorchBackend(Backend):
         program = Program(Stage(), question, self._device_type, self._simulated)
         if self.options.process not in program.grid.devices:
             return Trial(lambda _: None, lambda _: Answer())
-        return trial(program, phase, functools.partial(self._answer, question))
-
-    def _answer(self, question: Question, x: Any) -> Answer:
-        return Answer(
-            [plain.as_shard(*each) for each in plain.local_shards(x, self._devices(question))]
-        )
+        return trial(program, phase)
 
     def script(self, question: Question) -> Script:
         write = self._simulated_source if self._simulated else self._forking_source
@@ -197,9 +166,11 @@ class TorchBackend(Backend):
         recorder.open_block("def run():")
         program = Program(recorder, question, self._device_type, simulated=True)
         with program.context():
-            found = program.plain("local_shards")(program.result(), self._devices(question))
-            found = recorder.source_of(recorder.let("shards", found))
-        recorder.line(f"return [(at, box, as_numpy(local)) for at, box, local in {found}]")
+            read = program.plain("local_shards")
+            found = [recorder.let("shards", read(x, program.positions)) for x in program.outputs()]
+        on_host = "[(at, box, as_numpy(local)) for at, box, local in {}]"
+        outputs = [Expression(recorder, on_host.format(recorder.source_of(x))) for x in found]
+        record_return(recorder, question, outputs)
         return recorder.source()
 
     def _forking_source(self, recorder: TorchRecorder, question: Question) -> str:
@@ -212,6 +183,5 @@ class TorchBackend(Backend):
         if len(program.grid.devices) < self._count:
             recorder.line(f"if rank not in {program.grid.devices}:")
             recorder.line("    return []")
-        for line in _OWN_SHARD.format(recorder.source_of(program.result())).splitlines():
-            recorder.line(line)
-        return gathering_script(recorder.source(), self._count)
+        record_return(recorder, question, [_own_shard(recorder, x) for x in program.outputs()])
+        return in_processes(recorder.source(), self._count, question)

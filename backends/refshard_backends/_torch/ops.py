@@ -3,29 +3,30 @@
 from __future__ import annotations
 
 import functools
-import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from refshard_backends._protocol.question import Body, Sharding
-from refshard_backends._record.stage import within
+from refshard_backends._record.params import Ints, Pullback, equation
+from refshard_backends._record.steps import Entry, within
 from refshard_backends._torch.program import STEPS, Program
 
-Ints = Sequence[int]
 
+def op(name: str) -> Callable[[Entry], None]:
+    """Registers an entry, and takes care of Explicit axes and ``out_sharding`` for it."""
 
-def op(name: str) -> Callable[[Callable[..., Any]], None]:
-    def register(entry: Callable[..., Any]) -> None:
+    def register(entry: Entry) -> None:
         def untyped(
             p: Program, *args: Any, out_sharding: Sharding | None = None, **params: Any
         ) -> Any:
-            within("explicit-types", out_sharding or "explicit" not in p.grid.types)
+            typed = "explicit" in p.grid.types and not p.in_shard_map
+            within("explicit-types", out_sharding or not typed)
             result = entry(p, *args, **params)
             if out_sharding is None:
                 return result
             return p.plain("as_asked")(result, p.placements(out_sharding))
 
-        STEPS[name] = untyped
+        STEPS.add(name, untyped)
 
     return register
 
@@ -34,7 +35,7 @@ def _in_torch(name: str, p: Program, *operands: Any) -> Any:
     return getattr(p.torch, name)(*operands)
 
 
-def _in_plain(name: str, *fixed: Any) -> Callable[..., Any]:
+def _in_plain(name: str, *fixed: Any) -> Entry:
     return lambda p, *operands, **params: p.plain(name)(*operands, *fixed, **params)
 
 
@@ -104,10 +105,15 @@ def sort(p: Program, x: Any, dimension: int, output: str) -> Any:
     return ordered.values if output == "values" else ordered.indices.int()
 
 
+@op("sort_key_val")
+def sort_key_val(p: Program, keys: Any, values: Any, dimension: int) -> Any:
+    ordered = p.stage.let("ordered", keys.sort(dim=dimension, stable=True))
+    return ordered.values, values.gather(dimension, ordered.indices)
+
+
 @op("einsum")
 def einsum(p: Program, *operands: Any, inputs: Sequence[Ints], output: Ints) -> Any:
-    *given, wanted = ("".join(string.ascii_lowercase[n] for n in at) for at in (*inputs, output))
-    return p.plain("einsum")(f"{','.join(given)}->{wanted}", *operands)
+    return p.plain("einsum")(equation(inputs, output), *operands)
 
 
 @op("with_sharding_constraint")
@@ -116,7 +122,8 @@ def with_sharding_constraint(p: Program, x: Any, to: Sharding) -> Any:
 
 
 @op("vjp")
-def vjp(p: Program, cotangent: Any, *operands: Any, body: Body, wrt: int) -> Any:
-    leaf = p.stage.let("leaf", operands[wrt].detach().requires_grad_())
-    result = p.evaluate(body.steps, [*operands[:wrt], leaf, *operands[wrt + 1 :]])
-    return p.torch.autograd.grad(result, leaf, cotangent, materialize_grads=True)[0]
+def vjp(p: Program, *operands: Any, body: Body, wrt: int | Ints) -> Any:
+    pullback = Pullback(operands, body, wrt)
+    leaves = [p.stage.let("leaf", x.detach().requires_grad_()) for x in pullback.primals]
+    results = p.evaluate(body, pullback.arguments(leaves))
+    return pullback.results(p.plain("gradients")(results, leaves, list(pullback.cotangents)))

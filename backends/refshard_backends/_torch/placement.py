@@ -7,12 +7,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from refshard_backends._protocol.question import Body, Sharding
-from refshard_backends._record.stage import within
+from refshard_backends._record.params import output_specs
+from refshard_backends._record.program import packed
+from refshard_backends._record.steps import Entry, within
 from refshard_backends._torch.program import COLLECTIVES, STEPS, Program, rank_groups, step
 
 Axes = tuple[str, ...]
 
 _REDUCTIONS = {"psum": "sum", "pmean": "avg", "pmax": "max", "pmin": "min"}
+# The steps whose entries need a DTensor: they move it, or read its whole value on the host.
+_NOT_PER_DEVICE = (
+    *("reshard", "with_sharding_constraint"),
+    *("top_k", "dynamic_slice", "dynamic_update_slice"),
+)
 
 
 @step("reshard")
@@ -41,19 +48,17 @@ def from_terms(p: Program, stacked: Any, to: Sharding) -> Any:
     return p.plain("with_shape")(stacked.to_local()[0], p.mesh, p.placements(to), stacked.shape[1:])
 
 
-def _varying(body: Body, in_specs: Sequence[Sharding]) -> set[str]:
-    """The axes along which a body's result may differ."""
+def _varying(body: Body, in_specs: Sequence[Sharding]) -> list[set[str]]:
+    """For each result of a body, the mesh axes along which it may differ."""
     values = [set(spec.axes) for spec in in_specs]
     for each in body.steps:
-        operands, axes = (
-            set().union(*(values[arg] for arg in each.args)),
-            each.params.get("axes", ()),
-        )
-        agrees = each.op in (*_REDUCTIONS, "all_gather", "axis_size") and not each.params.get(
-            "groups"
-        )
-        values.append(operands.difference(axes) if agrees else operands.union(axes))
-    return values[-1]
+        operands = set().union(*(values[arg] for arg in each.args))
+        # The `axes` of an op such as `reduce_sum` are numbers of dimensions.
+        axes = {axis for axis in each.params.get("axes", ()) if isinstance(axis, str)}
+        agrees = each.op in (*_REDUCTIONS, "all_gather", "axis_size")
+        varying = operands - axes if agrees and not each.params.get("groups") else operands | axes
+        values += [varying for _ in range(each.results)]
+    return [values[number] for number in body.returned(len(in_specs))]
 
 
 @step("shard_map")
@@ -62,30 +67,40 @@ def shard_map(
     *args: Any,
     body: Body,
     in_specs: tuple[Sharding, ...],
-    out_spec: Sharding,
+    out_spec: Sharding | None = None,
+    out_specs: tuple[Sharding, ...] = (),
     axis_names: Axes = (),
     check_vma: bool = True,
 ) -> Any:
     within("spelling", len(args) == len(in_specs) and set(axis_names) <= set(p.grid.names))
-    differing = _varying(body, in_specs) - {*out_spec.axes, *out_spec.unreduced}
-    within("unchecked-replicas", not (check_vma and differing))
+    within("nesting", not any(each.op in _NOT_PER_DEVICE for each in body.steps))
+    specs, varying = output_specs(out_spec, out_specs), _varying(body, in_specs)
+    within("spelling", len(specs) == len(varying))
+    for spec, axes in zip(specs, varying, strict=True):
+        within("unchecked-replicas", not check_vma or axes <= {*spec.axes, *spec.unreduced})
     blocks = [
         p.stage.let("block", p.plain("even_block")(x, p.placements(spec), len(spec.spec)))
         for x, spec in zip(args, in_specs, strict=True)
     ]
-    result = p.evaluate(body.steps, blocks)
-    return p.plain("from_blocks")(result, p.mesh, p.placements(out_spec), len(out_spec.spec))
+    p.in_shard_map = True
+    results = p.evaluate(body, blocks)
+    p.in_shard_map = False
+    joined = [
+        p.plain("from_blocks")(x, p.mesh, p.placements(spec), len(spec.spec))
+        for x, spec in zip(results, specs, strict=True)
+    ]
+    return packed(joined)
 
 
-def _collective(op: str) -> Callable[[Callable[..., Any]], None]:
+def _collective(op: str) -> Callable[[Entry], None]:
     """Registers ``entry(program, x, group, size, **options)``."""
 
-    def register(entry: Callable[..., Any]) -> None:
+    def register(entry: Entry) -> None:
         def with_group(p: Program, x: Any, axes: Axes, groups: Any = None, **options: Any) -> Any:
             size = len(rank_groups(p.grid, axes, groups)[0])
             return entry(p, x, p.groups[axes, groups], size, **options)
 
-        STEPS[op] = with_group
+        STEPS.add(op, with_group)
         COLLECTIVES.add(op)
 
     return register

@@ -20,7 +20,7 @@ from torch.distributed.tensor._utils import compute_local_shape_and_global_offse
 
 from refshard_backends._protocol.backend import Shard
 from refshard_backends._protocol.question import Buffer
-from refshard_backends._record.stage import within
+from refshard_backends._record.steps import within
 
 IMPORTS = {
     "os": "import os",
@@ -90,8 +90,8 @@ def in_boxes(x: Any) -> Any:
     return x.redistribute(placements=kept)
 
 
-def local_shards(x: Any, devices: list[int]) -> list[tuple[int, tuple[slice, ...], Any]]:
-    """This rank's device, the box that DTensor says it holds, and its tensor. Or all simulated."""
+def local_shards(x: Any, devices: list[int] | None) -> list[tuple[int, tuple[slice, ...], Any]]:
+    """Device, claimed box and tensor of this rank, or of the simulated ones on ``devices``."""
 
     def on(rank: int, value: Any) -> Any:
         if isinstance(value, torch.SymInt):
@@ -104,9 +104,9 @@ def local_shards(x: Any, devices: list[int]) -> list[tuple[int, tuple[slice, ...
     local = local.wait() if isinstance(local, funcol.AsyncCollectiveTensor) else local
     sizes, starts = compute_local_shape_and_global_offset(x.shape, x.device_mesh, x.placements)
     shards = []
-    for rank in range(len(devices)) if dist.get_backend() == "fake" else [dist.get_rank()]:
+    for rank, device in enumerate(devices) if devices else [(dist.get_rank(), dist.get_rank())]:
         bounds = [(on(rank, a), on(rank, n)) for a, n in zip(starts, sizes, strict=True)]
-        shards.append((devices[rank], tuple(slice(a, a + n) for a, n in bounds), on(rank, local)))
+        shards.append((device, tuple(slice(a, a + n) for a, n in bounds), on(rank, local)))
     return shards
 
 
@@ -146,7 +146,7 @@ def all_reduce(x: Any, reduction: str, group: Any) -> Any:
 
 
 def all_gather(x: Any, group: Any, axis: int, tiled: bool) -> Any:
-    within("spelling", -x.ndim - (not tiled) <= axis < x.ndim + (not tiled))
+    within("spelling", -x.ndim <= axis < x.ndim if tiled else -x.ndim - 1 <= axis <= x.ndim)
     x = x if tiled else x.unsqueeze(axis)
     return funcol.all_gather_single(x.contiguous(), axis % x.ndim, group)
 
@@ -191,9 +191,13 @@ def merges_dimensions(equation: str) -> bool:
     return len(set(roles)) < len(roles)
 
 
+def mesh_rank(x: Any) -> int:
+    return x.device_mesh.ndim if isinstance(x, DTensor) else 0
+
+
 def einsum(equation: str, *operands: Any) -> Any:
     within("empty-view", all(each.numel() for each in operands))
-    within("planning", operands[0].device_mesh.ndim == 1 or not merges_dimensions(equation))
+    within("planning", mesh_rank(operands[0]) <= 1 or not merges_dimensions(equation))
     return torch.einsum(equation, *operands).to(operands[0].dtype)
 
 
@@ -216,7 +220,7 @@ def window_of(x: Any, scalars: Any, start_indices: Any, sizes: Any) -> Any:
     run_time = (int(scalar.full_tensor()) for scalar in scalars)
     for dim, (extent, size) in enumerate(zip(x.shape, sizes, strict=True)):
         start = next(run_time) if start_indices[dim] is None else start_indices[dim]
-        yield dim, min(max(start + extent * (start < 0), 0), extent - size), size
+        yield dim, min(max(start + extent if start < 0 else start, 0), extent - size), size
 
 
 def dynamic_slice(x: Any, *scalars: Any, start_indices: Any, slice_sizes: Any) -> Any:
@@ -298,3 +302,12 @@ def dot_general(lhs: Any, rhs: Any, dimension_numbers: Any) -> Any:
     free = [label for each in labels for label in each if label not in partner.values()]
     terms = ("".join(chr(ord("a") + at) for at in term) for term in (*labels, [*left_batch, *free]))
     return einsum("{},{}->{}".format(*terms), lhs, rhs)
+
+
+def gradients(results: Any, leaves: Any, cotangents: Any) -> Any:
+    """`torch.autograd.grad`, which by itself refuses a result that depends on no leaf."""
+    live = [at for at, result in enumerate(results) if result.requires_grad]
+    if not live:
+        return [torch.zeros_like(leaf) for leaf in leaves]
+    results, cotangents = [results[at] for at in live], [cotangents[at] for at in live]
+    return torch.autograd.grad(results, leaves, cotangents, materialize_grads=True)

@@ -3,19 +3,46 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from refshard_backends._protocol.question import Buffer, Input, Mesh, Question, Sharding, Step
-from refshard_backends._record.stage import Stage, entry_for, within
+from refshard_backends._protocol.backend import Shard
+from refshard_backends._protocol.question import Buffer, Input, Mesh, Output, Question, Sharding
+from refshard_backends._record.program import BaseProgram, packed
+from refshard_backends._record.stage import Stage
+from refshard_backends._record.steps import Steps, within
+from refshard_backends._torch.plain import as_shard, local_shards
 
-# An entry is called as `entry(program, *args, **params)`.
-STEPS: dict[str, Callable[..., Any]] = {}
+_LIMITS = {
+    "spelling": "the request is invalid in a way that placements and process groups cannot state",
+    "mesh-without-axes": "a DeviceMesh has at least one dimension",
+    "unchecked-buffers": "from_local does not check a buffer against the global shape",
+    "unchecked-replicas": "from_local does not check that what it is told is replicated is so",
+    "permutation": "permute_tensor takes whole permutations only",
+    "dtype": "torch has no kernel or collective for this op in this dtype",
+    "simulation": "LocalTensorMode takes ascending ranks and collectives along one dimension, "
+    "and cannot branch on a size that differs between ranks",
+    "planning": "DTensor searches for seconds to minutes: on a 4-D mesh before an op or a strided "
+    "move, on a 3-D one before an op that is strided or has several operands, and on a 2-D one "
+    "before a contraction that merges dimensions",
+    "empty-view": "DTensor may loop for ever on a reshape of an empty tensor, even on one rank",
+    "explicit-types": "DTensor chooses an op's placements by cost, not by the Explicit rules",
+    "padding": "torch has no interior padding, and crops no more than there is",
+    "windows": "indexing takes whole slices at clamped indices, unbatched",
+    "bitwise-reduction": "torch reduces with `and` and `or` over booleans only",
+    "ties": "topk does not say which of equal elements it takes",
+    "strategy": "DTensor says that it has no strategy for this op under these placements",
+    "nesting": "a body holds no other body, as autograd does not see through collectives; and "
+    "per-device code neither moves a value nor reads one on the host",
+}
+
+STEPS = Steps(_LIMITS)
+step = STEPS.step
+
 # The steps that need a process group.
 COLLECTIVES: set[str] = set()
 # The steps that take an input with no sharding from the host. Others get it replicated.
@@ -25,8 +52,6 @@ _PLACING = (*_FROM_HOST, "from_terms", "reshard", "shard_map")
 # Types that NumPy lacks travel as integers of their size.
 _BITS = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
 _REDUCE_OPS = {"mean": "avg"}
-
-step = functools.partial(entry_for, STEPS)
 
 
 def rank_groups(mesh: Mesh, axes: Sequence[str], groups: Any = None) -> list[list[int]]:
@@ -42,18 +67,24 @@ def rank_groups(mesh: Mesh, axes: Sequence[str], groups: Any = None) -> list[lis
     return [[line[at] for at in group] for line in lines for group in groups]
 
 
-class Program:
+class Program(BaseProgram):
     """One question's mesh, and torch's modules as the stage provides them.
 
     Every rank builds the program, since all must help to create a group. Only those in the mesh
-    may ask for its `result`. Ranks that are ``simulated`` are the mesh's devices, renumbered.
+    may ask for its `outputs`. Ranks that are ``simulated`` are the mesh's devices, renumbered.
     """
 
+    steps = STEPS
+
     def __init__(self, stage: Stage, question: Question, device_type: str, simulated: bool) -> None:
-        self.stage = stage
-        self.question = question
+        super().__init__(stage, question)
+        inner_steps = (each for body in question.all_bodies() for each in body.steps)
+        within("nesting", not any("body" in each.params for each in inner_steps))
         self.device_type = device_type
         self.simulated = simulated
+        # The position of each simulated rank's device. A real rank is its own position.
+        self.positions = list(question.meshes[0].devices) if simulated else None
+        self.in_shard_map = False  # whether the values are now local tensors
         self.torch = stage.module("torch")
         self.funcol = stage.module("torch.distributed._functional_collectives", "funcol")
         self.computes = any(each.op not in _PLACING for each in question.steps)
@@ -125,7 +156,7 @@ class Program:
     def _shard(self, dim: int, factor: int) -> Any:
         if factor == 1:
             return self.dtensor("Shard")(dim)
-        moves = self.question.steps or self.question.out
+        moves = self.question.steps or any(each.sharding for each in self.question.wanted)
         within("planning", len(self.grid.sizes) <= (2 if self.computes else 3) or not moves)
         strided = self.stage.member("torch.distributed.tensor.placement_types", "_StridedShard")
         return strided(dim, split_factor=factor)
@@ -154,7 +185,10 @@ class Program:
     def move(self, x: Any, to: Sharding) -> Any:
         return x.redistribute(placements=self.placements(to))
 
-    def _input(self, number: int, given: Input) -> Any:
+    def input(self, number: int, given: Input) -> Any:
+        return self.stage.let(f"v{number}", self._placed(number, given))
+
+    def _placed(self, number: int, given: Input) -> Any:
         tensor = self.tensor(given.value)
         if any(number in each.args and each.op in _FROM_HOST for each in self.question.steps):
             return tensor
@@ -162,8 +196,8 @@ class Program:
             tensor = self.plain("on_each_rank")(tensor)
         return self.distribute(tensor, given.sharding or Sharding(), len(given.value.shape))
 
-    def evaluate(self, steps: Sequence[Step], arguments: Sequence[Any]) -> Any:
-        return self.stage.evaluate(STEPS, self, steps, arguments)
+    def shards(self, array: Any) -> list[Shard]:
+        return [as_shard(*each) for each in local_shards(array, self.positions)]
 
     def context(self) -> Any:
         if not self.simulated:
@@ -171,20 +205,22 @@ class Program:
         mode = self.stage.member("torch.distributed._local_tensor", "LocalTensorMode")
         return mode(len(self.grid.devices))
 
-    def inputs(self) -> list[Any]:
-        given = enumerate(self.question.inputs)
-        return [self.stage.let(f"v{n}", self._input(n, each)) for n, each in given]
+    def outputs(self) -> list[Any]:
+        """Call this under `context`."""
+        return self.outputs_of(self.inputs())
 
-    def result(self) -> Any:
-        """The last value. Call it under `context`."""
-        return self.outcome(self.inputs())
+    def outputs_of(self, inputs: Sequence[Any]) -> list[Any]:
+        question = self.question
+        # For each value, whether the question says where it lies. Otherwise DTensor chose.
+        stated = [True for _ in inputs]
+        for each in question.steps:
+            places = each.op in _PLACING or bool(each.params.get("out_sharding"))
+            stated += [places for _ in range(each.results)]
 
-    def outcome(self, inputs: Sequence[Any]) -> Any:
-        question, let = self.question, self.stage.let
-        value = self.evaluate(question.steps, inputs)
-        if question.out is not None:
-            return let("result", self.move(value, question.out))
-        last = question.steps[-1] if question.steps else None
-        if last and last.op not in _PLACING and not last.params.get("out_sharding"):
-            return let("result", self.plain("in_boxes")(value))
-        return value
+        def settled(x: Any, wanted: Output) -> Any:
+            if wanted.sharding is not None:
+                return self.move(x, wanted.sharding)
+            return x if stated[wanted.value] else self.plain("in_boxes")(x)
+
+        values = self.evaluate(question.body, inputs)
+        return self.named_outputs(packed(list(map(settled, values, question.wanted))))

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
-from refshard_backends._protocol.backend import Answer, Phase, Trial
+from refshard_backends._protocol.backend import Phase, Trial
 from refshard_backends._protocol.question import Sharding
-from refshard_backends._protocol.timing import cut_like
 from refshard_backends._torch.program import Program
 
 
@@ -23,15 +21,18 @@ def _finished(x: Any) -> Any:
     return x
 
 
-def trial(p: Program, phase: Phase, read: Callable[[Any], Answer]) -> Trial:
+def trial(p: Program, phase: Phase) -> Trial:
     if phase == "place":
         given = p.question.inputs[-1]
         host, sharding = p.tensor(given.value).cpu(), given.sharding or Sharding()
-        return Trial(lambda _: _finished(p.distribute(host, sharding, host.ndim)), read)
+        return Trial(
+            lambda _: _finished(p.distribute(host, sharding, host.ndim)),
+            lambda placed: p.answer([placed]),
+        )
     inputs = list(map(_finished, p.inputs()))
     if phase == "gather":
         return Trial(
             lambda _: inputs[-1].full_tensor().cpu().numpy(),
-            lambda whole: cut_like(read(inputs[-1]), whole),
+            lambda whole: p.gathered_answer(inputs[-1], whole),
         )
-    return Trial(lambda _: _finished(p.outcome(inputs)), read)
+    return Trial(lambda _: list(map(_finished, p.outputs_of(inputs))), p.answer)

@@ -1,59 +1,15 @@
-"""What backends of several processes share: forking them, and starting them from a script."""
+"""Forking the processes of a group from one worker, which spares each its framework's import."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
-import ipaddress
 import os
 import signal
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from typing import IO, BinaryIO, NoReturn
-
-from refshard_backends._record.stage import with_imports
-
-_GATHER = """
-def run():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    forking = multiprocessing.get_context("fork")
-    pool = futures.ProcessPoolExecutor({count}, forking, signal.alarm, (120,))  # ends any hang
-    try:
-        calls = [pool.submit(run_process, process, port) for process in range({count})]
-        parts = [call.result() for call in futures.as_completed(calls)]
-    finally:  # after a failure, the others may wait for ever
-        for child in multiprocessing.active_children():
-            child.kill()
-    return {joined}
-"""
-_GATHER_IMPORTS = (
-    *("import multiprocessing", "import signal", "import socket"),
-    "from concurrent import futures",
-)
-
-
-def gathering_script(source: str, count: int, *, facts: bool = False) -> str:
-    """Adds ``run()`` to source that defines ``run_process(process, port)``."""
-    joined = (
-        "{name: fact for part in parts for name, fact in part.items()}"
-        if facts
-        else "sorted((shard for part in parts for shard in part), key=lambda shard: shard[0])"
-    )
-    return with_imports(source + _GATHER.format(count=count, joined=joined), *_GATHER_IMPORTS)
-
-
-def host_and_port(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    return host.strip("[]"), int(port)
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 class Turns:

@@ -56,7 +56,8 @@ def _plot(workload: str, unit: str, candidates: Iterable[Series]) -> Plot | None
     lowest, highest = math.floor(min(logs)), math.floor(max(logs)) + 1
     levels = [10.0**power for power in range(lowest, highest + 1)]
     x, y = _scale(sizes[0], sizes[-1], _LEFT, _RIGHT), _scale(levels[0], levels[-1], _BOTTOM, _TOP)
-    return Plot(workload, unit, series, sizes[:: -(-len(sizes) // _MOST_TICKS)], levels, x, y)
+    ticks = sizes[:: math.ceil(len(sizes) / _MOST_TICKS)]
+    return Plot(workload, unit, series, ticks, levels, x, y)
 
 
 def _ms(pairs: Iterable[tuple[int, Timing | None]]) -> dict[int, tuple[float, float, float]]:

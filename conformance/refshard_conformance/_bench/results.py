@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-from pydantic import BaseModel, Field, FiniteFloat, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from refshard import __version__
 from refshard_backends._protocol.wire import Message, to_json
@@ -23,13 +23,14 @@ KIND = "bench"
 _NOISE = 1.1  # medians nearer than this never count as a change
 
 # What is checked in a figure from a file or a worker. To all other code these are plain types.
-_Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
+_Seconds = Annotated[float, Field(gt=1e-12, lt=1e9, strict=True)]
 _Count = Annotated[int, Field(gt=0, lt=2**63)]
+_Factor = Annotated[float, Field(ge=0, lt=1e9)]
 
 
 @dataclass(frozen=True)
 class Timing:
-    """Seconds. ``low`` and ``high`` are the quartiles of the ``runs`` timed runs.
+    """How long a run takes, in seconds. ``low`` and ``high`` are the quartiles of ``runs`` runs.
 
     ``first`` is the first warm-up run. ``compile`` is None unless the backend tells it apart.
     Unless ``isolated``, each run also placed the inputs and read the result back.
@@ -89,7 +90,7 @@ class Measurement:
     sharded: Timing | None = None
     single: Timing | None = None
     reference: Timing | None = None
-    bus_factor: FiniteFloat | None = None
+    bus_factor: _Factor | None = None
     flops: _Count | None = None
 
     @property
@@ -122,15 +123,22 @@ class Measurement:
         return self.flops / self.sharded.median if self.sharded and self.flops else None
 
 
+# Saved beside the measured figures, for other programs to read.
 _DERIVED = (
-    *("ratio_to_single", "ratio_to_reference"),
-    *("algorithm_bandwidth", "bus_bandwidth", "flop_rate"),
+    "ratio_to_single",
+    "ratio_to_reference",
+    "algorithm_bandwidth",
+    "bus_bandwidth",
+    "flop_rate",
 )
 
 
 @dataclass(frozen=True)
 class BenchReport:
-    """``machine`` and ``cores`` are the runner's. ``stopped`` says why a run ended early."""
+    """The measurements of one benchmark run on one backend.
+
+    ``machine`` and ``cores`` describe where the runner ran. ``stopped`` says why it ended early.
+    """
 
     backend: SavedDescription
     flags: tuple[str, ...]

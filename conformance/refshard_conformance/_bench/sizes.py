@@ -7,15 +7,15 @@ import re
 
 from refshard_conformance._case.errors import SetupError
 
-_SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?)\s*(?:([kmg])i?)?b?", re.I)
+_SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?)\s*(?:([kmg])i?)?b?")
+_MULTIPLES = {None: 1, "k": 2**10, "m": 2**20, "g": 2**30}
 _UNITS = ("B", "KiB", "MiB", "GiB")
 
 
 def parse_size(size: int | str) -> int:
     """Bytes, from ``4096``, ``64K`` or ``1.5 MiB``. As in nccl-tests, K, M and G are binary."""
-    found = _SIZE.fullmatch(str(size).strip())
-    power = " kmg".index((found[2] or " ").lower()) if found else 0
-    count = round(float(found[1]) * (1 << 10 * power)) if found else 0
+    found = _SIZE.fullmatch(str(size).strip().lower())
+    count = round(float(found[1]) * _MULTIPLES[found[2]]) if found else 0
     if not count:
         raise SetupError(f"{size!r} is not a size; give bytes, as in 4096, 64KiB or 16MiB")
     return count

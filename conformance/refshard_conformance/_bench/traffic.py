@@ -93,7 +93,7 @@ def _in_detail(each: Traffic) -> list[str]:
 
 @dataclass(frozen=True)
 class TrafficReport:
-    """``reshards`` has the worst first. ``stopped`` says why a run ended early."""
+    """The reshards of one array, the most wasteful first. ``stopped`` says why it ended early."""
 
     backend: Description
     mesh: Mapping[str, int]
@@ -123,7 +123,8 @@ class TrafficReport:
             parts += _in_detail(compiled[0])
         elif compiled:
             wasteful = sum(each.excess > 0 for each in compiled)
-            needed, moved = (sum(sum(getattr(e, n)) for e in compiled) for n in ("needed", "moved"))
+            needed = sum(sum(each.needed) for each in compiled)
+            moved = sum(sum(each.moved) for each in compiled)
             overall = f"; all together move {moved / needed:.2f}x the minimum" if needed else ""
             parts.append(
                 f"{wasteful} of {len(compiled)} reshards move more than needed{overall}.\n"

@@ -23,7 +23,7 @@ _Pairs = tuple[tuple[Result, Result], ...]
 
 @dataclass(frozen=True)
 class Changes:
-    """Cases by what became of them, as (old, new). Being a known failure makes no difference.
+    """How two runs differ, as pairs of (old, new) results. Known failures count as failures.
 
     ``broken`` cases fail now and did not before; ``fixed`` ones failed and now pass; ``changed``
     ones have another verdict for any other reason.

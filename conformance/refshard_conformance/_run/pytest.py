@@ -20,7 +20,7 @@ from refshard_conformance._workers.session import Session
 
 @dataclass(frozen=True)
 class SuiteCase:
-    """What the parameter ``refshard_case`` is. A test's cases share one worker."""
+    """The value of the parameter ``refshard_case``. A test's cases share one worker."""
 
     id: str
     features: frozenset[str] = field(repr=False)
@@ -63,7 +63,7 @@ def parameters(
     select: Sequence[str],
     known: Sequence[KnownFailure],
 ) -> list[object]:
-    """One for each case, under its id. Those that need what the backend lacks are skipped."""
+    """A pytest parameter for each case. One that needs what the backend lacks is skipped."""
     cases, holding = plan_run(session, profile, seed, select, known)
     checker, found = Checker(session, holding), list[object]()
     for each in cases:

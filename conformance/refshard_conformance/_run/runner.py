@@ -34,7 +34,7 @@ def usable_cores() -> int:
 
 
 def default_jobs(launch: Launch) -> int:
-    """One worker a core, up to 8. Accelerators, groups and other machines are not shared."""
+    """One worker for each core, up to 8. Accelerators, groups and other machines are not shared."""
     options = launch.options
     if options.platform != "cpu" or (options.processes or 1) > 1 or launch.launchers:
         return 1
@@ -42,7 +42,7 @@ def default_jobs(launch: Launch) -> int:
 
 
 def check_devices(launch: Launch, backend: Description) -> None:
-    """One device shows nothing about sharding, so it must have been asked for."""
+    """Refuses fewer devices than were asked for, and a lone one that was not asked for."""
     found, asked = len(backend.devices), launch.options.devices
     if found < (asked or 1):
         raise SetupError(f"{backend.name} has {found} {backend.platform} device(s), not {asked}")
@@ -89,10 +89,13 @@ def run_on_sessions(sessions: Sequence[Session], work: Callable[[Session], None]
             stop_all()
     if errors and not isinstance(errors[0], SetupError):
         raise errors[0]
-    return INTERRUPTED if interrupted else str(errors[0]) if errors else None
+    if interrupted:
+        return INTERRUPTED
+    return str(errors[0]) if errors else None
 
 
 def stale_entries(known: Sequence[KnownFailure], results: Sequence[Result]) -> tuple[str, ...]:
+    """The names of the known failures whose witnesses ran and passed."""
     passed = {result.id for result in results if result.verdict is Verdict.PASS}
     return tuple(entry.name for entry in known if parse_id(entry.witness).id in passed)
 
@@ -111,7 +114,7 @@ def plan_run(
 ) -> tuple[Iterable[Expectation], list[KnownFailure]]:
     """The cases for this session's backend, and the known failures that hold for it.
 
-    A whole profile's cases are made as they are asked for. Bad input is refused here even so.
+    Without ``select`` the cases are generated lazily, but bad arguments are refused at once.
     """
     if profile not in get_args(Profile):
         raise SetupError(f"there is no profile {profile!r}; choose smoke, quick or full")

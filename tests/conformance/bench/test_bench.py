@@ -179,6 +179,8 @@ def test_the_first_format_still_loads(tmp_path):
             '"median": 0',
             "measurements 1, sharded, median: it must be greater than 0",
         ),
+        ('"median": 1.0', '"median": 1e308', "median: it must be less than"),
+        ('"bus_factor": ', '"bus_factor": -1, "was": ', "bus_factor: it must be greater"),
         ('"median": 1.0', '"median": NaN', "median: it must be"),
     ],
 )

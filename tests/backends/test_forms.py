@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from refshard_backends import Body, Buffer, Input, Mesh, Options, Output, Question, Sharding, Step
+from refshard_backends._protocol.timing import digest
 from refshard_backends._protocol.wire import answer_from_json
 from refshard_conformance import Launch
 from refshard_conformance._workers.session import Session
@@ -198,6 +199,20 @@ def test_every_output_is_right_on_every_device(session):
             index = tuple(slice(*bounds) for bounds in shard.index)
             outputs[shard.output].append((shard.device, index, shard.data.numpy()))
         check(name, outputs)
+
+
+@pytest.mark.parametrize("phase", ["place", "steps", "gather"])
+def test_each_timed_phase_leaves_the_right_blocks(session, phase):
+    if phase != "steps" and session.description.mode == "local":
+        pytest.skip("simulated ranks time the whole question")
+    asked = question(Step("neg", (0,)), Output(2, P("y")), Output(1, P()))
+    once = {"warmup": 1, "runs": 1, "seconds": 0}
+    reply = session.ask("time", question=asked, phase=phase, schedule=once)
+    # The other two phases are of the last input, whose rows are split along y.
+    outputs = [[-A[:2], -A[2:]] * 2, [B] * 4] if phase == "steps" else [[B[:2], B[2:]] * 2]
+    assert sorted((shard["device"], shard["digest"]) for shard in reply["shards"]) == sorted(
+        (device, digest(block)) for blocks in outputs for device, block in enumerate(blocks)
+    )
 
 
 # Runs scripts in one process, which spares each the import of its framework.

@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 
 from refshard._core.dtypes import Array, as_array
 from refshard._core.errors import ShardingError, listing, wrong_type
+from refshard._core.layout import mixed_radix
 from refshard._core.limits import as_integers
 from refshard._core.mesh import AxisName
 from refshard._core.tree import Path, map_with_path, tree_map
@@ -282,10 +283,9 @@ def pvary(x: Any, axis_name: _Axes) -> Any:
 def axis_index(axis_name: _Axes) -> np.int32:
     """This device's index along the axes."""
     seat = _seat("axis_index")
-    grid, coordinates, index = seat.run.grid, seat.coordinates, 0
-    for number in axis_numbers(grid, _axes(axis_name)):
-        index = index * grid[number][1] + coordinates[number]
-    return np.int32(index)
+    grid, coordinates = seat.run.grid, seat.coordinates
+    along = axis_numbers(grid, _axes(axis_name))
+    return np.int32(mixed_radix([coordinates[n] for n in along], [grid[n][1] for n in along]))
 
 
 def axis_size(axis_name: _Axes) -> int:

@@ -17,7 +17,7 @@ from refshard._core.mesh import Mesh
 from refshard._core.placement import as_sharding, device_put, make_array_from_single_device_arrays
 from refshard._core.sharding import NamedSharding, concrete_mesh
 from refshard._core.spec import PartitionSpec
-from refshard._core.tree import map_with_prefix
+from refshard._core.tree import Path, with_settings
 
 
 class HostLocal(Mapping[int, Array]):
@@ -100,11 +100,11 @@ def _to_local(array: Any, sharding: NamedSharding) -> HostLocal | Array:
 
 
 def _convert(function: Any, tree: Any, mesh: Mesh, pspecs: Any) -> Any:
-    def convert(leaf: Any, spec: PartitionSpec | None) -> Any:
+    def convert(_: Path, leaf: Any, spec: PartitionSpec | None) -> Any:
         sharding = NamedSharding(mesh, PartitionSpec() if spec is None else spec)
         return function(leaf, as_sharding(sharding))
 
-    return map_with_prefix(convert, tree, pspecs, "pspecs")
+    return with_settings(convert, tree, pspecs, "pspecs")
 
 
 def host_local_array_to_global_array(local_inputs: Any, global_mesh: Mesh, pspecs: Any) -> Any:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -45,6 +44,8 @@ class HostView:
     __abs__, __invert__ = map(_method, ("__abs__", "__invert__"))
     __lt__, __le__, __eq__ = map(_method, ("__lt__", "__le__", "__eq__"))
     __gt__, __ge__, __ne__ = map(_method, ("__gt__", "__ge__", "__ne__"))
+    __bool__, __int__, __index__ = map(_method, ("__bool__", "__int__", "__index__"))
+    __float__, __complex__, __iter__ = map(_method, ("__float__", "__complex__", "__iter__"))
     __hash__ = object.__hash__
 
     sum, mean, min, max, all, any = map(_method, ("sum", "mean", "min", "max", "all", "any"))
@@ -57,24 +58,6 @@ class HostView:
     @property
     def T(self) -> Array:
         return np.asarray(self).T
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(np.asarray(self))
-
-    def __bool__(self) -> bool:
-        return bool(np.asarray(self))
-
-    def __float__(self) -> float:
-        return float(np.asarray(self))
-
-    def __int__(self) -> int:
-        return int(np.asarray(self))
-
-    def __complex__(self) -> complex:
-        return complex(np.asarray(self))
-
-    def __index__(self) -> int:
-        return operator.index(np.asarray(self))
 
     def __format__(self, style: str) -> str:
         return format(np.asarray(self), style) if style else str(self)

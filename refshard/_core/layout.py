@@ -154,8 +154,8 @@ class Layout(Frozen):
 
 def mixed_radix(digits: Sequence[Any], radices: Sequence[int]) -> Any:
     """The number that has these digits, the first most significant. Digits may be arrays."""
-    number = 0
-    for digit, radix in zip(digits, radices, strict=True):
+    number = digits[0] if digits else 0
+    for digit, radix in zip(digits[1:], radices[1:], strict=True):
         number = number * radix + digit
     return number
 
@@ -205,10 +205,10 @@ def grid_layout(
 def _edges(shape: Shape, dim: int, sizes: Sequence[int], uneven: Uneven) -> Ints:
     """Tile ``t`` of a dimension runs from ``edges[t]`` up to ``edges[t + 1]``."""
     extent, ways = shape[dim], math.prod(sizes)
-    if uneven == "reject":
-        check_divisible(shape, dim, ways)
     if extent % ways == 0:
         return np.arange(ways + 1) * (extent // ways)
+    if uneven == "reject":
+        check_divisible(shape, dim, ways)
     edges = np.array([0, extent])
     if uneven == "pad":  # LAYOUT-6: one cut
         return _cut(edges, ways)

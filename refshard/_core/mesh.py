@@ -331,6 +331,14 @@ class Mesh(BaseMesh, ContextDecorator):
         return _build, (self.device_ids, self.process_indices, self.axis_names, self.axis_types)
 
 
+AnyMesh = Mesh | AbstractMesh
+
+
+def ids_of(mesh: AnyMesh) -> Ints:
+    """The device ids in mesh order. Those of an abstract mesh count from 0."""
+    return mesh.device_ids.reshape(-1) if isinstance(mesh, Mesh) else np.arange(mesh.size)
+
+
 def _check_distinct(ids: Ints) -> None:
     flat = ids.ravel()
     if (flat[1:] > flat[:-1]).all():

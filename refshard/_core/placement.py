@@ -21,7 +21,7 @@ from refshard._core.mesh import AxisName, Mesh
 from refshard._core.reduction import filler, reduced
 from refshard._core.sharding import NamedSharding, concrete_mesh
 from refshard._core.spec import UNCONSTRAINED, PartitionSpec
-from refshard._core.tree import map_with_prefix, tree_map
+from refshard._core.tree import leaves_by_path, settings_by_path, tree_map, with_settings
 
 
 def as_sharding(target: Any) -> NamedSharding:
@@ -58,9 +58,8 @@ def _kept_terms(array: ShardedArray, target: NamedSharding) -> list[Array]:
 
     pools = defaultdict(list)
     for at, term in zip(coordinates(before), terms_of(array), strict=True):
-        pools[tuple(c if axis in after else 0 for c, axis in zip(at, axes, strict=True))].append(
-            term
-        )
+        kept = tuple(c if axis in after else 0 for c, axis in zip(at, axes, strict=True))
+        pools[kept].append(term)
     return [
         reduced(pools[at], "sum") if at in pools else filler(terms_of(array)[0], "sum")
         for at in coordinates(after)
@@ -96,11 +95,12 @@ def device_put(
     The data is copied, so changing the source later changes no shard. ``donate`` deletes a
     source that is a `ShardedArray`. ``src`` and ``may_alias`` are JAX's hints, and change nothing.
     """
-    sources: list[tuple[Any, Any]] = []
-    map_with_prefix(lambda leaf, donated: sources.append((leaf, donated)), x, donate, "donate")
-    placed = map_with_prefix(lambda leaf, target: _place(leaf, target, uneven), x, device, "device")
-    for source, donated in sources:
-        if donated and isinstance(source, ShardedArray):
+    donated = settings_by_path(x, donate, "donate")
+    placed = with_settings(
+        lambda _, leaf, target: _place(leaf, target, uneven), x, device, "device"
+    )
+    for path, source in leaves_by_path(x).items():
+        if donated[path] and isinstance(source, ShardedArray):
             source.delete()
     return placed
 
@@ -116,6 +116,7 @@ def reshard(xs: Any, out_shardings: Any, *, uneven: Uneven = "reject") -> Any:
 
 
 def in_mesh_order(arrays: Sequence[Any] | Mapping[Any, Any], layout: Layout) -> Sequence[Any]:
+    """A buffer for each row, from any form that `make_array_from_single_device_arrays` takes."""
     ids = layout.device_ids.tolist()
     if not isinstance(arrays, Mapping):
         arrays = as_sequence(arrays, "arrays", "buffers, or a mapping from devices to them")

@@ -17,7 +17,7 @@ from refshard._core.frozen import Frozen
 from refshard._core.hlo import hlo_text
 from refshard._core.layout import Index, Layout, Uneven, check_divisible, grid_layout, take_rows
 from refshard._core.limits import Shape, as_integers, as_rank, as_shape
-from refshard._core.mesh import AbstractMesh, AxisName, AxisType, Mesh, no_devices
+from refshard._core.mesh import AbstractMesh, AxisName, AxisType, Mesh, ids_of, no_devices
 from refshard._core.sdy import SdyArray, SdyDim
 from refshard._core.spec import UNCONSTRAINED, PartitionSpec, entry_axes
 
@@ -181,7 +181,7 @@ class NamedSharding(Frozen):
         mesh = self.mesh
         if mesh.empty:
             raise ShardingError("MESH-5", f"{mesh} is empty, so nothing can be laid out on it")
-        ids = mesh.device_ids.reshape(-1) if isinstance(mesh, Mesh) else np.arange(mesh.size)
+        ids = ids_of(mesh)
         dim_axes = self._dim_axes(len(shape))
         layout = grid_layout(shape, mesh.axis_sizes, dim_axes, ids, uneven=uneven, pending=pending)
         if self.logical_device_ids is None:

@@ -36,39 +36,16 @@ def rebuilt(node: Any, nested: dict[Any, Any]) -> Any:
     return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
 
 
-def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
-    nested = children(tree)
-    if nested is None:
-        return function(tree)
-    return rebuilt(tree, {key: tree_map(function, child) for key, child in nested.items()})
-
-
-def map_with_prefix(function: Callable[[Any, Any], Any], tree: Any, prefix: Any, what: str) -> Any:
-    """Maps ``function(leaf, setting)``. A leaf of ``prefix``, or None, serves a whole subtree."""
-    settings = None if prefix is None else children(prefix)
-    if settings is None:
-        return tree_map(lambda leaf: function(leaf, prefix), tree)
-    nested = children(tree)
-    if nested is None or nested.keys() != settings.keys():
-        found = "one array" if nested is None else f"entries {list(nested)}"
-        raise ShardingError(
-            "USE-2",
-            f"{what} has entries {list(settings)} where the value has {found}; "
-            "give it the value's structure, or a prefix of it",
-        )
-    mapped = {
-        key: map_with_prefix(function, child, settings[key], f"{what}[{key!r}]")
-        for key, child in nested.items()
-    }
-    return rebuilt(tree, mapped)
-
-
 def map_with_path(function: Callable[[Path, Any], Any], tree: Any, path: Path = ()) -> Any:
     """Maps ``function(path, leaf)``; a path lists the keys and positions that lead to a leaf."""
     nested = children(tree)
     if nested is None:
         return function(path, tree)
     return rebuilt(tree, {k: map_with_path(function, c, (*path, k)) for k, c in nested.items()})
+
+
+def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+    return map_with_path(lambda _, leaf: function(leaf), tree)
 
 
 def leaves_by_path(tree: Any) -> dict[Path, Any]:
@@ -81,11 +58,28 @@ def path_text(path: Path) -> str:
     return "".join(f"[{key!r}]" for key in path)
 
 
+def settings_by_path(tree: Any, prefix: Any, what: str, path: Path = ()) -> dict[Path, Any]:
+    """Each leaf's setting. A leaf of ``prefix``, or None, is the setting of a whole subtree."""
+    settings = None if prefix is None else children(prefix)
+    if settings is None:
+        return {path + below: prefix for below in leaves_by_path(tree)}
+    nested = children(tree)
+    if nested is None or nested.keys() != settings.keys():
+        found = "one array" if nested is None else f"entries {list(nested)}"
+        raise ShardingError(
+            "USE-2",
+            f"{what}{path_text(path)} has entries {list(settings)} where the value has {found}; "
+            "give it the value's structure, or a prefix of it",
+        )
+    by_path = {}
+    for key, child in nested.items():
+        by_path.update(settings_by_path(child, settings[key], what, (*path, key)))
+    return by_path
+
+
 def with_settings(
     function: Callable[[Path, Any, Any], Any], tree: Any, prefix: Any, what: str
 ) -> Any:
-    """Maps ``function(path, leaf, setting)``, with the settings of `map_with_prefix`."""
-    settings: list[Any] = []
-    map_with_prefix(lambda _, setting: settings.append(setting), tree, prefix, what)
-    in_order = iter(settings)
-    return map_with_path(lambda path, leaf: function(path, leaf, next(in_order)), tree)
+    """Maps ``function(path, leaf, setting)``. ``what`` names the prefix in a refusal."""
+    settings = settings_by_path(tree, prefix, what)
+    return map_with_path(lambda path, leaf: function(path, leaf, settings[path]), tree)

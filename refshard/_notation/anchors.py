@@ -11,7 +11,7 @@ from refshard._core.errors import ShardingError
 from refshard._notation import hlo, jax, pmap, sdy, tensorflow, torch
 from refshard._notation.meshes import Binder, TextMesh, placement_key
 from refshard._notation.scanner import Scanner
-from refshard._notation.values import DTYPE_PATTERN, ArrayType, read_hlo_shape
+from refshard._notation.values import DTYPE_PATTERN, WrittenType, read_hlo_shape
 
 _PLACEMENT = (
     r"(?:_?(?:Strided)?Shard|Replicate|_?(?:Mask|Norm)?Partial|_?MaskP|_?NormP)\((?!device=)"
@@ -111,7 +111,7 @@ class Scan:
         self.scanner = Scanner(text)
         self.is_dump = bool(_DUMP.search(text))
         self.found: list[Found] = []
-        self.arrays: list[ArrayType] = []
+        self.arrays: list[WrittenType] = []
         self.meshes: dict[str, TextMesh] = {}
         self.redefined: set[str] = set()
         self.groups: list[list[int]] | None = None
@@ -171,10 +171,10 @@ class Scan:
             if kind == "noise":
                 scanner.skip_brackets()
             elif kind == "shape":
-                self.arrays.append(ArrayType(scanner.sizes(least=0)))
+                self.arrays.append(WrittenType(scanner.sizes(least=0)))
             else:
                 self.arrays.append(
-                    ArrayType(None, known_dtype(anchor[0].partition("=")[2].strip()))
+                    WrittenType(None, known_dtype(anchor[0].partition("=")[2].strip()))
                 )
 
     def _define(self, symbol: str, mesh: TextMesh) -> None:

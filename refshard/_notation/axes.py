@@ -11,9 +11,7 @@ import numpy as np
 
 from refshard._core.device import Ints
 from refshard._core.errors import DuplicateSpecError, ShardingError, listing
-from refshard._core.mesh import AbstractMesh, Mesh
-
-AnyMesh = Mesh | AbstractMesh
+from refshard._core.mesh import AnyMesh
 
 
 class Ref(NamedTuple):
@@ -24,7 +22,11 @@ class Ref(NamedTuple):
 
 
 class Part(NamedTuple):
-    """The middle factor of mesh axis number ``axis``, seen as ``before`` x ``size`` x the rest."""
+    """A mesh axis, or a sub-axis of it. ``axis`` is its number in the mesh.
+
+    The axis is seen as ``before`` x ``size`` x the rest, and the part is the middle factor. Of an
+    axis of 8, ``before=2, size=4`` is the minor 4, and ``before=1, size=8`` is all of it.
+    """
 
     axis: int
     before: int

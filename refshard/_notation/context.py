@@ -15,7 +15,7 @@ from refshard._core.limits import MAX_AXES
 from refshard._notation import sdy
 from refshard._notation.axes import Ref
 from refshard._notation.scanner import Scanner
-from refshard._notation.values import MLIR_TYPE, ArrayType, mlir_type, parse_shape, read_hlo_shape
+from refshard._notation.values import MLIR_TYPE, WrittenType, mlir_type, parse_shape, read_hlo_shape
 
 _INSTRUCTION = re.compile(r"=(?:(?<=\s=)|(?=\s))(?=[(\s]{0,70}+(?:[a-z]\w{0,20}+\[|\)))")
 _LAST_WORD = re.compile(r"(?<![\w.%-])(%?[\w.-]++)\s*+$")
@@ -49,7 +49,7 @@ class ValueInfo(NamedTuple):
     """
 
     name: str | None = None
-    arrays: tuple[ArrayType, ...] = ()
+    arrays: tuple[WrittenType, ...] = ()
     manual: tuple[Ref, ...] = ()
 
 
@@ -77,7 +77,7 @@ def python_value(text: str, start: int, end: int) -> ValueInfo:
     name, shape, dtype = found[1], found[2] or found[5], found[3] or found[4]
     try:
         return ValueInfo(
-            name, (ArrayType(parse_shape(shape), known_dtype(dtype)),) if shape else ()
+            name, (WrittenType(parse_shape(shape), known_dtype(dtype)),) if shape else ()
         )
     except ShardingError:
         return ValueInfo(name)
@@ -162,7 +162,7 @@ class _Line:
             return found
         return None
 
-    def signature(self, count: int, of_operands: bool) -> tuple[ArrayType, ...]:
+    def signature(self, count: int, of_operands: bool) -> tuple[WrittenType, ...]:
         """The types of an op's operands or results, if there are ``count`` of them."""
         types = self.operands if of_operands else self.results
         if not self.is_functional:  # the results' types are the last

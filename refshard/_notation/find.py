@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from refshard._core.errors import ShardingError
 from refshard._core.limits import Shape
+from refshard._core.mesh import AnyMesh
 from refshard._notation import hlo, jax, sdy
 from refshard._notation.anchors import Found, Scan
-from refshard._notation.axes import AnyMesh, mesh_text, ways
+from refshard._notation.axes import mesh_text, ways
 from refshard._notation.context import (
     ManualComputations,
     Module,
@@ -31,8 +32,8 @@ from refshard._notation.meshes import (
 )
 from refshard._notation.parsed import ParsedSharding, ShardingList, changed, dims_at, reshaped
 from refshard._notation.scanner import Scanner, shortened
-from refshard._notation.transport import cleaned, typed, uncut, unwrapped
-from refshard._notation.values import DTYPE_PATTERN, ArrayType, parse_shape
+from refshard._notation.transport import cleaned, uncut, unquoted, unwrapped
+from refshard._notation.values import DTYPE_PATTERN, WrittenType, parse_shape
 
 _PARTITIONS = re.compile(r"num_partitions\s*=\s*([0-9]{1,8})\b")
 _PARTITIONED = re.compile(r"is_scheduled=true|ENTRY\s+%?[\w.-]{0,200}_spmd\b")
@@ -168,7 +169,7 @@ class _Reading:
                 shown = source if len(binders) == 1 else shortened(source)
                 yield Unreadable(name, line, shown, error.with_traceback(None))
 
-    def _typed(self, sharding: ParsedSharding, array: ArrayType, in_hlo: bool) -> ParsedSharding:
+    def _typed(self, sharding: ParsedSharding, array: WrittenType, in_hlo: bool) -> ParsedSharding:
         doubt = ""
         if in_hlo and array.shape is not None and self.partitioned:
             return _from_shard(sharding, array)
@@ -207,7 +208,7 @@ class _Reading:
         operation = _OPERATION.search(self.text, target.end, min(end, target.end + 200))
         instruction = operation and instruction_between(self.text, operation.end(), end)
         arrays = instruction.arrays if instruction else ()
-        array = arrays[0] if len(arrays) == 1 else ArrayType()
+        array = arrays[0] if len(arrays) == 1 else WrittenType()
         shown: dict[str, Any] = {"shape": self.setting.shape, "dtype": array.dtype}
         for name, found in (("from", source), ("to", target)):
             text, line = (
@@ -229,7 +230,7 @@ class _Reading:
         return bool(instruction)
 
 
-def _from_shard(sharding: ParsedSharding, shard: ArrayType) -> ParsedSharding:
+def _from_shard(sharding: ParsedSharding, shard: WrittenType) -> ParsedSharding:
     extents = shard.shape or ()
     dims = dims_at(sharding, extents)
     shape = parse_shape([n * ways(dim.parts) for n, dim in zip(extents, dims, strict=True)])
@@ -267,7 +268,7 @@ def given_mesh(mesh: Any) -> TextMesh | None:
     """The caller's mesh: an object, or text in any notation."""
     if not isinstance(mesh, str):
         return None if mesh is None else mesh_from_object(mesh)
-    text = typed(mesh)
+    text = unquoted(mesh)
     scanner = Scanner(text)
     if text.startswith(("mesh[", "<", "OrderedDict")):
         readers = {"m": hlo.read_mesh, "<": sdy.read_mesh, "O": jax.read_mesh}

@@ -10,7 +10,7 @@ import numpy as np
 
 from refshard._core.device import Ints
 from refshard._core.errors import ShardingError, listing
-from refshard._core.mesh import Mesh
+from refshard._core.mesh import Mesh, ids_of
 from refshard._notation import sdy
 from refshard._notation.axes import (
     Iota,
@@ -38,7 +38,7 @@ from refshard._notation.meshes import (
     one_device,
     text_mesh,
 )
-from refshard._notation.parsed import Dim, ParsedSharding, Roles, changed, ids_of
+from refshard._notation.parsed import Dim, ParsedSharding, Roles, changed
 from refshard._notation.scanner import Scanner
 from refshard._notation.transport import cleaned
 

@@ -13,9 +13,9 @@ import numpy as np
 from refshard._core.device import Ints
 from refshard._core.errors import ShardingError, listing, wrong_type
 from refshard._core.limits import MAX_AXES, Shape, check_device_count
-from refshard._core.mesh import AbstractMesh, AxisType, Mesh
-from refshard._notation.axes import AnyMesh, Iota, Order, Ref, factors, listed, mesh_text, resolved
-from refshard._notation.parsed import NEEDS_MESH, Dim, ParsedSharding, Roles, ids_of
+from refshard._core.mesh import AbstractMesh, AnyMesh, AxisType, Mesh, ids_of
+from refshard._notation.axes import Iota, Order, Ref, factors, listed, mesh_text, resolved
+from refshard._notation.parsed import NEEDS_MESH, Dim, ParsedSharding, Roles
 from refshard._notation.scanner import Scanner
 
 COMPUTED_MESH = (

@@ -13,9 +13,9 @@ from refshard._core.device import Ints
 from refshard._core.errors import ShardingError
 from refshard._core.layout import Layout, Uneven, grid_layout, take_rows
 from refshard._core.limits import Shape, as_shape
-from refshard._core.mesh import Mesh
+from refshard._core.mesh import AnyMesh, ids_of
 from refshard._core.reduction import Reduction
-from refshard._notation.axes import AnyMesh, Order, Part, Parts, factors, listed, ways
+from refshard._notation.axes import Order, Part, Parts, factors, listed, ways
 from refshard._notation.scanner import shortened
 
 NEEDS_MESH = "give a mesh, as in --mesh x=2,y=4 or mesh='x=2,y=4'"
@@ -160,11 +160,6 @@ def required_mesh(sharding: ParsedSharding) -> AnyMesh:
     return sharding.mesh
 
 
-def ids_of(mesh: AnyMesh) -> Ints:
-    """The device at each position."""
-    return mesh.device_ids.reshape(-1) if isinstance(mesh, Mesh) else np.arange(mesh.size)
-
-
 def placed_ids(sharding: ParsedSharding) -> Ints:
     """The device at each mesh coordinate, in row-major order."""
     ids = ids_of(required_mesh(sharding))
@@ -192,7 +187,7 @@ def dims_at(sharding: ParsedSharding, shape: Shape) -> tuple[Dim, ...]:
 
 
 def ranked(sharding: ParsedSharding) -> ParsedSharding:
-    """The sharding with its dimensions settled by its own shape, as all but `layout` need them."""
+    """Resolves dimensions that depend on the rank, as Shard(-1) does, by the text's own shape."""
     if sharding._dims_for is None:
         return sharding
     return changed(

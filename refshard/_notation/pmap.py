@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from refshard._core.device import Ints
+from refshard._core.mesh import ids_of
 from refshard._notation.axes import whole
 from refshard._notation.jax import read_devices
 from refshard._notation.meshes import Binder, Setting, on_mesh, text_mesh
-from refshard._notation.parsed import Dim, ParsedSharding, Roles, ids_of
+from refshard._notation.parsed import Dim, ParsedSharding, Roles
 from refshard._notation.scanner import Scanner
 from refshard._per_device.sharding_spec import (
     Chunked,

@@ -25,7 +25,7 @@ from refshard._notation.meshes import (
 )
 from refshard._notation.parsed import NEEDS_SHAPE, Dim, ParsedSharding, Roles, changed
 from refshard._notation.scanner import Scanner
-from refshard._notation.values import ArrayType
+from refshard._notation.values import WrittenType
 
 REDUCTIONS: dict[str, Reduction] = {
     "sum": "sum",
@@ -231,7 +231,7 @@ def _dims(pairs: Sequence[tuple[Part, Placement]], shape: Shape | None) -> tuple
     return tuple(Dim(_in_order(splits.get(d, ()))) for d in range(max(splits, default=-1) + 1))
 
 
-def _binder(placements: Sequence[Placement], mesh: TextMesh | None, array: ArrayType) -> Binder:
+def _binder(placements: Sequence[Placement], mesh: TextMesh | None, array: WrittenType) -> Binder:
     def bind(setting: Setting) -> ParsedSharding:
         on = setting.mesh_for(mesh, "placements do not give the sizes of the mesh's axes")
         if len(placements) != len(on.mesh.axis_sizes):
@@ -263,7 +263,7 @@ def _binder(placements: Sequence[Placement], mesh: TextMesh | None, array: Array
 
 
 def read(scanner: Scanner) -> Binder:
-    return _binder(_read_placements(scanner), None, ArrayType())
+    return _binder(_read_placements(scanner), None, WrittenType())
 
 
 def _read_size(scanner: Scanner) -> Shape:
@@ -276,17 +276,17 @@ def _read_size(scanner: Scanner) -> Shape:
 def read_spec(scanner: Scanner) -> Binder:
     """``Spec(f32[16, 2](S(0)R))``, or the older ``Spec(S(0)R on (16, 2))``."""
     scanner.expect("Spec", "(")
-    array = ArrayType()
+    array = WrittenType()
     if not scanner.match(_UNKNOWN) and (dtype := scanner.match(_DTYPE)):
-        array = ArrayType(_read_size(scanner), known_dtype(dtype[0]))
+        array = WrittenType(_read_size(scanner), known_dtype(dtype[0]))
     placements = _read_placements(scanner)
     if scanner.match(_ON) and not scanner.take("unknown shape"):
-        array = ArrayType(_read_size(scanner))
+        array = WrittenType(_read_size(scanner))
     scanner.expect(")")
     return _binder(placements, None, array)
 
 
-def _read_meta(scanner: Scanner) -> ArrayType:
+def _read_meta(scanner: Scanner) -> WrittenType:
     shape = dtype = None
     if scanner.one_of("TensorMeta", "None") == "TensorMeta":
         for argument in scanner.arguments("shape", "stride", "dtype"):
@@ -296,7 +296,7 @@ def _read_meta(scanner: Scanner) -> ArrayType:
                 dtype = known_dtype(scanner.need(_DTYPE, "a dtype")[0])
             else:
                 scanner.skip_value()
-    return ArrayType(shape, dtype)
+    return WrittenType(shape, dtype)
 
 
 def _read_shard_order(scanner: Scanner) -> dict[int, int]:
@@ -314,7 +314,7 @@ def _read_shard_order(scanner: Scanner) -> dict[int, int]:
 def read_tensor(scanner: Scanner) -> Binder:
     """A ``DTensor``, whose local values are passed over, or a ``DTensorSpec``."""
     scanner.one_of("DTensor", "DTensorSpec")
-    mesh, placements, array, orders = None, None, ArrayType(), {}
+    mesh, placements, array, orders = None, None, WrittenType(), {}
     for _ in scanner.items("("):
         argument = scanner.keyword()
         if argument in ("mesh", "device_mesh") and scanner.next_word() == "DeviceMesh":

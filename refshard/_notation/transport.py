@@ -92,7 +92,7 @@ def cleaned(given: str | bytes) -> str:
     return text[1:]
 
 
-def typed(given: str) -> str:
+def unquoted(given: str) -> str:
     """A flag's value, without the quotes that some shells leave round it."""
     text = cleaned(given).strip()
     quoted = len(text) > 1 and text[0] in "'\"" and text.find(text[0], 1) == len(text) - 1

@@ -12,7 +12,7 @@ from refshard._core.dtype_names import known_dtype
 from refshard._core.errors import ShardingError
 from refshard._core.limits import MAX_AXES, Shape, as_shape
 from refshard._notation.scanner import Scanner, shortened
-from refshard._notation.transport import cleaned, typed
+from refshard._notation.transport import cleaned, unquoted
 
 _PRINTED_DTYPE = re.compile(r"(?:dtype\(|<dtype: )'?(\w++)'?[)>]")
 _TIMES = re.compile(r"[xX*]")
@@ -29,8 +29,8 @@ MLIR_TYPE = re.compile(
 )
 
 
-class ArrayType(NamedTuple):
-    """A shape and a dtype. Either is None where the text does not settle it."""
+class WrittenType(NamedTuple):
+    """A shape and a dtype as a text shows them. Either is None if the text does not say."""
 
     shape: Shape | None = None
     dtype: str | None = None
@@ -39,7 +39,7 @@ class ArrayType(NamedTuple):
 def parse_dtype(dtype: Any) -> str:
     """NumPy's name for ``bf16``, ``bfloat16``, ``torch.float32``, ``np.int8`` and the like."""
     try:
-        spelling = typed(dtype) if isinstance(dtype, str) else np.dtype(dtype).name
+        spelling = unquoted(dtype) if isinstance(dtype, str) else np.dtype(dtype).name
     except (TypeError, ValueError):
         spelling = str(dtype)
     printed = _PRINTED_DTYPE.fullmatch(spelling)
@@ -56,7 +56,7 @@ def parse_shape(shape: str | Sequence[int]) -> Shape:
     """Reads ``8x16``, ``8,16``, ``8 16``, ``(8, 16)`` or ``[8, 16]``; ``()`` is a scalar."""
     if not isinstance(shape, str):
         return as_shape(shape)
-    scanner = Scanner(typed(shape))
+    scanner = Scanner(unquoted(shape))
     wrapped = scanner.match(_SHAPE_CALL)
     closer = ")" if scanner.take("(") else "]" if scanner.take("[") else ""
     extents: list[int] = []
@@ -91,7 +91,7 @@ def _hlo_extent(scanner: Scanner) -> int:
     return scanner.integer()
 
 
-def read_hlo_shape(scanner: Scanner) -> list[ArrayType]:
+def read_hlo_shape(scanner: Scanner) -> list[WrittenType]:
     """The arrays of an HLO shape, with tuples flattened as their shardings are."""
     if scanner.peek() == "(":
         return [leaf for _ in scanner.items("(") for leaf in read_hlo_shape(scanner)]
@@ -103,18 +103,18 @@ def read_hlo_shape(scanner: Scanner) -> list[ArrayType]:
     if scanner.text.startswith("{", scanner.position):  # the order in memory
         scanner.skip_brackets()
     known = -1 not in extents and element != "token"
-    return [ArrayType(extents if known else None, known_dtype(element))]
+    return [WrittenType(extents if known else None, known_dtype(element))]
 
 
-def parse_hlo_shape(text: str) -> list[ArrayType]:
+def parse_hlo_shape(text: str) -> list[WrittenType]:
     """The arrays of the HLO shape with which ``text`` begins: one, or the leaves of a tuple."""
     return read_hlo_shape(Scanner(cleaned(text)))
 
 
-def mlir_type(found: re.Match[str]) -> ArrayType:
+def mlir_type(found: re.Match[str]) -> WrittenType:
     """The array of a match of `MLIR_TYPE`."""
     if found[1] is None:
-        return ArrayType()
+        return WrittenType()
     if "?" in found[1] or found[2].startswith("*"):
-        return ArrayType(None, known_dtype(found[2]))
-    return ArrayType(tuple(map(int, found[1].split("x")[:-1])), known_dtype(found[2]))
+        return WrittenType(None, known_dtype(found[2]))
+    return WrittenType(tuple(map(int, found[1].split("x")[:-1])), known_dtype(found[2]))

@@ -10,7 +10,7 @@ import numpy as np
 
 from refshard._core.errors import ShardingError, listing
 from refshard._core.hlo import hlo_text, iota_text
-from refshard._core.mesh import AbstractMesh, Mesh
+from refshard._core.mesh import AbstractMesh, Mesh, ids_of
 from refshard._core.sdy import quoted
 from refshard._core.spec import UNCONSTRAINED, PartitionSpec
 from refshard._notation import tensorflow, torch
@@ -23,7 +23,6 @@ from refshard._notation.parsed import (
     Roles,
     changed,
     dims_at,
-    ids_of,
     placed_ids,
     ranked,
     required_mesh,

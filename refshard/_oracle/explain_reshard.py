@@ -14,7 +14,8 @@ from refshard._core.dtype_names import itemsize
 from refshard._core.dtypes import Array
 from refshard._core.errors import ShardingError
 from refshard._core.layout import Uneven, row_of
-from refshard._notation.axes import AnyMesh, ways
+from refshard._core.mesh import AnyMesh
+from refshard._notation.axes import ways
 from refshard._notation.find import Findings, shardings_of
 from refshard._notation.meshes import TextMesh, flattened
 from refshard._notation.parsed import NEEDS_SHAPE, ParsedSharding, changed, ranked, required_mesh

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from refshard._core.errors import counted
-from refshard._core.mesh import Mesh
+from refshard._core.mesh import Mesh, ids_of
 from refshard._notation.axes import mesh_text
 from refshard._notation.find import Findings, Unreadable
 from refshard._notation.meshes import TextMesh, counts_up, distinct, flattened
-from refshard._notation.parsed import ParsedSharding, ids_of, ranked
+from refshard._notation.parsed import ParsedSharding, ranked
 from refshard._oracle.report import (
     SCHEMA,
     first_numbers,

@@ -214,7 +214,7 @@ def _parts(array: Array, dim: int, count: int, tiled: bool, what: str) -> Array:
 
 
 def all_gather(blocks: Group, axis: int = 0, tiled: bool = False) -> Group:
-    dim = _dimension(axis, blocks[0].ndim + (not tiled), "axis")
+    dim = _dimension(axis, blocks[0].ndim if tiled else blocks[0].ndim + 1, "axis")
     return _to_all(_joined(blocks, dim, tiled), blocks)
 
 

@@ -40,7 +40,11 @@ def check_run_size(count: int) -> None:
 
 @dataclass(frozen=True)
 class Request:
-    """A device's part in a collective. A nested run asks for all of its ``inner`` grid."""
+    """What a device hands in at a collective, with the ``source`` line of its call.
+
+    A device that is running a nested map hands in the blocks of all that map's points, whose
+    axes are ``inner``.
+    """
 
     collective: CollectiveCall
     operands: Blocks
@@ -91,7 +95,7 @@ def _definition(function: Any) -> str:
 
 
 class Seat(NamedTuple):
-    """The device that the calling thread is: a point of a run's own grid."""
+    """Which device the calling thread plays: point number ``point`` of a run's own axes."""
 
     run: Run
     point: int
@@ -133,7 +137,10 @@ class Run:
         self._normalised: dict[int, tuple[Any, Any]] = {}
 
     def once(self, normalise: Callable[[Any], Any], argument: Any) -> Any:
-        """``normalise(argument)``, not worked out again for each device that passes that object."""
+        """``normalise(argument)``, shared by the devices that pass that same object in a round.
+
+        A ``perm`` has an entry for each device, so reading it on each would take quadratic time.
+        """
         if id(argument) not in self._normalised:
             self._normalised[id(argument)] = argument, normalise(argument)
         return self._normalised[id(argument)][1]

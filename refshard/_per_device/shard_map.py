@@ -129,7 +129,7 @@ def _seen_inside(mesh: AbstractMesh, grid: Grid) -> AbstractMesh:
 
 
 class PerDevice:
-    """A leaf of the arguments, ``source``, that stands for another block on each device."""
+    """Stands for the argument ``source``: the device at point k gets ``blocks[k]`` in its place."""
 
     def __init__(self, source: Any, blocks: Sequence[Array]) -> None:
         self.blocks, self.is_weak = blocks, is_weak(source)

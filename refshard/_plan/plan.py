@@ -76,16 +76,19 @@ def _volume_before(start: Shape, stop: Shape, low: Shape, high: Shape) -> int:
     )
 
 
-def _box(layout: Layout, row: int) -> tuple[Shape, Shape]:
+def _box_of(layout: Layout, row: int) -> tuple[Shape, Shape]:
     return tuple(layout.starts[row].tolist()), tuple(layout.stops[row].tolist())
 
 
 def _boxes(layout: Layout, rows: Ints | slice) -> tuple[Ints, Ints]:
     """The starts and stops of some rows, as ``[dimension, row]``."""
     starts, stops = layout.starts.T, layout.stops.T
-    if isinstance(rows, np.ndarray):  # `take` is several times quicker than indexing
-        return starts.take(rows, axis=1), stops.take(rows, axis=1)
-    return starts[:, rows], stops[:, rows]
+    if not isinstance(rows, np.ndarray):
+        return starts[:, rows], stops[:, rows]
+    taken = starts.take(rows, axis=1)
+    if is_even(layout):  # an addition is quicker than a second gather
+        return taken, taken + (stops[:, :1] - starts[:, :1])
+    return taken, stops.take(rows, axis=1)
 
 
 def _rows_of(ids: Ints, among: Ints) -> Ints:
@@ -151,7 +154,10 @@ class ReshardPlan(Frozen):
 
     @cached_property
     def _pools(self) -> tuple[Ints, Ints]:
-        """A pool for each source term and for each target term, which reduces its pool's terms."""
+        """Which source terms go into which target term, as a pool number for each of either.
+
+        A target term is the reduction of the source terms that have its pool number.
+        """
         source, target = self.source, self.target
         apart = np.arange(target.num_terms)
         if target.reduction is not None and target.reduction == source.reduction:
@@ -168,6 +174,7 @@ class ReshardPlan(Frozen):
 
     @cached_property
     def _in_source(self) -> Any:
+        """Selects the target rows whose devices are also in the source."""
         rows = self._source_rows
         return rows if isinstance(rows, slice) else rows >= 0
 
@@ -288,7 +295,7 @@ class ReshardPlan(Frozen):
         """Each device that lacks part of the block of these source rows, with that part."""
         tiling, terms = self._target_tiling, self._terms_served(holders[0])
         have = set(self.source.device_ids[holders].tolist())
-        for tile, start, stop in tiling.overlaps(*_box(self.source, holders[0])):
+        for tile, start, stop in tiling.overlaps(*_box_of(self.source, holders[0])):
             for device in self.target.device_ids[tiling.holders[terms, tile]].ravel().tolist():
                 if device not in have:
                     yield device, start, stop
@@ -317,7 +324,9 @@ class ReshardPlan(Frozen):
         place = int(tiling.places[row])
         in_tile = int(terms.searchsorted(self.target.term_ids[row])) * tiling.replicas
         needed = (
-            _volume_before(*_box(self.source, holders[0]), low, high) * len(terms) * tiling.replicas
+            _volume_before(*_box_of(self.source, holders[0]), low, high)
+            * len(terms)
+            * tiling.replicas
         )
         needed += (in_tile + place % tiling.replicas) * _volume(low, high)
         # The block's holders demand nothing of it.
@@ -329,7 +338,7 @@ class ReshardPlan(Frozen):
         tiling, device = self._source_tiling, int(self.target.device_ids[row])
         sources, targets = self._pools
         for term in np.flatnonzero(sources == targets[self.target.term_ids[row]]):
-            for tile, start, stop in tiling.overlaps(*_box(self.target, row)):
+            for tile, start, stop in tiling.overlaps(*_box_of(self.target, row)):
                 holders = tiling.holders[term, tile]
                 if device not in self.source.device_ids[holders]:
                     offset = self._offset(holders, row, start, stop)

@@ -185,7 +185,8 @@ def grid_layout(
 
     # Every device's coordinate on each axis, as arrays that broadcast over the grid.
     coordinates = np.indices(grid, sparse=True)
-    starts, stops = bounds = np.empty((2, len(shape), *grid), np.int64)
+    starts = np.empty((len(shape), *grid), np.int64)
+    stops = np.empty_like(starts)
     tiles = []
     for dim, axes in enumerate(dim_axes):
         sizes = [grid[axis] for axis in axes]
@@ -194,12 +195,13 @@ def grid_layout(
         edges = _edges(shape, dim, sizes, uneven)
         starts[dim], stops[dim] = edges[tile], edges[1:][tile]
         tiles.append(len(edges) - 1)
-    starts, stops = read_only(bounds).reshape(2, len(shape), len(device_ids))
+    starts = read_only(starts).reshape(len(shape), len(device_ids)).T  # a row for each device
+    stops = read_only(stops).reshape(len(shape), len(device_ids)).T
     if not pending:
-        return Layout(shape, tuple(tiles), device_ids, starts.T, stops.T)
+        return Layout(shape, tuple(tiles), device_ids, starts, stops)
     term = mixed_radix([coordinates[axis] for axis in pending], [grid[axis] for axis in pending])
     term_ids = np.broadcast_to(term, grid).ravel()
-    return Layout(shape, tuple(tiles), device_ids, starts.T, stops.T, term_ids, reduction)
+    return Layout(shape, tuple(tiles), device_ids, starts, stops, term_ids, reduction)
 
 
 def _edges(shape: Shape, dim: int, sizes: Sequence[int], uneven: Uneven) -> Ints:

@@ -24,11 +24,10 @@ def rows_by_key(keys: Ints, count: int) -> Ints | None:
     return np.argsort(keys.astype(np.min_scalar_type(count - 1)), kind="stable").reshape(count, -1)
 
 
-def _cuts(starts: Ints, stops: Ints, extent: int, ways: int) -> tuple[Ints, Ints]:
+def _cuts(starts: Ints, extent: int, ways: int) -> tuple[Ints, Ints]:
     """The edges of one dimension's non-empty tiles, and each row's tile."""
-    step = extent // ways
-    if extent % ways == 0 and (stops - starts == step).all():
-        return np.arange(ways + 1) * step, starts // step
+    if extent % ways == 0:
+        return np.arange(ways + 1) * (extent // ways), starts // (extent // ways)
     edges, tile = np.unique(starts, return_inverse=True)
     return np.append(edges, extent), tile
 
@@ -46,8 +45,8 @@ class Tiling:
         filled = (starts < stops).all(axis=0)
         self.has_empty_blocks = not filled.all()
         if self.has_empty_blocks:
-            starts, stops, terms = starts[:, filled], stops[:, filled], terms[filled]
-        cuts = list(map(_cuts, starts, stops, layout.shape, layout.tiles))
+            starts, terms = starts[:, filled], terms[filled]
+        cuts = list(map(_cuts, starts, layout.shape, layout.tiles))
         self.edges = [edges for edges, _ in cuts]
         self.coordinates = [tile for _, tile in cuts]
         self.grid = tuple(len(edges) - 1 for edges in self.edges)

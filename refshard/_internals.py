@@ -17,7 +17,7 @@ from refshard._notation.values import parse_dtype, parse_hlo_shape, parse_shape
 from refshard._ops import OPS, Op
 from refshard._ops.apply import explicit_ruling, type_of
 from refshard._ops.contractions import dot_as_einsum
-from refshard._ops.explicit import UNSETTLED, Axes, Dims, Type
+from refshard._ops.explicit import UNSETTLED, Axes, Dims, Ruling, Type
 from refshard._ops.indexing import Windows, given_starts
 from refshard._ops.op import ArrayType
 from refshard._ops.shaping import dilated
@@ -27,6 +27,7 @@ from refshard._ops.windows import (
     window_slides,
 )
 from refshard._per_device import collectives
+from refshard._per_device.collective_types import collective_type
 from refshard._per_device.collectives import KERNELS, REDUCTIONS, CollectiveCall, Grid
 from refshard._per_device.shard_map import Region
 
@@ -48,6 +49,7 @@ __all__ = [
     "Op",
     "ParsedSharding",
     "Region",
+    "Ruling",
     "Slide",
     "Type",
     "Uneven",
@@ -56,6 +58,7 @@ __all__ = [
     "as_sharding",
     "buffers_of",
     "check_replicas",
+    "collective_type",
     "collectives",
     "combine",
     "conv_slides",

@@ -126,8 +126,8 @@ def tiled(
     """
     count = math.prod(tiles)
     mesh, doubt = _mesh_of_positions(setting, count)
-    ids = mesh and (mesh.order is not None or isinstance(mesh.mesh, Mesh))
-    devices = ids_of(flattened(mesh)) if mesh and ids else None
+    lists_devices = mesh and (mesh.order is not None or isinstance(mesh.mesh, Mesh))
+    devices = ids_of(flattened(mesh)) if mesh and lists_devices else None
     iota = order if isinstance(order, Iota) else None
     if not isinstance(order, Iota):
         if order.max() >= count:  # not positions, so the numbers are the devices themselves
@@ -183,9 +183,7 @@ def everywhere(notation: str, role: str, own: TextMesh | None = None) -> Binder:
         else:
             on = setting.mesh_for(own, "")
         every = whole(on.mesh, range(len(on.mesh.axis_sizes)))
-        roles = Roles(
-            unreduced=every if role == "unreduced" else (), manual=every if role == "manual" else ()
-        )
+        roles = _roles([every], [role])._replace(rank=None)
         return on_mesh(notation, on, roles, uneven="pad", _everywhere=role)
 
     return bind

@@ -64,9 +64,7 @@ def _read_device(scanner: Scanner) -> Ints:
     call = scanner.match(_DEVICE)
     device = scanner.integer()
     if call and "(" in call[0]:
-        while scanner.take(","):
-            scanner.skip_value()
-        scanner.expect(")")
+        scanner.close_call()
     return np.array([device])
 
 
@@ -83,9 +81,7 @@ def read_devices(scanner: Scanner) -> tuple[Shape, Ints | None]:
     if not scanner.match(_LISTED):
         raise scanner.error(COMPUTED_MESH, "PARSE-3")
     found = read_devices(scanner) if scanner.peek() == "[" else ((), _read_device(scanner))
-    while scanner.take(","):
-        scanner.skip_value()
-    scanner.expect(")")
+    scanner.close_call()
     return found
 
 
@@ -144,7 +140,7 @@ def read_mesh(scanner: Scanner) -> TextMesh:
     if names is None and sizes:
         raise scanner.error("the mesh has no axis names")
     hidden = ids is None and kind != "AbstractMesh"
-    return text_mesh(sizes, names or (), ids, types, _HIDDEN * hidden)
+    return text_mesh(sizes, names or (), ids, types, _HIDDEN if hidden else "")
 
 
 def _sharding(
@@ -221,14 +217,13 @@ def read_named(scanner: Scanner) -> Binder:
             raise scanner.error(f"NamedSharding has no argument {argument[:40]!r}")
     if spec is None:
         raise scanner.error("the NamedSharding has no spec")
-    read = spec
 
     def bind(setting: Setting) -> ParsedSharding:
         on = setting.mesh_for(mesh, "the NamedSharding does not show its mesh")
         if order is not None:
             check_permutation(order, on.mesh.size, "SPEC-9")
             on = on._replace(order=order)
-        return changed(read(Setting(on)), memory_kind=kind)
+        return changed(spec(Setting(on)), memory_kind=kind)
 
     return bind
 
@@ -252,9 +247,9 @@ def read_type(scanner: Scanner) -> Binder:
         tail.sets.setdefault(role, []).extend(_read_type_axes(scanner))
         if label and label[2]:
             tail.reduction = cast(Reduction, label[2])
-    read = _binder([NamedDim(refs) for _, refs in entries], True, tail)
+    bind = _binder([NamedDim(refs) for _, refs in entries], True, tail)
     return lambda setting: changed(
-        read(setting),
+        bind(setting),
         "A type shows only Explicit axes; the compiler may also split over Auto ones.",
         shape=tuple(extent for extent, _ in entries),
         dtype=known_dtype(head[1]),
@@ -327,9 +322,8 @@ def read_other(scanner: Scanner) -> Binder:
             scanner.skip_value()
     if bind is None:
         raise scanner.error("the sharding shows no devices")
-    read = bind
     return lambda setting: changed(
-        read(setting), memory_kind=kind, notation="jax", uneven="reject", text=""
+        bind(setting), memory_kind=kind, notation="jax", uneven="reject", text=""
     )
 
 

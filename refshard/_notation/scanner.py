@@ -223,6 +223,12 @@ class Scanner:
             seen.add(name)
             yield name
 
+    def close_call(self) -> None:
+        """Passes over the arguments that are left, and the closing bracket."""
+        while self.take(","):
+            self.skip_value()
+        self.expect(")")
+
     def skip_brackets(self) -> None:
         if self.match(_FLAT_BRACES):
             return

@@ -137,11 +137,8 @@ def _read_sharding(scanner: Scanner) -> Binder:
             setting = Setting()
         needs = f"the sharding is on {shortened(str(reference))}, which the text does not define"
         on = setting.mesh_for(own, needs if own is None else "")
-        if setting.manual:
-            taken = [ref for refs in tail.sets.values() for ref in refs]
-            manual = {"manual": [ref for ref in setting.manual if ref not in taken]}
-        else:
-            manual = {}
+        taken = [ref for refs in tail.sets.values() for ref in refs]
+        manual = {"manual": [ref for ref in setting.manual if ref not in taken]}
         exact = bool(on.mesh.axis_sizes or dims)
         roles = named_roles(on.mesh, dims, exact, tail.sets | manual)
         return on_mesh("sdy", on, roles._replace(reduction=tail.reduction), uneven="pad", text=text)

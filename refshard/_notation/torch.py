@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -75,7 +76,8 @@ def _read_partial(scanner: Scanner, kind: str) -> Placement:
 def _read_placement(scanner: Scanner) -> Placement:
     kind = scanner.need(_KIND, "a placement such as Shard(0), Replicate() or Partial()")[1]
     if kind in ("R", "Replicate"):
-        scanner.expect(*"()" if kind == "Replicate" else "")
+        if kind == "Replicate":
+            scanner.expect("(", ")")
         return Placement()
     if "P" in kind:
         return _read_partial(scanner, kind)
@@ -126,9 +128,7 @@ def _read_ranks(scanner: Scanner) -> tuple[Shape, Ints | None]:
     scanner.one_of("tensor")
     scanner.expect("(")
     ranks = read_nested(scanner, scanner.device_list)
-    while scanner.take(","):
-        scanner.skip_value()
-    scanner.expect(")")
+    scanner.close_call()
     return ranks
 
 
@@ -147,8 +147,8 @@ def _strided_ranks(scanner: Scanner, sizes: Shape, given: Sequence[int | None]) 
         raise scanner.error(f"the strides do not fit a mesh of shape {sizes}", "PARSE-10")
     count = device_count(sizes)
     digits = tuple(digit for digit in map(Digit, sizes, strides) if digit.size > 1)
-    dense = Iota.transposed(sizes, range(len(sizes))).split(sizes) or []
-    if digits == tuple(digit for each in dense for digit in each):
+    row_major = (Digit(size, math.prod(sizes[axis + 1 :])) for axis, size in enumerate(sizes))
+    if digits == tuple(digit for digit in row_major if digit.size > 1):
         return None
     scanner.imply(count)
     return Iota(digits).listed()

@@ -62,6 +62,8 @@ _LOOPED = body(
 _PRODUCT_AND_SUM = body(2, Step("mul", (0, 1)), Step("add", (2, 0)), results=(2, 3))
 _MAPPED_MATMUL = shard_map((0, 1), _SCATTERED_MATMUL, (P("x", "y"), P("y")), (P("x", "y"),))
 _NEGATE_FIRST = body(2, Step("neg", (0,)), results=(2,))
+_SQUARE = body(1, Step("mul", (0, 0)), results=(1,))
+_GRADIENT_OF_SQUARE = body(2, Step("vjp", (1, 0), {"body": _SQUARE, "wrt": 0}), results=(2,))
 _HALVES = A[:, :2] + A[:, 2:]
 
 # Each form's question, and the whole value of each of its outputs.
@@ -115,6 +117,10 @@ FORMS = {
         question(Step("vjp", (0, 0, 1), {"body": _NEGATE_FIRST, "wrt": 1}), Output(2, P("x"))),
         [np.zeros_like(B)],
     ),
+    "vjp of vjp": (
+        question(Step("vjp", (1, 0, 1), {"body": _GRADIENT_OF_SQUARE, "wrt": 0})),
+        [2 * B * B],
+    ),
     "vjp of shard_map": (
         question(
             Step("vjp", (1, 0, 1), {"body": body(2, _MAPPED_MATMUL, results=(2,)), "wrt": (0,)})
@@ -133,7 +139,7 @@ FORMS = {
 }
 
 # What an adapter that declares a form's ops still declines, and under which limit.
-DECLINED = {("torch", "vjp of shard_map"): "nesting"}
+DECLINED = {("torch", "vjp of shard_map"): "nesting", ("torch", "vjp of vjp"): "nesting"}
 PARTIAL = {"nested shard_map", "constraint in shard_map"}
 
 

@@ -1,14 +1,13 @@
 """The reference backend with defects like a partitioner's, for the hunter to find."""
 
 import dataclasses
-import functools
 import os
 import sys
 import time
 
 import numpy as np
 
-from refshard_conformance._expect.evaluation import STEPS
+from faults import planted_in
 from refshard_conformance._expect.reference import ReferenceBackend
 
 
@@ -52,10 +51,11 @@ class _Planted(ReferenceBackend):
     faults = ()
 
     def describe(self):
-        description = super().describe()
-        for op, fault in self.faults:
-            STEPS[op] = functools.partial(fault, STEPS[op])
-        return dataclasses.replace(description, name="flawed")
+        return dataclasses.replace(super().describe(), name="flawed")
+
+    def run(self, question):
+        with planted_in(dict(self.faults)):
+            return super().run(question)
 
 
 class Flawed(_Planted):

@@ -1,10 +1,9 @@
 """Plants a fault in the reference backend, and looks for a `quick` case that catches it."""
 
 import functools
-from unittest import mock
 
+from faults import planted_in
 from refshard_backends import Options, Rejected
-from refshard_conformance._expect.evaluation import STEPS
 from refshard_conformance._expect.reference import ReferenceBackend
 from refshard_conformance._generate.family import Target
 from refshard_conformance._generate.profiles import families
@@ -22,11 +21,10 @@ def first_catch(names, *, question=None, answer=None, steps=None):
     """The outcome of the first case of these families that fails on the faulty backend, or None.
 
     `question(q)` changes what the backend sees, `answer(a, q)` what it reports, and
-    `steps[op](right_meaning, run, *args, **params)` what an op means to it.
+    `steps[op](right, scope, *args, **params)` what an op means to it.
     """
     cases = [case for name in names for case in quick_cases(name)]  # expected before any fault
-    faulty = {op: functools.partial(wrong, STEPS[op]) for op, wrong in (steps or {}).items()}
-    with mock.patch.dict(STEPS, faulty):
+    with planted_in(steps or {}):
         for case in cases:
             asked = case.case.question
             try:

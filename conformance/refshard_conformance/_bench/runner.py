@@ -132,7 +132,7 @@ class _Timer:
         except (ValueError, LookupError, TypeError) as error:
             return measurement(judge_incident(broke_protocol(f"{type(error).__name__}: {error}")))
         reference, expected = self._reference(job, shown=devices in self.counts)
-        outcome = judge_digests(expected, actual, exact=not expectation.comparison.ulps)
+        outcome = judge_digests(expected, actual, exact=expectation.is_exact)
         if outcome is not PASSED:
             return measurement(outcome)
         timed = replace(measurement(outcome), sharded=timing, reference=reference)

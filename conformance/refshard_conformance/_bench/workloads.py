@@ -68,7 +68,7 @@ class Job:
             buffers_of(result)
             return result
 
-        return Trial(timed, lambda result: answer_of(result, question), inputs)
+        return Trial(timed, lambda result: answer_of([result], question), inputs)
 
 
 def _apart(value: Array, sharding: rs.NamedSharding) -> Callable[[], rs.ShardedArray]:

@@ -47,14 +47,20 @@ class Case:
         return dataclasses.replace(self, **changes)
 
     @cached_property
+    def outline(self) -> Question:
+        """The question with no data in its inputs, which is enough to work out its types."""
+        inputs = tuple(Input(Buffer(x.dtype, x.shape, b""), x.sharding) for x in self.inputs)
+        return Question(
+            self.meshes, inputs, self.steps, self.out, self.jit, self.config, self.outputs
+        )
+
+    @cached_property
     def question(self) -> Question:
         inputs = tuple(
             Input(Buffer.of(make_values(each.dtype, each.shape, each.fill, number)), each.sharding)
             for number, each in enumerate(self.inputs)
         )
-        return Question(
-            self.meshes, inputs, self.steps, self.out, self.jit, self.config, self.outputs
-        )
+        return dataclasses.replace(self.outline, inputs=inputs)
 
     @property
     def devices_needed(self) -> int:

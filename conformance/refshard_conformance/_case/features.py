@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from refshard_backends import Mesh, Question, Sharding
+from refshard._internals import KERNELS, OPS
+from refshard_backends import Body, Mesh, Question, Sharding, Step
 
 # Where faults are. `quick` covers each of these in each family that can have it.
 ONE_ELEMENT = "corner:one-element-shard"
@@ -14,14 +15,78 @@ SIZE_1_AXIS = "corner:size-1-axis"
 ODD_MESH = "corner:odd-mesh"
 PERMUTED = "corner:permuted-devices"
 OUT_OF_ORDER = "corner:axes-out-of-order"
-CORNERS = frozenset(
-    {ONE_ELEMENT, EMPTY, UNUSED_AXIS, SIZE_1_AXIS, ODD_MESH, PERMUTED, OUT_OF_ORDER}
-)
+CORNER_MEANINGS = {
+    ONE_ELEMENT: "A split dimension leaves some shard one element",
+    EMPTY: "Some shard or result has no element",
+    UNUSED_AXIS: "A sharding leaves out an axis of the mesh, so it has replicas",
+    SIZE_1_AXIS: "An axis of the mesh has size 1",
+    ODD_MESH: "The number of devices is not a power of two",
+    PERMUTED: "The mesh's devices are not in ascending order",
+    OUT_OF_ORDER: "Axes are named in another order than the mesh's",
+}
+CORNERS = frozenset(CORNER_MEANINGS)
+
+# What a backend may declare. A case that needs anything else of it is not sent.
+DECLARED = {
+    "op:*": "A step, by its name",
+    "dtype:*": "A dtype of inputs and results, by NumPy's or ml_dtypes' name",
+    "axis:explicit": "Explicit mesh axes, whose shardings are part of a value's type",
+    "axis:manual": "Meshes with Manual axes",
+    "meshes:several": "More than one mesh in a question",
+    "memory:*": "A memory kind, by its name",
+    "spec:tuple": "A dimension split over several axes",
+    "spec:open": "A dimension that a spec leaves open",
+    "spec:unreduced": "A reduction left pending along some axes",
+    "spec:reduced": "Axes marked as reduced",
+    "spec:logical-ids": "A sharding that permutes its mesh's devices",
+    "spec:memory": "A sharding that names a memory kind",
+    "reduction:*": "A pending `mean`, `max`, `min` or `product`; a sum needs only `spec:unreduced`",
+    "uneven:reject": "An extent that its axes do not divide is refused",
+    "uneven:pad": "Such an extent is padded once, as XLA does",
+    "uneven:nested": "Such an extent is chunked axis by axis, as PyTorch does",
+    "collective:groups": "Collectives within `groups` of an axis's indices",
+    "shard_map:partial": "A `shard_map` that leaves some axes automatic",
+    "program:results": "Steps and bodies of several results, and a question's list of `outputs`",
+    "program:bodies": "Bodies that declare their arguments and results, and hold any step, nested",
+}
+
+# Without `program:bodies`, these are all that per-device code may hold.
+_SIMPLE_PER_DEVICE = {
+    *KERNELS,
+    *("axis_index", "axis_size", "pvary", "pcast", "block_add", "block_reshape"),
+}
+
+
+def _has_simple_body(step: Step) -> bool:
+    """Whether a backend can run the step's body without declaring ``program:bodies``."""
+    body = step.params.get("body")
+    if not isinstance(body, Body):
+        return True
+    if step.op in ("shard_map", "pmap"):
+        return all(each.op in _SIMPLE_PER_DEVICE for each in body.steps)
+    if step.op == "vjp":
+        one_op = len(body.steps) == 1 and body.steps[0].op in OPS
+        return one_op and body.steps[0].args == tuple(range(len(step.args) - 1))
+    return True
+
+
+def _needs_of_form(question: Question) -> set[str]:
+    steps, bodies = question.all_steps(), question.all_bodies()
+    several = (
+        step.results != 1 or "out_specs" in step.params or isinstance(step.params.get("wrt"), tuple)
+        for step in steps
+    )
+    present = {
+        "program:results": bool(question.outputs) or any(several),
+        "program:bodies": any(body.results is not None for body in bodies)
+        or not all(map(_has_simple_body, steps)),
+    }
+    return {feature for feature, holds in present.items() if holds}
 
 
 def needs_of(question: Question) -> set[str]:
     """The features that a backend must declare to be asked this."""
-    needs = {f"op:{step.op}" for step in question.all_steps()}
+    needs = {f"op:{step.op}" for step in question.all_steps()} | _needs_of_form(question)
     needs |= {f"dtype:{each.value.dtype}" for each in question.inputs}
     needs |= {f"axis:{kind}" for mesh in question.meshes for kind in mesh.types if kind != "auto"}
     if len(question.meshes) > 1:

@@ -11,14 +11,13 @@ from typing import Any, NoReturn, TypeVar
 from refshard_backends import Body, Mesh, Output, Sharding, Step
 from refshard_conformance._case.case import CONSTANTS, NAME, Case, Operand
 from refshard_conformance._case.errors import SetupError
-from refshard_conformance._case.values import DTYPES, FILLS
+from refshard_conformance._case.values import DTYPES, FILLS, MOST_ELEMENTS
 
 _NUMBER = r"-?(?:\d+(?:\.\d+)?(?:e[+-]?\d+)?|inf\b)|nan\b"
 _STRING = r'"(?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
 _AXIS_TYPES = {"a": "auto", "e": "explicit", "m": "manual"}
 _MAX_DEPTH = 64
 _MAX_DEVICES = 4096
-_MAX_ELEMENTS = 2**28
 
 _Item = TypeVar("_Item")
 
@@ -157,8 +156,8 @@ class _Reader:
     def operand(self) -> Operand:
         dtype = self.need(rf"(?:{'|'.join(DTYPES)})\[", "a dtype such as f32[")[:-1]
         shape = self.items(self.count, ",", r"\]")
-        if math.prod(max(extent, 1) for extent in shape) > _MAX_ELEMENTS:
-            self.fail(f"an input of at most {_MAX_ELEMENTS} elements")
+        if math.prod(max(extent, 1) for extent in shape) > MOST_ELEMENTS:
+            self.fail(f"an input of at most {MOST_ELEMENTS} elements")
         fill = self.value() if self.take(":") else "position"
         literal = isinstance(fill, tuple) and len(fill) == math.prod(shape)
         if not literal and not (isinstance(fill, str) and fill in FILLS):

@@ -11,6 +11,8 @@ import numpy as np
 from refshard._internals import Array, kind_of
 from refshard_backends._protocol.timing import scrambled
 
+MOST_ELEMENTS = 2**28  # in an input or a result
+
 # Short names, as in HLO. Ids use them.
 DTYPES = {
     "bool": "bool",

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import refshard as rs
-from refshard._internals import MEMORY_KINDS, buffers_of
+from refshard._internals import MEMORY_KINDS, Array, buffers_of
 from refshard_backends import (
     Answer,
     Backend,
@@ -16,18 +18,17 @@ from refshard_backends import (
     Shard,
     Unavailable,
 )
+from refshard_conformance._case.features import DECLARED
 from refshard_conformance._case.values import DTYPES
-from refshard_conformance._expect.evaluation import Evaluation, Value
-from refshard_conformance._expect.expectation import known_ops
+from refshard_conformance._expect.run import model_outputs
+from refshard_conformance._expect.steps import load_steps
+from refshard_conformance._expect.values import ModelValue
 
 
-def answer_of(value: Value, question: Question) -> Answer:
-    """A model value as a backend would report it. One with no sharding is replicated."""
-    if isinstance(value, dict):
-        return Answer(facts=value)
+def _shards(value: rs.ShardedArray | Array, question: Question, output: int) -> list[Shard]:
     if not isinstance(value, rs.ShardedArray):
         everywhere = rs.NamedSharding(rs.Mesh(question.meshes[0].devices, "all"), rs.P())
-        return answer_of(rs.device_put(value, everywhere), question)
+        return _shards(rs.device_put(value, everywhere), question, output)
     layout = value.layout
     rows = zip(
         layout.device_ids.tolist(),
@@ -37,7 +38,18 @@ def answer_of(value: Value, question: Question) -> Answer:
         strict=True,
     )
     memory = value.sharding.memory_kind
-    return Answer([Shard(at, data, tuple(box), copy, memory) for at, data, box, copy in rows])
+    return [Shard(at, data, tuple(box), copy, memory, output) for at, data, box, copy in rows]
+
+
+def answer_of(values: Sequence[ModelValue], question: Question) -> Answer:
+    """The model's outputs as a backend would report them. One with no sharding is replicated."""
+    shards, facts = [], {}
+    for output, value in enumerate(values):
+        if isinstance(value, dict):
+            facts.update(value)
+        else:
+            shards += _shards(value, question, output)
+    return Answer(shards, facts)
 
 
 class ReferenceBackend(Backend):
@@ -54,29 +66,23 @@ class ReferenceBackend(Backend):
         if self.options.platform != "cpu":
             raise Unavailable(f"the reference runs on cpu, not on {self.options.platform!r}")
         choices = {
-            "op": known_ops(),
-            "dtype": DTYPES.values(),
-            "memory": MEMORY_KINDS,
-            "axis": ("explicit", "manual"),
-            "reduction": ("mean", "max", "min", "product"),
-            "meshes": ("several",),
-            "shard_map": ("partial",),
-            "collective": ("groups",),
-            "uneven": ("reject", "pad", "nested"),
-            "spec": ("tuple", "open", "unreduced", "reduced", "logical-ids", "memory"),
+            "op:*": load_steps(),
+            "dtype:*": DTYPES.values(),
+            "memory:*": MEMORY_KINDS,
+            "reduction:*": ("mean", "max", "min", "product"),
         }
+        features = (each.replace("*", one) for each in DECLARED for one in choices.get(each, [""]))
         return Description(
             name="reference",
             version=rs.__version__,
             platform="cpu",
             devices=tuple(Device(at, owner) for at, owner in enumerate(self.owners)),
-            features=frozenset(f"{kind}:{one}" for kind, each in choices.items() for one in each),
+            features=frozenset(features),
         )
 
     def run(self, question: Question) -> Answer:
-        known_ops()
         try:
             owners = self.owners if any(self.owners) else ()
-            return answer_of(Evaluation(question, owners).result(), question)
+            return answer_of(model_outputs(question, owners), question)
         except rs.ShardingError as error:
             raise Rejected(str(error)) from None

@@ -15,8 +15,8 @@ from refshard._internals import OPS, kind_of
 from refshard_backends import Body, Description, Mesh, Sharding, Step
 from refshard_conformance._case.case import Case, Operand
 from refshard_conformance._case.errors import InvalidCase, SetupError
-from refshard_conformance._expect.evaluation import whole
 from refshard_conformance._expect.expectation import Expectation, expect
+from refshard_conformance._expect.values import whole
 from refshard_conformance._generate.family import Target
 from refshard_conformance._generate.profiles import families
 from refshard_conformance._generate.programs import ProgramBuilder, Variable

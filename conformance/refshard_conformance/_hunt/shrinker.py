@@ -13,8 +13,8 @@ from refshard._internals import Array, kind_of, widened
 from refshard_backends import Body, Sharding, Step
 from refshard_conformance._case.case import Case, Operand
 from refshard_conformance._case.errors import InvalidCase
-from refshard_conformance._expect.evaluation import whole
 from refshard_conformance._expect.expectation import Expectation, expect
+from refshard_conformance._expect.values import whole
 from refshard_conformance._generate.sampling import divides, sharding_for
 from refshard_conformance._hunt import edits
 from refshard_conformance._hunt.edits import put, with_params

@@ -3,56 +3,39 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 import refshard as rs
-from refshard._internals import Array, buffers_of, kind_of, widened
+from refshard._internals import Array, kind_of
 from refshard_backends._serve.arrays import Reading, read_array
-from refshard_conformance._expect.comparison import BITS, NUMBERS, Comparison
-from refshard_conformance._judge.judge import compare_buffers, judge_placed, judge_unplaced
+from refshard_conformance._expect.expectation import ExpectedOutput
+from refshard_conformance._expect.values import whole
+from refshard_conformance._judge.judge import compare_buffers, judge_shards, right_blocks
 from refshard_conformance._judge.verdict import Outcome
+from refshard_conformance._ops.bounds import Bounded, as_float
 
 
-@dataclass(frozen=True)
-class _Tolerance(Comparison):
-    rtol: float = 0.0
-    atol: float = 0.0
-
-    def agree(self, expected: Array, actual: Array) -> NDArray[np.bool_]:
-        return np.asarray(
-            np.isclose(widened(actual), widened(expected), self.rtol, self.atol, True)
-        )
-
-    def __str__(self) -> str:
-        return f"numbers within rtol={self.rtol:g}, atol={self.atol:g}"
-
-
-def _comparison(bits: bool, rtol: float, atol: float) -> Comparison:
+def _check_tolerance(bits: bool, rtol: float, atol: float) -> None:
     if not (0 <= rtol < math.inf and 0 <= atol < math.inf):
         raise ValueError(f"rtol and atol must be finite and not negative, but are {rtol}, {atol}")
     if bits and (rtol or atol):
         raise ValueError("bits=True allows no difference; leave out it, or rtol and atol")
-    return _Tolerance(True, rtol=rtol, atol=atol) if rtol or atol else BITS if bits else NUMBERS
 
 
-def _judge(reading: Reading, expected: rs.ShardedArray | Array, comparison: Comparison) -> Outcome:
+def _judge(reading: Reading, expected: rs.ShardedArray | Array, output: ExpectedOutput) -> Outcome:
     shards = reading.shards
     if len(shards) == len(reading.devices):
-        if isinstance(expected, rs.ShardedArray):
-            return judge_placed(expected, shards, comparison)
-        return judge_unplaced(expected, shards, comparison)
+        return judge_shards(output, shards)
     # The other processes check the rest.
     if isinstance(expected, rs.ShardedArray):
-        blocks = dict(zip(expected.layout.device_ids.tolist(), buffers_of(expected), strict=True))
+        blocks = right_blocks(expected, output)
     else:
-        boxes: Any = {s.device: (*(slice(*each) for each in s.index or ()), ...) for s in shards}
-        blocks = {device: expected[box] for device, box in boxes.items()}
+        value = Bounded(expected, output.error)
+        blocks = {s.device: value.part([slice(*each) for each in s.index or ()]) for s in shards}
     actual = {shard.device: shard.data.numpy() for shard in shards}
-    return compare_buffers({device: blocks[device] for device in actual}, actual, comparison)
+    return compare_buffers({at: blocks[at] for at in actual}, actual, output.as_numbers)
 
 
 def _mismatch(reading: Reading, expected: rs.ShardedArray | Array) -> str | None:
@@ -91,14 +74,18 @@ def assert_sharded_equal(
     to NaN, unless ``bits`` or a tolerance is given. Raises `AssertionError` with a diagnosis.
     """
     __tracebackhide__ = True
-    comparison, reading = _comparison(bits, rtol, atol), read_array(actual)
+    _check_tolerance(bits, rtol, atol)
+    reading = read_array(actual)
     if not isinstance(expected, rs.ShardedArray):
         expected = np.asarray(expected)
         if kind_of(expected.dtype) not in "biufc":
             raise TypeError(f"expected must hold numbers, but its dtype is {expected.dtype}")
     if mismatch := _mismatch(reading, expected):
         raise AssertionError(mismatch)
-    outcome = _judge(reading, expected, comparison)
+    error = None
+    if rtol or atol:
+        error = np.asarray(atol + rtol * np.nan_to_num(abs(as_float(whole(expected))), posinf=0))
+    outcome = _judge(reading, expected, ExpectedOutput(expected, not bits, error))
     if outcome.verdict.is_failure:
         lines = {"device": outcome.device, "expected": outcome.expected, "actual": outcome.actual}
         shown = (f"\n  {label + ':':9} {text}" for label, text in lines.items() if text is not None)

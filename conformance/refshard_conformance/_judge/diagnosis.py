@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from refshard._internals import Array, kind_of, widened
-from refshard_conformance._expect.comparison import NUMBERS
+from refshard_conformance._judge.comparison import agree
 
 _MOST_TERMS = 4096
 
 
 def _same(a: Array, b: Array) -> bool:
-    return a.shape == b.shape and a.dtype == b.dtype and bool(NUMBERS.agree(a, b).all())
+    return a.shape == b.shape and a.dtype == b.dtype and bool(agree(a, b).all())
 
 
 def _factor(expected: Array, actual: Array) -> float | None:

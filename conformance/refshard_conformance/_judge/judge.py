@@ -15,10 +15,11 @@ import refshard as rs
 from refshard._internals import Array, buffers_of, combine, value_of
 from refshard_backends import Answer, Description, Shard
 from refshard_backends._protocol.wire import Message, answer_from_json
-from refshard_conformance._expect.comparison import Comparison
-from refshard_conformance._expect.expectation import Expectation
+from refshard_conformance._expect.expectation import Expectation, ExpectedOutput
+from refshard_conformance._judge.comparison import agree
 from refshard_conformance._judge.diagnosis import diagnose
 from refshard_conformance._judge.verdict import PASSED, Block, DeviceView, Outcome, Verdict
+from refshard_conformance._ops.bounds import Bounded
 
 _SHOWN = 64  # elements of each buffer that a report keeps
 _CLAIMS = (("index", "LAYOUT-1"), ("replica id", "LAYOUT-4"), ("memory kind", "MEM-1"))
@@ -50,20 +51,28 @@ def _wrong(signature: str, diagnosis: str, **evidence: Any) -> Outcome:
     return Outcome(Verdict.WRONG, signature, diagnosis, **evidence)
 
 
+def _differing(want: Bounded, got: Array, as_numbers: bool) -> Array | None:
+    """The elements that are wrong; None if the shape or the dtype is."""
+    if (want.value.shape, want.value.dtype) != (got.shape, got.dtype):
+        return None
+    if want.value.tobytes() == got.tobytes():
+        return np.zeros(got.shape, bool)
+    error = 0 if want.error is None else want.error
+    return np.asarray(~agree(want.value, got, bits=not as_numbers, error=error))
+
+
 def compare_buffers(
-    expected: Mapping[int, Array], actual: Mapping[int, Array], comparison: Comparison
+    blocks: Mapping[int, Bounded], actual: Mapping[int, Array], as_numbers: bool
 ) -> Outcome:
     """Compares every device, and explains the first that is wrong."""
-    masks = {
-        device: ~comparison.agree(want, actual[device])
-        if (want.shape, want.dtype) == (actual[device].shape, actual[device].dtype)
-        else None
-        for device, want in expected.items()
-    }
+    masks = {at: _differing(block, actual[at], as_numbers) for at, block in blocks.items()}
     failing = [device for device, mask in masks.items() if mask is None or mask.any()]
     if not failing:
         return PASSED
-    device = failing[0]
+    device, expected = failing[0], {at: block.value for at, block in blocks.items()}
+    comparison = "numbers" if as_numbers else "bits"
+    if (error := blocks[device].error) is not None:
+        comparison += f" within {error.max(initial=0):.2g}"
     want, got, mask = expected[device], actual[device], masks[device]
     if mask is not None:
         signature, diagnosis = diagnose(device, expected, actual, mask)
@@ -125,10 +134,15 @@ def breaks_a_claim(outcome: Outcome) -> bool:
     return outcome.signature in dict(_CLAIMS)
 
 
-def memory_of(expectation: Expectation) -> str | None:
-    """The memory kind that the result must have, if the case names one."""
-    shardings = expectation.case.question.all_shardings()
-    return shardings[-1].memory if shardings else None
+def right_blocks(array: rs.ShardedArray, output: ExpectedOutput) -> dict[int, Bounded]:
+    """What each device must hold; or, if the terms of a reduction are free, what they come to."""
+    layout = array.layout
+    if output.error is None and (layout.reduction is None or output.terms_given):
+        blocks = list(map(Bounded, buffers_of(array)))
+    else:
+        value = Bounded(value_of(array), output.error)
+        blocks = [value.part(box) for box in layout.indices]
+    return dict(zip(layout.device_ids.tolist(), blocks, strict=True))
 
 
 def _check_claims(array: rs.ShardedArray, shards: Sequence[Shard], memory: str | None) -> Outcome:
@@ -148,13 +162,8 @@ def _check_claims(array: rs.ShardedArray, shards: Sequence[Shard], memory: str |
     return PASSED
 
 
-def judge_placed(
-    array: rs.ShardedArray,
-    shards: Sequence[Shard],
-    comparison: Comparison,
-    *,
-    terms_given: bool = False,
-    memory: str | None = None,
+def _judge_placed(
+    array: rs.ShardedArray, output: ExpectedOutput, shards: Sequence[Shard]
 ) -> Outcome:
     """Shards against an array whose sharding is known."""
     devices, reported = array.layout.device_ids.tolist(), [shard.device for shard in shards]
@@ -168,14 +177,10 @@ def judge_placed(
             actual=str(sorted(reported)),
         )
     actual = {shard.device: shard.data.numpy() for shard in shards}
-    if array.layout.reduction is None or terms_given:
-        blocks = buffers_of(array)
-    else:
-        value = value_of(array)
-        blocks = [np.asarray(value[index]) for index in array.layout.indices]
+    if array.layout.reduction is not None and not output.terms_given:
         actual = _reduced(array, actual)
-    outcome = compare_buffers(dict(zip(devices, blocks, strict=True)), actual, comparison)
-    return _check_claims(array, shards, memory) if outcome is PASSED else outcome
+    outcome = compare_buffers(right_blocks(array, output), actual, output.as_numbers)
+    return _check_claims(array, shards, output.memory) if outcome is PASSED else outcome
 
 
 def _lies_in(box: Sequence[tuple[int, int]], shape: Sequence[int]) -> bool:
@@ -184,7 +189,7 @@ def _lies_in(box: Sequence[tuple[int, int]], shape: Sequence[int]) -> bool:
     return len(box) == len(shape) and all(inside)
 
 
-def judge_unplaced(value: Array, shards: Sequence[Shard], comparison: Comparison) -> Outcome:
+def _judge_unplaced(value: Array, output: ExpectedOutput, shards: Sequence[Shard]) -> Outcome:
     """Shards against a value that the backend placed as it chose: each by the box it claims."""
     covered = np.zeros(value.shape, bool)
     expected = {}
@@ -195,17 +200,25 @@ def judge_unplaced(value: Array, shards: Sequence[Shard], comparison: Comparison
             or shard.device in expected
         ):
             return _wrong("index", f"device {shard.device} must claim one box of {value.shape}")
-        box: tuple[Any, ...] = (*(slice(*bounds) for bounds in shard.index), ...)
-        expected[shard.device], covered[box] = value[box], True
+        box = [slice(*bounds) for bounds in shard.index]
+        expected[shard.device] = Bounded(value, output.error).part(box)
+        covered[tuple(box)] = True
     if not shards or not covered.all():
         return _wrong("index", f"the shards do not cover the result, of shape {value.shape}")
-    return compare_buffers(expected, {s.device: s.data.numpy() for s in shards}, comparison)
+    return compare_buffers(expected, {s.device: s.data.numpy() for s in shards}, output.as_numbers)
+
+
+def judge_shards(output: ExpectedOutput, shards: Sequence[Shard]) -> Outcome:
+    """The verdict on the shards of one array."""
+    if isinstance(output.value, rs.ShardedArray):
+        return _judge_placed(output.value, output, shards)
+    return _judge_unplaced(np.asarray(output.value), output, shards)
 
 
 def _same_tiles(expectation: Expectation, right: str, given: object) -> bool:
     """Whether two spellings of an HLO sharding give each position the same tile (TEXT-1)."""
     case = expectation.case
-    params = case.steps[-1].params
+    params = [step for step in case.steps if step.op == "to_hlo"][-1].params
     count = len(case.meshes[params["sharding"].mesh].devices)
     mesh, shape = rs.make_mesh([count], ["all"]), (count,) * params["rank"]
     try:
@@ -231,23 +244,22 @@ def _judge_facts(
 
 
 def judge_answer(expectation: Expectation, answer: Answer) -> Outcome:
-    value = expectation.value
+    """The verdict on every output: that on the first which is wrong."""
     if expectation.must_refuse:
         diagnosis = f"the backend took what it must refuse: {expectation.refusal}"
         return Outcome(Verdict.ACCEPTED, expectation.rule, diagnosis)
-    if value is None:
-        return PASSED
-    if isinstance(value, dict):
-        return _judge_facts(expectation, value, answer.facts)
-    if not isinstance(value, rs.ShardedArray):
-        return judge_unplaced(np.asarray(value), answer.shards, expectation.comparison)
-    return judge_placed(
-        value,
-        answer.shards,
-        expectation.comparison,
-        terms_given=expectation.terms_given,
-        memory=memory_of(expectation),
-    )
+    count = len(expectation.outputs)
+    if count and (stray := [each for each in answer.shards if each.output not in range(count)]):
+        return _wrong("outputs", f"there is no output {stray[0].output}; there are {count}")
+    for number, output in enumerate(expectation.outputs):
+        if isinstance(output.value, dict):
+            outcome = _judge_facts(expectation, output.value, answer.facts)
+        else:
+            outcome = judge_shards(output, [s for s in answer.shards if s.output == number])
+        if outcome is not PASSED:
+            which = f"output {number}: " if count > 1 else ""
+            return replace(outcome, diagnosis=which + outcome.diagnosis)
+    return PASSED
 
 
 def _judge_reply(expectation: Expectation, reply: Message, backend: Description) -> Outcome:

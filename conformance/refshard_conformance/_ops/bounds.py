@@ -36,6 +36,14 @@ class Bounded(NamedTuple):
         """The bound, as zeros if the value is exact."""
         return np.zeros(self.value.shape) if self.error is None else self.error
 
+    def moved(self, move: Callable[[Array], Array]) -> Bounded:
+        """The array after a function that only moves its elements."""
+        return Bounded(move(self.value), None if self.error is None else move(self.error))
+
+    def part(self, box: Sequence[Any]) -> Bounded:
+        """The elements at an index or a slice of each leading dimension."""
+        return self.moved(lambda each: each[(*box, ...)])
+
 
 BoundRule = Callable[[Op, Sequence[Bounded], Params, Array], Array | None]
 
@@ -56,6 +64,13 @@ def magnitude(array: Array) -> Array:
     """An upper bound on each finite element's size, in float64; 0 for NaN and infinities."""
     wide = as_float(array)
     return np.where(np.isfinite(wide), abs(wide.real) + abs(wide.imag), 0.0)
+
+
+def has_subnormals(array: Array) -> bool:
+    if not is_floating(array.dtype):
+        return False
+    sizes = abs(widened(array))
+    return bool(((sizes > 0) & (sizes < float(ml_dtypes.finfo(array.dtype).tiny))).any())
 
 
 def ulps(value: Array, count: float) -> Array:

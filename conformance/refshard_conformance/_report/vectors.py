@@ -11,15 +11,17 @@ from typing import Any
 import numpy as np
 
 import refshard as rs
-from refshard._internals import buffers_of
+from refshard._internals import Array, buffers_of
 from refshard_backends import Buffer
 from refshard_backends._protocol.wire import to_json
 from refshard_conformance._case.errors import SetupError
-from refshard_conformance._expect.evaluation import whole
-from refshard_conformance._expect.expectation import Expectation
+from refshard_conformance._case.saved import save_text
+from refshard_conformance._expect.expectation import Expectation, ExpectedOutput
+from refshard_conformance._expect.values import whole
 from refshard_conformance._generate.family import Profile, Target
 from refshard_conformance._generate.profiles import plan
 from refshard_conformance._judge.judge import reduction_groups
+from refshard_conformance._ops.bounds import ulps
 
 SCHEMA = 1
 
@@ -41,22 +43,35 @@ def _placement(array: rs.ShardedArray, terms_given: bool) -> dict[str, Any]:
     return {"shards": shards, "reduction": layout.reduction, "groups": reduction_groups(layout)}
 
 
-def _expected(expectation: Expectation) -> dict[str, Any]:
-    value = expectation.value
-    if value is None:
-        return {"outcome": "refusal" if expectation.must_refuse else "any"}
-    outcome = {"outcome": "result-or-refusal" if expectation.may_refuse else "result"}
+def _tolerance(value: Array, error: Array | None) -> dict[str, Any]:
+    """The bound on each element, and for a reader that wants one number, the most ulps it spans."""
+    if error is None:
+        return {"ulps": 0}
+    unit = ulps(value, 1)
+    spanned = np.ceil(error[unit > 0] / unit[unit > 0]).max(initial=0)
+    return {"ulps": int(spanned), "error": Buffer.of(error)}
+
+
+def _output(output: ExpectedOutput) -> dict[str, Any]:
+    value = output.value
     if isinstance(value, dict):
-        return {**outcome, "facts": value}
-    comparison = expectation.comparison
+        return {"facts": value}
     return {
-        **outcome,
-        "comparison": "numbers" if comparison.as_numbers else "bits",
-        "ulps": comparison.ulps,
+        "comparison": "numbers" if output.as_numbers else "bits",
+        **_tolerance(whole(value), output.error),
         "value": Buffer.of(whole(value)),
-        **(
-            _placement(value, expectation.terms_given) if isinstance(value, rs.ShardedArray) else {}
-        ),
+        **(_placement(value, output.terms_given) if isinstance(value, rs.ShardedArray) else {}),
+    }
+
+
+def _expected(expectation: Expectation) -> dict[str, Any]:
+    if expectation.refusal is not None:
+        return {"outcome": "refusal" if expectation.must_refuse else "any"}
+    outcome = "result-or-refusal" if expectation.may_refuse else "result"
+    outputs = list(map(_output, expectation.outputs))
+    return {
+        "outcome": outcome,
+        **({"outputs": outputs} if expectation.case.outputs else outputs[0]),
     }
 
 
@@ -109,7 +124,7 @@ def write_vectors(
     for family, vectors in by_family.items():
         lines = ",\n".join(json.dumps(to_json(vector)) for vector in vectors)
         text = f'{{"schema": {SCHEMA}, "family": {json.dumps(family)}, "cases": [\n{lines}\n]}}\n'
-        (directory / "cases" / f"{family}.json").write_text(text, encoding="utf-8")
+        save_text(directory / "cases" / f"{family}.json", text)
     index = {
         "schema": SCHEMA,
         "refshard": rs.__version__,
@@ -118,7 +133,7 @@ def write_vectors(
         "devices": devices,
         "files": {f"cases/{family}.json": len(vectors) for family, vectors in by_family.items()},
     }
-    (directory / "index.json").write_text(json.dumps(index, indent=1) + "\n", encoding="utf-8")
+    save_text(directory / "index.json", json.dumps(index, indent=1) + "\n")
     schema = Path(__file__).with_name("vectors.schema.json")
     (directory / "schema.json").write_bytes(schema.read_bytes())
     return index

@@ -18,8 +18,8 @@ from refshard_conformance._case.features import CORNERS
 from refshard_conformance._case.ids import parse_id
 from refshard_conformance._case.rules import rules, spec_directory
 from refshard_conformance._case.values import make_values
-from refshard_conformance._expect.evaluation import whole
 from refshard_conformance._expect.expectation import expect
+from refshard_conformance._expect.values import whole
 from refshard_conformance._generate.families.regression import regressions
 from refshard_conformance._generate.family import Target
 from refshard_conformance._generate.profiles import families, plan

@@ -8,8 +8,8 @@ import pytest
 from planted import first_catch
 from refshard_conformance._case.errors import InvalidCase
 from refshard_conformance._case.ids import parse_id
-from refshard_conformance._expect.evaluation import whole
 from refshard_conformance._expect.expectation import expect
+from refshard_conformance._expect.values import whole
 
 
 def of_two_processes(case_id):

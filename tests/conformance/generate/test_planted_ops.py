@@ -1,11 +1,14 @@
 """Faults of the kinds that partitioners have, each of which `quick` must catch."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import refshard as rs
-from planted import first_catch
-from refshard_conformance._expect.evaluation import whole
+from planted import REFERENCE, first_catch, quick_cases
+from refshard_conformance._expect.values import whole
+from refshard_conformance._judge.judge import judge_answer
 
 
 def lost_update(right, run, x, update, *scalars, start_indices):
@@ -39,8 +42,9 @@ def halo_of_one_shard(right, run, x, **params):
 
 
 def padding_leaks(right, run, x, to):
-    value = right(run, x, to)
-    return np.roll(value, 1) if "with_sharding_constraint:uneven" in run.features else value
+    value, mesh = right(run, x, to=to), run.question.meshes[0]
+    uneven = any(n % mesh.ways(axes) for n, axes in zip(x.shape, to.spec, strict=False))
+    return np.roll(value, 1) if uneven else value
 
 
 def one_turn_short(right, run, *operands, count, body):
@@ -57,10 +61,6 @@ def type_forgotten(right, run, x, **params):
     return rs.reshard(right(run, x, **params), rs.NamedSharding(x.sharding.mesh, rs.P()))
 
 
-def conflict_accepted(right, run, x, y):
-    return right(run, whole(x), whole(y)) if x.sharding != y.sharding else right(run, x, y)
-
-
 @pytest.mark.parametrize(
     ("family", "ops", "fault"),
     [
@@ -75,8 +75,20 @@ def conflict_accepted(right, run, x, y):
         ("op-unreduced", ["einsum"], every_term_is_the_sum),
         ("op-unreduced", ["vjp"], every_term_is_the_sum),
         ("explicit", ["transpose", "broadcast_in_dim"], type_forgotten),
-        ("explicit", ["add", "max", "lt"], conflict_accepted),
     ],
 )
 def test_quick_catches(family, ops, fault):
     assert first_catch([family], steps=dict.fromkeys(ops, fault)) is not None
+
+
+def test_quick_catches_a_conflict_of_explicit_shardings_that_is_accepted():
+    def untyped(question):
+        if question.steps[-1].op not in ("add", "max", "lt"):
+            return question
+        (mesh,) = question.meshes
+        return replace(question, meshes=(replace(mesh, types=("auto",) * len(mesh.sizes)),))
+
+    cases = [each for each in quick_cases("explicit") if each.must_refuse]
+    asked = [each for each in cases if untyped(each.case.question) != each.case.question]
+    verdicts = {judge_answer(e, REFERENCE.run(untyped(e.case.question))).verdict for e in asked}
+    assert verdicts == {"accepted"}

@@ -14,20 +14,20 @@ def stacked(x):
 
 
 def negative_axis_off_by_one(right, run, x, op, axis):
-    return right(run, x, op, axis + 1 if axis is not None and axis < 0 else axis)
+    return right(run, x, op=op, axis=axis + 1 if axis is not None and axis < 0 else axis)
 
 
 def sum_for_mean(right, run, x, op, axis):
-    return right(run, x, "SUM", axis).astype(right(run, x, op, axis).dtype)
+    return right(run, x, op="SUM", axis=axis).astype(right(run, x, op=op, axis=axis).dtype)
 
 
 def last_replica_left_out(right, run, x, op, axis):
-    total, last = right(run, x, op, axis), stacked(x)[-1]
+    total, last = right(run, x, op=op, axis=axis), stacked(x)[-1]
     return (total - last).astype(x.dtype) if op == "SUM" and axis is None else total
 
 
 def mean_divided_by_replicas_alone(right, run, x, op, axis):
-    result = right(run, x, op, axis)
+    result = right(run, x, op=op, axis=axis)
     if op == "SUM" or axis is None:
         return result
     return (result * x.layout.shard_shape[axis]).astype(result.dtype)
@@ -35,7 +35,7 @@ def mean_divided_by_replicas_alone(right, run, x, op, axis):
 
 def mean_of_truncated_means(right, run, x, op, axis):
     if op == "SUM" or axis is None or x.dtype.kind == "f":
-        return right(run, x, op, axis)
+        return right(run, x, op=op, axis=axis)
     return np.asarray(np.trunc(np.trunc(stacked(x).mean(1 + axis % x.ndim)).mean(0)))
 
 

@@ -10,8 +10,8 @@ from planted import quick_cases
 from refshard._ops import OPS
 from refshard_backends import Options
 from refshard_conformance._case.ids import parse_id
-from refshard_conformance._expect.evaluation import whole
 from refshard_conformance._expect.expectation import expect
+from refshard_conformance._expect.values import whole
 from refshard_conformance._generate.programs import ProgramBuilder
 from refshard_conformance._generate.sampling import random_dtype, random_mesh, random_rank
 from refshard_conformance._judge.controls import unsharded

@@ -1,224 +1,217 @@
-"""A step for each op in the model's table, and the steps that are built from them."""
+"""A step for each op in the model's table, and the hints that a compiler may be given."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
+import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 import refshard as rs
-from refshard._internals import (
-    OPS,
-    UNSETTLED,
-    Array,
-    Axes,
-    Dims,
-    Op,
-    Type,
-    explicit_ruling,
-    kind_of,
-    type_of,
-    widened,
-)
-from refshard_backends import Body, Sharding
-from refshard_conformance._case.errors import InvalidCase
+from refshard._internals import OPS, UNSETTLED, ArrayType, Ruling, explicit_ruling, type_of
+from refshard_backends import Sharding, Step
+from refshard_conformance._case.errors import InvalidCase, MalformedCase
 from refshard_conformance._case.features import EMPTY
-from refshard_conformance._expect.comparison import NUMBERS
-from refshard_conformance._expect.evaluation import STEPS, Evaluation, is_pending, step, whole
+from refshard_conformance._expect.notes import Notes
+from refshard_conformance._expect.program import Definition, Site
+from refshard_conformance._expect.steps.placement import note_blocks, note_layout, note_sharding
+from refshard_conformance._expect.types import ValueType
+from refshard_conformance._expect.values import Value
 from refshard_conformance._ops import DESCRIPTIONS
-from refshard_conformance._ops.bounds import Bounded
-
-Operand = rs.ShardedArray | Array
-
-_TAKE_OUT_SHARDING = ("dot_general", "einsum", "take")
-_MOST_ITERATIONS = 1000
+from refshard_conformance._ops.bounds import Bounded, has_subnormals
 
 
-def _is_explicit(run: Evaluation) -> bool:
-    return bool(run.meshes[0].explicit_axes)
+def note_computation(notes: Notes, rule: str) -> None:
+    notes.cite("OP-1")
+    notes.define_by(rule)
+    notes.tag("computes")
+    notes.as_numbers = True
 
 
-def _type(array: rs.ShardedArray) -> Type:
-    return type_of(array.shape, array.sharding)
+def explicit_dims(x: ValueType) -> Sequence[tuple[Any, ...]]:
+    """The Explicit axes along which each dimension is split. None, if ``x`` is not placed."""
+    return () if x.sharding is None else type_of(x.shape, x.sharding).dims
 
 
-def _sharding(dims: Dims, unreduced: tuple[str, ...] = ()) -> Sharding:
+def sharding_of(dims: Sequence[tuple[Any, ...]], unreduced: tuple[str, ...] = ()) -> Sharding:
     return Sharding(tuple(tuple(map(str, axes)) for axes in dims), unreduced)
 
 
-def _has_subnormals(array: Array) -> bool:
-    if kind_of(array.dtype) not in "fc":
-        return False
-    sizes = abs(widened(array))
-    return bool(((sizes > 0) & (sizes < float(ml_dtypes.finfo(array.dtype).tiny))).any())
+class TableOp(Definition, ops=tuple(OPS)):
+    """An op of the table, on whole arrays, or in per-device code on each device's blocks."""
 
+    out_sharding: Sharding | None = None
+    params: Mapping[str, Any]
 
-def _computing(run: Evaluation, rule: str) -> None:
-    run.cite("OP-1")
-    run.test(rule)
-    run.compare(NUMBERS)
-    run.computes = True
+    @classmethod
+    def of(cls, step: Step) -> TableOp:
+        params = dict(step.params)
+        return cls(out_sharding=params.pop("out_sharding", None), params=params)
 
+    @classmethod
+    def signature(cls, op: str) -> inspect.Signature:
+        """That of the op's shape rule."""
+        own = list(inspect.signature(OPS[op].shape, eval_str=True).parameters.values())
+        if DESCRIPTIONS[op].takes_out_sharding:
+            own.append(cls.parameters()["out_sharding"])
+        return inspect.Signature(sorted(own, key=lambda each: each.kind))
 
-def _evaluate(run: Evaluation, op: Op, operands: Sequence[Operand], params: Any) -> Array:
-    """The op's unsharded result. A use that has no single right result makes the case invalid."""
-    arrays = [whole(operand) for operand in operands]
-    if any(map(is_pending, operands)) or any(map(_has_subnormals, arrays)):
-        raise InvalidCase(f"{op.name} takes no unreduced operand and no subnormal number")
-    (bounded,) = DESCRIPTIONS[op.name].evaluate(list(map(Bounded, arrays)), params)
-    if bounded.error is not None:
-        raise InvalidCase(f"{op.name} would round, overflow or leave its result unspecified")
-    result = bounded.value
-    _computing(run, op.rule)
-    run.needs.add(f"dtype:{result.dtype}")
-    run.tag(*(f"{op.name}:{edge}" for edge in DESCRIPTIONS[op.name].features(arrays, params)))
-    if not result.size:
-        run.tag(EMPTY)
-    # An earlier op's result counts as split, since the compiler may split it.
-    for number, each in enumerate(operands):
-        if each.ndim and not (isinstance(each, rs.ShardedArray) and each.is_fully_replicated):
-            run.tag(f"{op.name}:split-operand-{number}")
-    return result
+    def _ruling(self, site: Site) -> Ruling | None:
+        """What Explicit mode says of the result's sharding; None where it has no say."""
+        scope = site.scope
+        if not scope.is_explicit or self.out_sharding is not None:
+            return None
+        shardings = [x.sharding for x in site.operands if x.sharding is not None]
+        if len(shardings) < len(site.operands) or not scope.is_all_explicit:
+            return Ruling(UNSETTLED, None)
+        shapes = [x.shape for x in site.operands]
+        return explicit_ruling(OPS[site.step.op], shapes, shardings, **self.params)
 
+    def _result_types(self, site: Site) -> tuple[ArrayType, ...]:
+        operands = [ArrayType(x.shape, x.dtype) for x in site.operands]
+        try:
+            return OPS[site.step.op].result_types(operands, self.params)
+        except rs.ShardingError as error:
+            raise MalformedCase(str(error)) from None
 
-def _typed(
-    run: Evaluation, op: Op, operands: Sequence[Operand], params: Any, result: Array
-) -> Operand:
-    """The result under the sharding that Explicit mode gives it, where that is settled."""
-    placed = [each for each in operands if isinstance(each, rs.ShardedArray)]
-    if len(placed) < len(operands) or len(run.meshes) > 1 or run.meshes[0].auto_axes:
-        run.allow_refusal(UNSETTLED)
-        return result
-    shapes, shardings = [each.shape for each in placed], [each.sharding for each in placed]
-    ruling = explicit_ruling(op, shapes, shardings, **params)
-    run.tag(f"explicit:{ruling.rule}")
-    if ruling.rule == UNSETTLED:
-        run.allow_refusal(UNSETTLED)
-        return result
-    if ruling.dims is None:
-        raise rs.ShardingError(ruling.rule, f"{op.name} has no sharding: {ruling.why}")
-    run.test(ruling.rule)
-    return run.place(result, _sharding(ruling.dims))
+    def types(self, site: Site, *operands: ValueType) -> list[ValueType]:
+        op, scope, to = site.step.op, site.scope, self.out_sharding
+        if any(x.pending or x.holds_terms for x in operands):
+            raise InvalidCase(f"{op} takes no unreduced operand")
+        found = self._result_types(site)
+        explicit = scope.meshes[0].are_all_axes_explicit and not scope.per_device
+        if to is not None and not (DESCRIPTIONS[op].takes_out_sharding and explicit):
+            raise InvalidCase(f"out_sharding is for Explicit axes, and ops that take it, not {op}")
+        if (ruling := self._ruling(site)) and ruling.rule != UNSETTLED:
+            if ruling.dims is None:
+                raise rs.ShardingError(ruling.rule, f"{op} has no sharding: {ruling.why}")
+            to = sharding_of(ruling.dims)
+        varying = frozenset().union(*(x.varying for x in operands))
+        results = [ValueType(shape, dtype, varying=varying) for shape, dtype in found]
+        return results if to is None else [scope.placed(each, to) for each in results]
 
+    def _apply(self, site: Site, blocks: Sequence[Bounded]) -> Sequence[Bounded]:
+        op = site.step.op
+        if site.scope.probing:
+            return list(map(Bounded, OPS[op].apply([each.value for each in blocks], self.params)))
+        if any(has_subnormals(each.value) for each in blocks):
+            raise InvalidCase(f"a backend may flush the subnormal numbers that {op} is given")
+        return DESCRIPTIONS[op].evaluate(blocks, self.params)
 
-def _as_asked(run: Evaluation, value: Array, sharding: Sharding, rule: str) -> rs.ShardedArray:
-    """A value that the backend computed under this sharding, so that any terms are its own."""
-    may_refuse = run.may_refuse
-    placed = run.place(value, sharding)
-    run.may_refuse = may_refuse
-    run.features -= {"unreduced:split", "unreduced:split-scalar"}
-    run.test(rule)
-    return placed
+    def values(self, site: Site, *operands: Value) -> list[Value]:
+        points = range(site.scope.points)
+        at_each = [self._apply(site, [x.blocks[point] for x in operands]) for point in points]
+        return [Value(blocks) for blocks in zip(*at_each, strict=True)]
 
+    def note(self, site: Site, notes: Notes) -> None:
+        op = site.step.op
+        note_computation(notes, OPS[op].rule)
+        for operands in site.evaluations:
+            for point in range(site.scope.points):
+                arrays = [x.blocks[point].value for x in operands]
+                notes.tag_traits(
+                    dict.fromkeys(DESCRIPTIONS[op].features(arrays, self.params), True)
+                )
+        # An earlier op's result counts as split, since the compiler may split it.
+        for number, x in enumerate(site.operands if site.scope.free_axes else ()):
+            if x.shape and not (x.sharding is not None and x.sharding.is_fully_replicated):
+                notes.tag(f"{op}:split-operand-{number}")
+        if site.scope.per_device:
+            notes.tag(f"{op}:per-device")
+        for shape, dtype in self._result_types(site):
+            notes.needs.add(f"dtype:{dtype}")
+            if 0 in shape:
+                notes.tag(EMPTY)
+        self._note_sharding(site, notes)
 
-def _stays_unreduced(operands: Sequence[Operand], params: Any, axes: Sequence[str]) -> bool:
-    """Whether the operands of an einsum split each label alike, the contracted over these axes."""
-    columns: dict[int, list[Axes]] = {}
-    for operand, labels in zip(operands, params["inputs"], strict=True):
-        if not isinstance(operand, rs.ShardedArray):
+    def _note_sharding(self, site: Site, notes: Notes) -> None:
+        to, ruling = self.out_sharding, self._ruling(site)
+        if ruling is not None:
+            if all(x.sharding is not None for x in site.operands) and site.scope.is_all_explicit:
+                notes.tag(f"explicit:{ruling.rule}")
+            if ruling.rule == UNSETTLED:
+                notes.allow_refusal(UNSETTLED)
+            elif ruling.dims is not None:
+                notes.define_by(ruling.rule)
+                to = sharding_of(ruling.dims)
+        elif to is not None:
+            notes.tag_traits({"out-sharding": True, "unreduced": to.unreduced})
+            notes.define_by("OP-19" if to.unreduced else "EXPL-11")
+            if to.unreduced and not self._stays_unreduced(site, to.unreduced):
+                notes.allow_refusal(UNSETTLED)
+        if to is not None:
+            note_layout(notes, site.scope, self._result_types(site)[0].shape, to)
+            note_blocks(notes, *(each.layout for each in site.results))
+
+    def _stays_unreduced(self, site: Site, axes: Sequence[str]) -> bool:
+        """Whether it is an einsum that splits each label alike, the contracted over these axes."""
+        if site.step.op != "einsum" or any(x.sharding is None for x in site.operands):
             return False
-        for label, split in zip(labels, _type(operand).dims, strict=True):
-            columns.setdefault(label, []).append(split)
-    contracted = [column for label, column in columns.items() if label not in params["output"]]
-    return (
-        all(len(set(column)) == 1 for column in columns.values())
-        and all(len(column) == 2 for column in contracted)
-        and {axis for column in contracted for axis in column[0]} == set(axes)
-    )
+        columns: dict[int, list[tuple[Any, ...]]] = {}
+        for x, labels in zip(site.operands, self.params["inputs"], strict=True):
+            for label, split in zip(labels, explicit_dims(x), strict=True):
+                columns.setdefault(label, []).append(split)
+        contracted = [each for label, each in columns.items() if label not in self.params["output"]]
+        return (
+            all(len(set(column)) == 1 for column in columns.values())
+            and all(len(column) == 2 for column in contracted)
+            and {axis for column in contracted for axis in column[0]} == set(axes)
+        )
 
 
-def _operate(
-    op: Op, run: Evaluation, *operands: Operand, out_sharding: Sharding | None = None, **params: Any
-) -> Operand:
-    result = _evaluate(run, op, operands, params)
-    if out_sharding is None:
-        return _typed(run, op, operands, params, result) if _is_explicit(run) else result
-    if op.name not in _TAKE_OUT_SHARDING or not run.meshes[0].are_all_axes_explicit:
-        raise InvalidCase(f"out_sharding is for {_TAKE_OUT_SHARDING}, on Explicit axes")
-    run.tag(f"{op.name}:out-sharding", *[f"{op.name}:unreduced"] * bool(out_sharding.unreduced))
-    pending = out_sharding.unreduced
-    if pending and not (op.name == "einsum" and _stays_unreduced(operands, params, pending)):
-        run.allow_refusal(UNSETTLED)
-    return _as_asked(run, result, out_sharding, "OP-19" if pending else "EXPL-11")
+class _Constrained(Definition):
+    """A result under a hint, which need not divide its shape, and fixes no placement."""
+
+    to: Sharding
+
+    def constrained(self, site: Site, x: ValueType) -> list[ValueType]:
+        scope, to = site.scope, self.to
+        if not scope.question.jit or scope.is_explicit or to.unreduced or to.reduced:
+            raise InvalidCase("a sharding constraint needs jit and Auto axes")
+        if scope.per_device and not (scope.free_axes and set(to.axes) <= set(scope.free_axes)):
+            raise InvalidCase("a sharding constraint in per-device code names the axes left free")
+        scope.sharding(to).layout(x.shape, "pad")
+        return [x.unplaced()]
+
+    def note(self, site: Site, notes: Notes) -> None:
+        note_computation(notes, "OP-15")
+        note_sharding(notes, site.scope, self.to)
+        for result in site.results:
+            layout = site.scope.sharding(self.to).layout(result.shape, "pad")
+            note_blocks(notes, layout)
+            if any(n % ways for n, ways in zip(result.shape, layout.tiles, strict=True)):
+                notes.tag("with_sharding_constraint:uneven")
+                if any(each.sharding is None for each in site.scope.question.wanted):
+                    notes.allow_refusal("OP-21")
 
 
-STEPS.update({name: functools.partial(_operate, op) for name, op in OPS.items()})
+class WithShardingConstraint(_Constrained, ops="with_sharding_constraint"):
+    """``x``, with a hint that it should lie as ``to`` says, which need not divide its shape."""
+
+    def types(self, site: Site, x: ValueType) -> list[ValueType]:
+        return self.constrained(site, x)
+
+    def values(self, site: Site, x: Value) -> list[Value]:
+        return [Value(x.blocks)]
 
 
-@step("with_sharding_constraint")
-def with_sharding_constraint(run: Evaluation, x: Operand, to: Sharding) -> Array:
-    """A hint, which need not divide the shape. Only ``out`` fixes where a result lies."""
-    if not run.question.jit or _is_explicit(run) or to.unreduced or to.reduced:
-        raise InvalidCase("a sharding constraint needs jit and Auto axes")
-    layout = run.sharding(to).layout(x.shape, "pad")
-    run.note_blocks(layout)
-    if any(n % ways for n, ways in zip(x.shape, layout.tiles, strict=True)):
-        run.tag("with_sharding_constraint:uneven")
-        if run.question.out is None:
-            run.allow_refusal("OP-21")
-    _computing(run, "OP-15")
-    return whole(x)
+class RandomBitsXor(_Constrained, ops="random_bits_xor"):
+    """Bits drawn under the constraint ``to``, xor those that the backend draws on one device."""
 
+    seed: int
+    shape: tuple[int, ...]
+    dtype: str
 
-@step("fori_loop")
-def fori_loop(run: Evaluation, carry: Operand, *fixed: Operand, count: int, body: Body) -> Array:
-    """``body`` takes the int32 iteration number, the carry and the ``fixed`` values."""
-    if not 0 <= count <= _MOST_ITERATIONS or _is_explicit(run) or not run.question.jit:
-        raise InvalidCase(f"a loop needs jit, Auto axes and 0 to {_MOST_ITERATIONS} iterations")
-    value = whole(carry)
-    for number in range(count or 1):  # even a body that never runs must be well typed
-        following = whole(run.run(body.steps, [np.array(number, np.int32), value, *fixed]))
-        if (following.shape, following.dtype) != (value.shape, value.dtype):
-            raise InvalidCase("a loop's body must keep the shape and dtype of the carry")
-        value = following if count else value
-    run.tag(f"fori_loop:{('no-iteration', 'one-iteration', 'iterations')[min(count, 2)]}")
-    _computing(run, "OP-16")
-    return value
+    def types(self, site: Site) -> list[ValueType]:
+        if np.dtype(self.dtype).kind != "u" or min(self.shape, default=0) < 0:
+            raise InvalidCase("random bits are an array of unsigned integers")
+        return self.constrained(site, ValueType(self.shape, np.dtype(self.dtype)))
 
+    def values(self, site: Site) -> list[Value]:
+        return [Value.exactly(*[np.zeros(self.shape, self.dtype)] * site.scope.points)]
 
-@step("vjp")
-def vjp(run: Evaluation, cotangent: Operand, *operands: Operand, body: Body, wrt: int) -> Operand:
-    """The gradient in operand ``wrt`` of the one op in ``body``, given that of its result."""
-    (only,) = body.steps
-    if only.op not in OPS or only.args != tuple(range(len(operands))) or is_pending(cotangent):
-        raise InvalidCase("vjp takes a body of one op, on all the operands in order")
-    op, params = OPS[only.op], dict(only.params)
-    out_sharding = params.pop("out_sharding", None)
-    primal = _operate(op, run, *operands, out_sharding=out_sharding, **params)
-    weights, *primals = (Bounded(whole(each)) for each in (cotangent, *operands))
-    gradient = DESCRIPTIONS[op.name].transpose(weights, primals, wrt, params).value
-    operand = operands[wrt]
-    run.test("OP-17")
-    if not _is_explicit(run):
-        return gradient
-    if not (
-        isinstance(operand, rs.ShardedArray)
-        and isinstance(primal, rs.ShardedArray)
-        and isinstance(cotangent, rs.ShardedArray)
-        and cotangent.layout == primal.layout
-    ):
-        raise InvalidCase("on Explicit axes, the cotangent must be sharded as the result is")
-    if out_sharding is None:  # the transposed op may have no rule
-        run.allow_refusal(UNSETTLED)
-    reduced = operand.sharding.spec.reduced
-    pending = tuple(str(axis) for axis in run.meshes[0].axis_names if axis in reduced)
-    if pending:
-        run.tag("vjp:unreduced")
-    sharding = _sharding(_type(operand).dims, pending)
-    return _as_asked(run, gradient, sharding, "OP-20" if pending else "OP-17")
-
-
-@step("random_bits_xor")
-def random_bits_xor(
-    run: Evaluation, seed: int, shape: tuple[int, ...], dtype: str, to: Sharding
-) -> Array:
-    """Bits drawn under a constraint, xor those that the same backend draws on one device."""
-    if np.dtype(dtype).kind != "u":
-        raise InvalidCase("random bits are unsigned integers")
-    zeros = with_sharding_constraint(run, np.zeros(shape, dtype), to)
-    run.needs.add(f"dtype:{dtype}")
-    run.test("OP-18")
-    return zeros
+    def note(self, site: Site, notes: Notes) -> None:
+        super().note(site, notes)
+        notes.needs.add(f"dtype:{self.dtype}")
+        notes.define_by("OP-18")

@@ -14,7 +14,7 @@ from refshard._internals import MEMORY_KINDS
 from refshard_backends import Mesh, Sharding, Step
 from refshard_conformance._case.case import Case, Operand
 from refshard_conformance._case.features import CORNERS
-from refshard_conformance._expect.evaluation import Evaluation
+from refshard_conformance._expect.run import model_outputs
 from refshard_conformance._generate.family import Family, Target
 from refshard_conformance._generate.sampling import (
     ALL_DTYPES,
@@ -91,7 +91,7 @@ def _building(rng: Random, target: Target) -> Case:
         return Case((mesh,), (replace(operand, sharding=None),), (step,))
     # Replicas must be equal, so the rows are literal: each device's block of a small array.
     source = Case((mesh,), (Operand("int32", operand.shape, sharding),))
-    blocks = np.stack([shard.data for shard in Evaluation(source.question).result().global_shards])  # type: ignore[union-attr]
+    blocks = np.stack([shard.data for shard in model_outputs(source.question)[0].global_shards])  # type: ignore[union-attr]
     stacked = Operand("int32", blocks.shape, fill=tuple(blocks.ravel().tolist()))
     step = Step("from_buffers", (0,), {"shape": operand.shape, "to": sharding})
     return Case((mesh,), (stacked,), (step,)) if blocks.size <= 32 else _building(rng, target)

@@ -13,7 +13,8 @@ import refshard as rs
 from refshard_backends import Mesh, Sharding, Step
 from refshard_conformance._case.case import Case, Operand
 from refshard_conformance._case.features import CORNERS, EMPTY, ODD_MESH
-from refshard_conformance._expect.evaluation import Evaluation
+from refshard_conformance._expect.run import model_outputs
+from refshard_conformance._expect.types import model_mesh, model_spec
 from refshard_conformance._generate.families import per_device
 from refshard_conformance._generate.family import Family, Target
 from refshard_conformance._generate.sampling import (
@@ -52,8 +53,10 @@ def _scattered(rng: Random, mesh: Mesh) -> Mesh:
 
 def _host_arrays(whole: Case, to: Sharding, target: Target) -> Operand:
     """Literal rows, since replicas in different processes must be equal."""
-    run = Evaluation(whole.question, target.processes)
-    local = rs.global_array_to_host_local_array(run.result(), run.meshes[0], run.spec(to))
+    (array,), mesh = model_outputs(whole.question, target.processes), whole.meshes[0]
+    local = rs.global_array_to_host_local_array(
+        array, model_mesh(mesh, target.processes), model_spec(to)
+    )
     rows = np.stack(list(local.values()) if target.processes else [local])
     return Operand("int32", rows.shape, fill=tuple(rows.ravel().tolist()))
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from dataclasses import replace
+from itertools import zip_longest
 from random import Random
 
 from refshard_backends import Mesh, Sharding
@@ -32,6 +34,26 @@ def divides(mesh: Mesh, sharding: Sharding, shape: Sequence[int]) -> bool:
     return not any(n % mesh.ways(axes) for n, axes in zip(shape, sharding.spec, strict=False))
 
 
+def block_shape(mesh: Mesh, sharding: Sharding, shape: Sequence[int]) -> tuple[int, ...]:
+    """The shape of each device's block of an array that the sharding divides."""
+    return tuple(n // mesh.ways(axes) for n, axes in zip_longest(shape, sharding.spec))
+
+
+def whole_shape(mesh: Mesh, sharding: Sharding, block: Sequence[int]) -> tuple[int, ...]:
+    """The shape of an array whose blocks have this one."""
+    return tuple(n * mesh.ways(axes) for n, axes in zip_longest(block, sharding.spec))
+
+
+def without_axes(sharding: Sharding, axes: Container[str]) -> Sharding:
+    def rest(names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(name for name in names if name not in axes)
+
+    spec = tuple(entry and rest(entry) for entry in sharding.spec)
+    return replace(
+        sharding, spec=spec, unreduced=rest(sharding.unreduced), reduced=rest(sharding.reduced)
+    )
+
+
 def random_factors(rng: Random, count: int, rank: int) -> list[int]:
     """``rank`` sizes whose product is ``count``."""
     sizes = [1] * rank
@@ -50,6 +72,12 @@ def random_mesh(rng: Random, devices: int, kind: str = "auto") -> Mesh:
     sizes = random_factors(rng, count, rng.choice((1, 2, 2, 2, 3, 3, 4)))
     order = rng.sample(range(devices), count) if rng.random() < 0.4 else None
     return mesh_of(sizes, kind, order)
+
+
+def random_split_mesh(rng: Random, devices: int, kind: str = "auto") -> Mesh:
+    """A mesh of several devices, unless there is only one."""
+    meshes = [random_mesh(rng, devices, kind) for _ in range(3)]
+    return next((mesh for mesh in meshes if len(mesh.devices) > 1), meshes[0])
 
 
 def random_sharding(rng: Random, mesh: Mesh, rank: int, skip: Sequence[str] = ()) -> Sharding:

@@ -7,14 +7,14 @@ import re
 from collections import deque
 from dataclasses import dataclass, field
 
-from refshard._internals import OPS
 from refshard_conformance._case import features
 from refshard_conformance._case.case import Case
 from refshard_conformance._case.values import DTYPES
 from refshard_conformance._expect.expectation import Expectation
 from refshard_conformance._hunt.findings import Finding
-from refshard_conformance._hunt.shrinker import Shrinker, size_of
+from refshard_conformance._hunt.shrinker import Shrinker, Size, size_of
 from refshard_conformance._judge.verdict import Outcome, Result, Verdict
+from refshard_conformance._ops import DESCRIPTIONS
 
 # Steps that only carry a value to the op that is at fault.
 _PLUMBING = (
@@ -28,12 +28,7 @@ _PLUMBING = (
 _JAX_NAMES = {"block_reshape": "reshape", "block_add": "add"}
 # Ops that a backend lowers alike, and the one that stands for them.
 _KIN = {
-    **dict.fromkeys(("scatter_add", "scatter_mul", "scatter_max", "scatter_min"), "scatter"),
-    **dict.fromkeys(("cumprod", "cummax", "cummin"), "cumsum"),
-    "take": "gather",
-    "einsum": "dot_general",
-    "argmin": "argmax",
-    "reduce_min": "reduce_max",
+    **{name: each.kin for name, each in DESCRIPTIONS.items() if each.kin},
     "pshuffle": "ppermute",
     "pmin": "pmax",
     "pswapaxes": "all_to_all",
@@ -42,6 +37,7 @@ _KIN = {
 _ESSENTIAL = (
     *(features.PERMUTED, features.EMPTY, "axis:explicit", "meshes:several", "shard_map:partial"),
     *("uneven:", "spec:unreduced", "spec:reduced", "reduction:", "with_sharding_constraint:uneven"),
+    "program:results",
 )
 _INCIDENTAL = re.compile(
     rf":(size-\d+|split-operand-\d+|mode-\w+|output-\w+|(un)?tiled|scalar|replicas|{'|'.join(DTYPES.values())})$"
@@ -52,7 +48,9 @@ _REMEMBERED = 1000
 def ops_of(case: Case) -> tuple[str, ...]:
     """The names of a case's ops, each once. A case that only changes sharding is a ``reshard``."""
     names = [_JAX_NAMES.get(step.op, step.op) for step in case.question.all_steps()]
-    return tuple(dict.fromkeys(names or ["reshard"] * (case.out is not None)))
+    if not names and any(output.sharding for output in case.question.wanted):
+        return ("reshard",)
+    return tuple(dict.fromkeys(names))
 
 
 @functools.cache
@@ -102,7 +100,7 @@ class Cause:
     avoided: frozenset[str] | None = None  # cases with all these features are mostly skipped
 
     @property
-    def size(self) -> tuple[int, ...]:
+    def size(self) -> Size:
         return size_of(self.expectation.case)
 
     def explains(self, expectation: Expectation, result: Result) -> bool:
@@ -116,7 +114,7 @@ class Cause:
         if not names_its_cause(own.outcome):
             return trigger <= other if trigger else not other
         # A verifier says what is inconsistent, but not the handling of which op made it so.
-        ops = {f"op:{name}" for name in OPS} & trigger
+        ops = {f"op:{name}" for name in DESCRIPTIONS} & trigger
         return "verifier" not in own.outcome.signature or ops <= other
 
     def absorb(self, hits: int, common: frozenset[str]) -> None:

@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from refshard_backends import Body, Buffer, Input, Question, Sharding, Step
+from refshard_backends import Body, Buffer, Input, Output, Question, Sharding, Step
 from refshard_conformance._case.case import Case, Operand
+from refshard_conformance._generate.programs import with_outputs
+from refshard_conformance._generate.sampling_per_device import out_specs_of, with_specs
+from refshard_conformance._ops import DESCRIPTIONS
+from refshard_conformance._ops.description import Role
+
+# Like `OpDescription.roles`, for the steps that are no op of the model's table.
+_OTHER_ROLES = {
+    **dict.fromkeys(("axis", "split_axis", "concat_axis", "scatter_dimension"), Role.DIMENSIONS),
+    **dict.fromkeys(("count", "source", "seed", "tiled", "in_axes", "out_axis"), Role.AMOUNTS),
+    "shape": Role.EXTENTS,
+}
+# How many more arguments a step's body has than the step: an iteration's number, no cotangent.
+_EXTRA_ARGUMENTS = {"fori_loop": 1, "vjp": -1}
 
 
 def outline(case: Case) -> Question:
@@ -17,56 +31,136 @@ def outline(case: Case) -> Question:
     inputs = tuple(
         Input(Buffer(each.dtype, each.shape, b""), each.sharding) for each in case.inputs
     )
-    return Question(case.meshes, inputs, case.steps, case.out)
+    return Question(case.meshes, inputs, case.steps, case.out, outputs=case.outputs)
 
 
-def renumbered(steps: Sequence[Step], numbers: Mapping[int, int]) -> tuple[Step, ...]:
-    return tuple(replace(step, args=tuple(numbers[arg] for arg in step.args)) for step in steps)
+def put(items: Sequence[Any], at: int, *new: Any) -> tuple[Any, ...]:
+    """The items with one replaced, or removed."""
+    return (*items[:at], *new, *items[at + 1 :])
 
 
-def _live(steps: Sequence[Step], arity: int, result: int) -> list[int]:
-    live = {result}
-    for value in range(result, arity - 1, -1):
-        if value in live:
-            live.update(steps[value - arity].args)
-    return sorted(live)
+# Steps and the values between them
 
 
-def without_dead_code(case: Case, result: int | None = None) -> Case:
-    """Only what value number ``result`` needs. By default that is the last."""
-    arity = len(case.inputs)
-    live = _live(case.steps, arity, arity + len(case.steps) - 1 if result is None else result)
-    steps = [case.steps[value - arity] for value in live if value >= arity]
-    return case.replace(
-        inputs=tuple(case.inputs[value] for value in live if value < arity),
-        steps=renumbered(steps, {old: new for new, old in enumerate(live)}),
-    )
+@dataclass(frozen=True)
+class Flow:
+    """A case's program or a step's body, with its arguments and results spelt out."""
+
+    steps: tuple[Step, ...]
+    arity: int
+    results: tuple[int, ...]
+
+    @classmethod
+    def of_case(cls, case: Case) -> Flow:
+        return cls(case.steps, len(case.inputs), tuple(out.value for out in outline(case).wanted))
+
+    @classmethod
+    def of_body(cls, step: Step) -> Flow:
+        body, arity = step.params["body"], len(step.args) + _EXTRA_ARGUMENTS.get(step.op, 0)
+        return cls(body.steps, arity, body.returned(arity))
+
+    @property
+    def body(self) -> Body:
+        """In the plainer form, which declares nothing, if that means the same."""
+        plain = Body(self.steps)
+        same = plain.returned(self.arity) == self.results
+        return plain if same else Body(self.steps, self.arity, self.results)
+
+    def numbered(self) -> Iterator[tuple[Step, range]]:
+        """Each step, and the numbers of its results."""
+        first = self.arity
+        for step in self.steps:
+            yield step, range(first, first + step.results)
+            first += step.results
+
+    def renumbered(self, number: Callable[[int], int]) -> Flow:
+        """With every use of a value changed to a use of another."""
+        steps = tuple(replace(step, args=tuple(map(number, step.args))) for step in self.steps)
+        return Flow(steps, self.arity, tuple(map(number, self.results)))
+
+    def redirected(self, old: int, new: int) -> Flow:
+        return self.renumbered(lambda value: new if value == old else value)
+
+    def live(self) -> set[int]:
+        """The values that the results need, and the other results of their steps."""
+        live = set(self.results)
+        for step, results in reversed(list(self.numbered())):
+            if not live.isdisjoint(results):
+                live.update(results, step.args)
+        return live
+
+    def only(self, values: set[int]) -> Flow:
+        """Less the arguments and steps that give other values."""
+        steps = tuple(step for step, results in self.numbered() if results.start in values)
+        arity = sum(value < self.arity for value in values)
+        return Flow(steps, arity, self.results).renumbered(sorted(values).index)
+
+    def pruned(self) -> Flow:
+        """Less the steps that the results do not need."""
+        return self.only(self.live().union(range(self.arity)))
+
+    def bypasses(self) -> Iterator[Flow]:
+        """With one result of a step replaced by one of its operands, or each by its own operand."""
+        for step, results in self.numbered():
+            for value, arg in itertools.product(results, dict.fromkeys(step.args)):
+                yield self.redirected(value, arg).pruned()
+            if 1 < len(results) <= len(step.args):
+                flow = self
+                for value, arg in zip(results, step.args, strict=False):
+                    flow = flow.redirected(value, arg)
+                yield flow.pruned()
 
 
-def bypasses(steps: Sequence[Step], arity: int) -> Iterator[tuple[Step, ...]]:
-    """The steps, with one's result replaced by one of its operands, and what that leaves dead."""
-    last = arity + len(steps) - 1
-    for value, step in enumerate(steps, arity):
-        for arg in dict.fromkeys(step.args):
-            rewired = renumbered(steps, {n: arg if n == value else n for n in range(last + 1)})
-            result = arg if value == last else last
-            kept = [n for n in _live(rewired, arity, result) if n >= arity]
-            numbers = {old: new for new, old in enumerate([*range(arity), *kept])}
-            if kept or result == arity - 1:
-                yield renumbered([rewired[n - arity] for n in kept], numbers)
+def with_flow(case: Case, flow: Flow) -> Case:
+    """The case with another program, less what that does not need. Outputs keep their shardings."""
+    live = flow.live()
+    inputs = tuple(each for value, each in enumerate(case.inputs) if value in live)
+    flow, shardings = flow.only(live), (each.sharding for each in outline(case).wanted)
+    outputs = list(map(Output, flow.results, shardings))
+    return with_outputs(case.replace(inputs=inputs, steps=flow.steps), outputs)
+
+
+def without_dead_code(case: Case, outputs: Sequence[Output] = ()) -> Case:
+    """Only what these outputs need, which are by default the case's own."""
+    case = with_outputs(case, outputs) if outputs else case
+    return with_flow(case, Flow.of_case(case))
 
 
 def with_input_for(case: Case, value: int, operand: Operand, hint: Sharding | None = None) -> Case:
     """A new input in place of a step's result, under a sharding constraint if there is a hint."""
     arity = len(case.inputs)
-    numbers = {n: n + (n >= arity) for n in range(arity + len(case.steps))}
-    last = numbers[arity + len(case.steps) - 1]
-    steps = list(renumbered(case.steps, numbers if hint else numbers | {value: arity}))
-    if hint:
-        steps[value - arity] = Step("with_sharding_constraint", (arity,), {"to": hint})
-    elif numbers[value] == last:
-        last = arity
-    return without_dead_code(case.replace(inputs=(*case.inputs, operand), steps=tuple(steps)), last)
+    added = (Step("with_sharding_constraint", (arity,), {"to": hint}),) if hint else ()
+    new = arity + len(added)
+    flow = Flow.of_case(case).renumbered(
+        lambda old: new if old == value else old if old < arity else old + 1 + len(added)
+    )
+    longer = Flow((*added, *flow.steps), arity + 1, flow.results)
+    return with_flow(case.replace(inputs=(*case.inputs, operand)), longer)
+
+
+def without_unused_results(flow: Flow) -> Iterator[Flow]:
+    """With one result fewer from a shard_map, at any depth, where nothing uses that result."""
+    used = {*flow.results, *(arg for step in flow.steps for arg in step.args)}
+    for at, (step, results) in enumerate(flow.numbered()):
+        if step.op != "shard_map":
+            continue
+        inside = Flow.of_body(step)
+        for smaller in without_unused_results(inside):
+            yield replace(flow, steps=put(flow.steps, at, with_params(step, body=smaller.body)))
+        for place, value in enumerate(results):
+            if value not in used and len(results) > 1:
+                body = replace(inside, results=put(inside.results, place)).pruned().body
+                specs = step.params["in_specs"], put(out_specs_of(step), place)
+                narrower = replace(flow, steps=put(flow.steps, at, with_specs(step, body, *specs)))
+                yield narrower.renumbered(lambda old: old - 1 if old > value else old)  # noqa: B023
+
+
+# Parameters and shardings
+
+
+def role_of(step: Step, name: str) -> Role | None:
+    roles = DESCRIPTIONS[step.op].roles if step.op in DESCRIPTIONS else _OTHER_ROLES
+    return roles.get(name)
 
 
 def with_params(step: Step, **changes: Any) -> Step:
@@ -78,16 +172,19 @@ def map_steps(case: Case, edit: Callable[[Step], Step]) -> Case:
 
     def edited(step: Step) -> Step:
         if isinstance(body := step.params.get("body"), Body):
-            step = with_params(step, body=Body(tuple(map(edited, body.steps))))
+            step = with_params(step, body=replace(body, steps=tuple(map(edited, body.steps))))
         return edit(step)
 
     return case.replace(steps=tuple(map(edited, case.steps)))
 
 
-def map_params(case: Case, edit: Callable[[str, Any], Any]) -> Case:
-    return map_steps(
-        case, lambda step: replace(step, params={n: edit(n, v) for n, v in step.params.items()})
-    )
+def map_params(case: Case, edit: Callable[[Role | None, Any], Any]) -> Case:
+    """Edits every parameter, given its role and value."""
+
+    def edited(step: Step) -> Step:
+        return replace(step, params={n: edit(role_of(step, n), v) for n, v in step.params.items()})
+
+    return map_steps(case, edited)
 
 
 def map_shardings(case: Case, edit: Callable[[Sharding], Sharding]) -> Case:
@@ -97,8 +194,9 @@ def map_shardings(case: Case, edit: Callable[[Sharding], Sharding]) -> Case:
         return edit(value) if isinstance(value, Sharding) else value
 
     inputs = tuple(replace(each, sharding=edited(each.sharding)) for each in case.inputs)
-    mapped = map_params(case, lambda name, value: edited(value))
-    return mapped.replace(inputs=inputs, out=edited(case.out))
+    mapped = map_params(case, lambda role, value: edited(value))
+    outputs = tuple(replace(each, sharding=edited(each.sharding)) for each in case.outputs)
+    return mapped.replace(inputs=inputs, out=edited(case.out), outputs=outputs)
 
 
 def each_step_edit(case: Case, edits: Callable[[Step], Iterator[Step]]) -> Iterator[Case]:
@@ -106,27 +204,12 @@ def each_step_edit(case: Case, edits: Callable[[Step], Iterator[Step]]) -> Itera
 
     def variants(steps: tuple[Step, ...]) -> Iterator[tuple[Step, ...]]:
         for at, step in enumerate(steps):
-            body = step.params.get("body")
-            inner = variants(body.steps) if isinstance(body, Body) else ()
-            for new in (*edits(step), *(with_params(step, body=Body(each)) for each in inner)):
-                yield put(steps, at, new)
+            yield from (put(steps, at, new) for new in edits(step))
+            if isinstance(body := step.params.get("body"), Body):
+                for inner in variants(body.steps):
+                    yield put(steps, at, with_params(step, body=replace(body, steps=inner)))
 
     return (case.replace(steps=steps) for steps in variants(case.steps))
-
-
-def put(items: Sequence[Any], at: int, *new: Any) -> tuple[Any, ...]:
-    """The items with one replaced, or removed."""
-    return (*items[:at], *new, *items[at + 1 :])
-
-
-def without_axis(sharding: Sharding, axis: str) -> Sharding:
-    def rest(axes: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(each for each in axes if each != axis)
-
-    spec = tuple(axes and rest(axes) for axes in sharding.spec)
-    return replace(
-        sharding, spec=spec, unreduced=rest(sharding.unreduced), reduced=rest(sharding.reduced)
-    )
 
 
 def resized(operand: Operand, shape: Sequence[int]) -> Operand:

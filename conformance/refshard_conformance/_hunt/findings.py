@@ -15,6 +15,7 @@ from typing import Any
 from refshard import __version__
 from refshard_backends import Description
 from refshard_conformance._case.errors import SetupError
+from refshard_conformance._case.saved import save_text
 from refshard_conformance._judge.verdict import Result
 from refshard_conformance._report.html.reports import run_page
 from refshard_conformance._report.report import INTERRUPTED, Report, _result_json
@@ -146,14 +147,6 @@ class Directory:
         if not os.access(path, os.W_OK):
             raise SetupError(f"cannot write in {path}; give a writable directory")
 
-    def _write(self, name: str, text: str) -> None:
-        partial = self.path / f".{name}.partial"
-        try:
-            partial.write_text(text, encoding="utf-8")
-            partial.replace(self.path / name)
-        except OSError as error:
-            raise SetupError(f"cannot write {self.path / name}: {error.strerror}") from None
-
     def _set_aside(self, names: Sequence[str]) -> None:
         """Keeps an earlier hunt's files, as ``findings.1.json`` and so on."""
         number, files = 1, [self.path / name for name in names]
@@ -169,11 +162,11 @@ class Directory:
         scripts = {f.reproducer: f.script for f in report.findings if f.reproducer and f.script}
         for name, script in scripts.items():
             if not (self.path / name).exists():
-                self._write(name, script)
+                save_text(self.path / name, script)
                 self._scripts.add(name)
-        self._write("findings.json", report.findings_json())
-        self._write("hunt.json", report.summary_json())
-        self._write("report.html", report.to_html())
+        save_text(self.path / "findings.json", report.findings_json())
+        save_text(self.path / "hunt.json", report.summary_json())
+        save_text(self.path / "report.html", report.to_html())
         for name in self._scripts - scripts.keys():  # a smaller case has taken its place
             (self.path / name).unlink(missing_ok=True)
             self._scripts.remove(name)

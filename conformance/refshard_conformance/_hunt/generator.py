@@ -11,25 +11,33 @@ from typing import Any
 
 import numpy as np
 
-from refshard._internals import OPS, kind_of
-from refshard_backends import Body, Description, Mesh, Sharding, Step
+from refshard._internals import OPS, ArrayType, kind_of
+from refshard_backends import Body, Description, Mesh, Output, Sharding, Step
 from refshard_conformance._case.case import Case, Operand
 from refshard_conformance._case.errors import InvalidCase, SetupError
-from refshard_conformance._expect.expectation import Expectation, expect
-from refshard_conformance._expect.values import whole
+from refshard_conformance._expect.expectation import Expectation, expect, values_of
 from refshard_conformance._generate.family import Target
 from refshard_conformance._generate.profiles import families
-from refshard_conformance._generate.programs import ProgramBuilder, Variable
+from refshard_conformance._generate.programs import ProgramBuilder, Variable, with_outputs
 from refshard_conformance._generate.sampling import (
     ALL_DTYPES,
+    block_shape,
     divides,
     random_mesh,
     random_rank,
     random_sharding,
     shape_for,
+    sharding_for,
+    whole_shape,
 )
-from refshard_conformance._generate.sampling_per_device import random_shard_map
-from refshard_conformance._hunt.edits import without_dead_code
+from refshard_conformance._generate.sampling_per_device import (
+    COLLECTIVES,
+    BodyBuilder,
+    out_specs_of,
+    random_shard_map,
+    randomly_nested,
+)
+from refshard_conformance._hunt.edits import Flow, outline, without_dead_code
 from refshard_conformance._ops import DESCRIPTIONS, draw
 from refshard_conformance._ops.description import Role
 
@@ -45,15 +53,17 @@ _IEEE = ("bfloat16", "float16", "float32", "float64")
 
 
 def _pinned(case: Case) -> Case:
-    """Only ``out`` binds a compiler to the sharding of a result on Auto axes."""
-    if case.out or not case.jit or "auto" not in case.meshes[0].types:
+    """Outputs ask for the sharding that their values have: on Auto axes, nothing else binds."""
+    if not case.jit or "auto" not in case.meshes[0].types:
         return case
-    if not case.steps:
-        return case.replace(out=case.inputs[-1].sharding)
-    last = case.steps[-1]
-    whole_mesh = last.op == "shard_map" and "axis_names" not in last.params
-    name = "to" if last.op == "reshard" else "out_spec" if whole_mesh else ""
-    return case.replace(out=last.params.get(name))
+    placed = {number: each.sharding for number, each in enumerate(case.inputs)}
+    for step, results in Flow.of_case(case).numbered():
+        if step.op == "reshard":
+            placed[results.start] = step.params["to"]
+        elif step.op == "shard_map" and "axis_names" not in step.params:
+            placed.update(zip(results, out_specs_of(step), strict=True))
+    wanted = outline(case).wanted
+    return with_outputs(case, [Output(o.value, o.sharding or placed.get(o.value)) for o in wanted])
 
 
 class _Program(ProgramBuilder):
@@ -65,9 +75,8 @@ class _Program(ProgramBuilder):
     def __init__(self, rng: Random, mesh: Mesh, features: frozenset[str]) -> None:
         super().__init__(rng, mesh)
         self.features = features
-        self.ops = [
-            n for n, op in OPS.items() if f"op:{n}" in features and not op.result_per_operand
-        ]
+        self.several_results = "program:results" in features
+        self.ops = [name for name in OPS if f"op:{name}" in features]
         self.constrains = "op:with_sharding_constraint" in features
         self.policies = [name for name in ("pad", "nested") if f"uneven:{name}" in features]
 
@@ -121,12 +130,19 @@ class _Program(ProgramBuilder):
 
     def _ask_model(self, step: Step, *args: Variable) -> list[Variable]:
         """Appends a step that is no op of the table. Raises `InvalidCase` if it has no result."""
-        added = self.add_step(step.op, args, [np.zeros(())] * step.results, **step.params)
-        value = expect(self.case(added)).value
-        if value is None or isinstance(value, dict):
-            raise InvalidCase(f"the model refuses this {step.op}")
-        self.variables[-1] = Variable(whole(value))
-        return self.variables[-1:]
+        count = step.results
+        added = self.add_step(step.op, args, [np.zeros(())] * count, **step.params)
+        self.variables[-count:] = map(Variable, values_of(_pinned(self.case(added)))[-count:])
+        return self.variables[-count:]
+
+    def _mapped(self, step: Step, *args: Variable) -> list[Variable]:
+        """Appends a shard_map; seldom, if it is over the whole mesh, as two nested ones."""
+        nests = {"program:bodies", "shard_map:partial"} <= self.features and len(
+            self.mesh.shape
+        ) > 1
+        if nests and "axis_names" not in step.params and self.rng.random() < 0.15:
+            step = randomly_nested(self.rng, self.mesh, step)
+        return self._ask_model(step, *args)
 
     # Moves
 
@@ -188,9 +204,32 @@ class _Program(ProgramBuilder):
         partial = None if "shard_map:partial" in self.features else False
         if partial is None and self.rng.random() < 0.3:
             partial = True
-        array = x.array
-        step = random_shard_map(self.rng, self.mesh, array.shape, array.dtype.name, partial=partial)
-        return [] if step is None else self._ask_model(step, x)
+        two = self.several_results and "program:bodies" in self.features and self.rng.random() < 0.2
+        shape, dtype = x.array.shape, x.array.dtype.name
+        step = random_shard_map(self.rng, self.mesh, shape, dtype, partial=partial, two_results=two)
+        return [] if step is None else self._mapped(step, x)
+
+    def op_per_device(self, x: Variable) -> list[Variable]:
+        """An op on each device's blocks, and often a collective on its result."""
+        rng, mesh, name = self.rng, self.mesh, self.pick()
+        spec = sharding_for(rng, mesh, x.array.shape)
+        block = ArrayType(block_shape(mesh, spec, x.array.shape), x.array.dtype)
+        use = DESCRIPTIONS[name].sample(rng, *block)
+        if use is None or use.position is None:
+            return []
+        further, specs = [], []
+        for shape, dtype, values in use.further:
+            specs.append(Sharding() if values else random_sharding(rng, mesh, len(shape)))
+            whole = whole_shape(mesh, specs[-1], shape)
+            further.append(self.add_input(Operand(dtype.name, whole, specs[-1], values or "small")))
+        in_specs = use.arrange(spec, specs)
+        types = use.arrange(block, [ArrayType(each.shape, each.dtype) for each in use.further])
+        varying = frozenset(axis for each in in_specs for axis in each.axes)
+        body = BodyBuilder(mesh.shape, block.shape, block.dtype.name, varying, varying, len(types))
+        body.add_op(name, types, use.params)
+        if rng.random() < 0.6:
+            body.add_collective(rng, rng.choice(COLLECTIVES))
+        return self._mapped(body.finish(rng, range(len(types)), in_specs), *use.arrange(x, further))
 
 
 _Move = Callable[[_Program, Variable], list[Variable]]
@@ -203,6 +242,7 @@ _MOVES: tuple[tuple[_Move, set[str], int], ...] = (
     (_Program.reshard, {"op:reshard"}, 5),
     (_Program.add_constraint, {"op:with_sharding_constraint"}, 12),
     (_Program.per_device, {"op:shard_map"}, 5),
+    (_Program.op_per_device, {"op:shard_map", "program:bodies"}, 5),
     (_Program.gradient, {"op:vjp"}, 12),
     (_Program.loop, {"op:fori_loop"}, 3),
 )
@@ -235,10 +275,6 @@ class Generator:
         except InvalidCase:
             return None
         if expectation.refusal or expectation.missing_from(self._backend):
-            return None
-        # A later op could turn the last bit of a mean into a difference of any size.
-        earlier = case.replace(steps=case.steps[:-1])
-        if expectation.comparison.ulps and "pmean(" in earlier.id:
             return None
         return expectation
 
@@ -284,12 +320,16 @@ class Generator:
         # An update usually leaves an array where it was, and a partitioner has short cuts for that.
         in_place = x.array.shape == first.array.shape and rng.random() < 0.5
         out = program.inputs[0].sharding if in_place else program.sharding(x.array.shape)
-        case = program.case([x], [out])
-        case = without_dead_code(case, case.question.wanted[0].value).replace(out=out, outputs=())
+        outputs, shardings = [x], [out]
+        if program.several_results:  # a value that is returned too may not be fused or overwritten
+            others = [each for each in program.variables if not each.is_input and each is not x]
+            outputs += [each for each in others if rng.random() < 0.15]
+            shardings += [program.sharding(each.array.shape) for each in outputs[1:]]
+        case = without_dead_code(program.case(outputs, shardings if rng.random() < 0.8 else ()))
         if len(case.steps) > MOST_STEPS:
             return None
         eager = all(step.op in (*OPS, "reshard") for step in case.steps) and rng.random() < 0.05
-        return case.replace(jit=not eager, out=case.out if rng.random() < 0.8 else None)
+        return case.replace(jit=not eager)
 
     def _collectives(self, rng: Random) -> Case | None:
         program = self._program(rng)

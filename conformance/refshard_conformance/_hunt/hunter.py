@@ -45,7 +45,7 @@ _ENDS_WORKER = (Verdict.CRASH, Verdict.TIMEOUT)
 def _urgency(cause: Cause) -> float:
     """The share of the time up to which shrinking goes on for this cause's sake."""
     known = cause.finding.result.known_as is not None
-    if not cause.shrinker.is_cut and (cause.size[0] > 1 or not known):
+    if not cause.shrinker.is_cut and (cause.size.ops > 1 or not known):
         return 0.5
     return _SPARE if known else 0.35
 
@@ -171,7 +171,8 @@ class _Hunt:
         with self._lock:
             self._verdicts[outcome.verdict] += 1
             self._searching += seconds
-            self._passing += seconds * (outcome.verdict is Verdict.PASS)
+            if outcome.verdict is Verdict.PASS:
+                self._passing += seconds
             self._steering.note(expectation, seconds, old)
         del session.history[:-_HISTORY]
         if new and old:  # it is listed only if it still looks different with fewer ops

@@ -7,38 +7,23 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from refshard._internals import Array, kind_of, widened
-from refshard_backends import Body, Sharding, Step
+from refshard_backends import Output, Sharding, Step
 from refshard_conformance._case.case import Case, Operand
-from refshard_conformance._case.errors import InvalidCase
-from refshard_conformance._expect.expectation import Expectation, expect
-from refshard_conformance._expect.values import whole
-from refshard_conformance._generate.sampling import divides, sharding_for
+from refshard_conformance._expect.expectation import Expectation, values_of
+from refshard_conformance._generate.sampling import divides, sharding_for, without_axes
 from refshard_conformance._hunt import edits
-from refshard_conformance._hunt.edits import put, with_params
+from refshard_conformance._hunt.edits import Flow, put, role_of, with_params
 from refshard_conformance._hunt.generator import Generator
+from refshard_conformance._ops.description import Role
 
 _MOVES = ("reshard", "with_sharding_constraint")
 _PLAIN_DTYPES = ("float32", "int32")
 _OPTIONAL = ("groups", "check_vma", "axis_names", "out_sharding")
-# Parameters that name dimensions, that have an entry for each, that hold extents, and the rest of
-# those whose numbers are no quantities.
-_DIMENSIONS = (
-    *("axis", "axes", "dimension", "dimensions", "permutation"),
-    *("split_axis", "concat_axis", "scatter_dimension"),
-)
-_EXTENTS = ("shape", "new_sizes", "slice_sizes", "limit_indices", "k")
-_PER_DIMENSION = (
-    *_EXTENTS,
-    *("start_indices", "strides", "padding_config", "padding", "window_dimensions"),
-    *("window_strides", "base_dilation", "window_dilation"),
-)
-_LABELS = (
-    *_DIMENSIONS,
-    *("dimension_numbers", "broadcast_dimensions", "inputs", "output", "perm", "groups", "wrt"),
-)
 # These edges have defects of their own, which a case must not slip into.
 _NEVER_GAINED = (":out-of-range", ":empty-result")
 _SHARDINGS_TRIED = 5
@@ -51,8 +36,22 @@ def _magnitude(value: Any) -> int:
     return abs(value) if isinstance(value, int) else 0
 
 
-def size_of(case: Case) -> tuple[int, ...]:
-    """Every accepted edit lowers this, so shrinking ends."""
+class Size(NamedTuple):
+    """What shrinking lowers, the weightiest first. Every accepted edit does, so shrinking ends."""
+
+    ops: int
+    steps: int
+    results: int
+    devices: int
+    mesh_axes: int
+    empty_inputs: int
+    elements: int
+    sharded_axes: int
+    oddities: int
+    numbers: int
+
+
+def size_of(case: Case) -> Size:
     outline = edits.outline(case)
     steps, shardings = outline.all_steps(), outline.all_shardings()
     oddities = [
@@ -61,11 +60,13 @@ def size_of(case: Case) -> tuple[int, ...]:
         *(each.dtype not in _PLAIN_DTYPES for each in case.inputs),
         *(each.fill != "position" for each in case.inputs),
         *(each.uneven != "reject" for each in shardings),
+        *(body.results is not None for body in outline.all_bodies()),
         *(name in step.params for step in steps for name in _OPTIONAL),
     ]
-    return (
+    return Size(
         sum(step.op not in _MOVES for step in steps),
         len(steps),
+        len(outline.wanted) + sum(step.results for step in steps),
         sum(len(mesh.devices) for mesh in case.meshes),
         sum(len(mesh.sizes) for mesh in case.meshes),
         sum(0 in each.shape for each in case.inputs),
@@ -80,12 +81,9 @@ def size_of(case: Case) -> tuple[int, ...]:
 # Fewer ops
 
 
-def _value(case: Case, number: int) -> Array | None:
-    try:
-        value = expect(edits.without_dead_code(case, number).replace(out=None)).value
-    except InvalidCase:
-        return None
-    return None if value is None or isinstance(value, dict) else whole(value)
+def _values(case: Case) -> list[tuple[int, Array]]:
+    """Each top-level value that is an array, and its number."""
+    return [(n, each) for n, each in enumerate(values_of(case)) if isinstance(each, np.ndarray)]
 
 
 def _likely_shardings(case: Case, shape: Sequence[int]) -> list[Sharding]:
@@ -99,21 +97,29 @@ def _likely_shardings(case: Case, shape: Sequence[int]) -> list[Sharding]:
     return list(dict.fromkeys(each for each in every if each.axes))[:_SHARDINGS_TRIED]
 
 
+def _outputs(case: Case) -> Iterator[Case]:
+    """One output of several, or one result fewer from a step."""
+    if len(case.outputs) > 1:
+        yield from (edits.without_dead_code(case, [output]) for output in case.outputs)
+        for at in range(len(case.outputs)):
+            yield edits.without_dead_code(case, put(case.outputs, at))
+    for flow in edits.without_unused_results(Flow.of_case(case)):
+        yield edits.with_flow(case, flow)
+
+
 def _prefixes(case: Case) -> Iterator[Case]:
-    """An earlier value as the result."""
-    for number in range(len(case.inputs) + len(case.steps) - 1):
-        value = _value(case, number)
-        if value is not None and (number >= len(case.inputs) or number == 0):
-            prefix = edits.without_dead_code(case, number)
+    """An earlier value as the only output."""
+    for number, value in _values(case)[:-1]:
+        if number >= len(case.inputs) or number == 0:
             for out in (None, Sharding(), *_likely_shardings(case, value.shape)[:2]):
-                yield prefix.replace(out=out)
+                yield edits.without_dead_code(case, [Output(number, out)])
 
 
 def _suffixes(case: Case) -> Iterator[Case]:
     """An input in place of a step's result. Only a constraint gives one an uneven sharding."""
-    for number in reversed(range(len(case.inputs), len(case.inputs) + len(case.steps))):
-        if (value := _value(case, number)) is None:
-            continue
+    for number, value in reversed(_values(case)):
+        if number < len(case.inputs):
+            return
         literal = value.size <= _LITERAL and kind_of(value.dtype) != "c"
         fill = tuple(widened(value).ravel().tolist()) if literal else "shuffled"
         operand = Operand(value.dtype.name, value.shape, Sharding(((),) * value.ndim), fill)
@@ -127,17 +133,16 @@ def _suffixes(case: Case) -> Iterator[Case]:
 
 def _bypasses(case: Case) -> Iterator[Case]:
     def in_body(step: Step) -> Iterator[Step]:
-        body = step.params.get("body")
-        if isinstance(body, Body) and step.op != "vjp":
-            arity = len(step.args) + (step.op == "fori_loop")
-            for steps in edits.bypasses(body.steps, arity):
-                yield with_params(step, body=Body(steps))
+        if "body" in step.params:
+            yield from (with_params(step, body=flow.body) for flow in Flow.of_body(step).bypasses())
 
-    for steps in edits.bypasses(case.steps, len(case.inputs)):
-        yield edits.without_dead_code(case.replace(steps=steps))
-    if case.steps and case.steps[-1].op in _MOVES:
-        moved = edits.without_dead_code(case, case.steps[-1].args[0])
-        yield moved.replace(out=case.steps[-1].params["to"])
+    program, outputs = Flow.of_case(case), edits.outline(case).wanted
+    yield from (edits.with_flow(case, flow) for flow in program.bypasses())
+    for step, results in program.numbered():
+        for at, output in enumerate(outputs):
+            if step.op in _MOVES and output.value in results:  # the output can make that move
+                moved = Output(step.args[0], step.params["to"])
+                yield edits.without_dead_code(case, put(outputs, at, moved))
     yield from edits.each_step_edit(case, in_body)
 
 
@@ -182,7 +187,7 @@ def _with_axis_size(case: Case, axis: str, size: int) -> Case:
         )
     smaller = case.replace(meshes=tuple(meshes))
     if not size:
-        smaller = edits.map_shardings(smaller, lambda each: edits.without_axis(each, axis))
+        smaller = edits.map_shardings(smaller, lambda each: without_axes(each, [axis]))
     return edits.map_steps(smaller, lambda step: _refitted(smaller, step))
 
 
@@ -207,8 +212,7 @@ def _meshes(case: Case) -> Iterator[Case]:
         yield single.replace(meshes=case.meshes[:1])
     for mesh in case.meshes:
         for axis, old in mesh.shape.items():
-            sizes = [0] * (len(mesh.sizes) > 1) + [n for n in (1, 2, 3, 4) if n < old]
-            for size in sizes:
+            for size in range(0 if len(mesh.sizes) > 1 else 1, min(old, 5)):
                 smaller = _with_axis_size(case, axis, size)
                 yield _keeping_blocks(case, smaller)
                 yield smaller
@@ -220,18 +224,20 @@ def _meshes(case: Case) -> Iterator[Case]:
 def _without_dimension(case: Case, rank: int, dim: int) -> Case:
     """Drops a dimension from every input, sharding and parameter that is of this rank."""
 
-    def param(name: str, value: Any) -> Any:
-        if name in _PER_DIMENSION and isinstance(value, tuple) and len(value) == rank:
-            return put(value, dim)
-        if name in _DIMENSIONS and isinstance(value, tuple):
-            return tuple(param(name, each) for each in value if each != dim)
-        return value - (value > dim) if name in _DIMENSIONS and isinstance(value, int) else value
+    def renumbered(dimension: int) -> int:
+        return dimension - 1 if dimension > dim else dimension
+
+    def param(role: Role | None, value: Any) -> Any:
+        several = isinstance(value, tuple)
+        if role is Role.DIMENSIONS:
+            return tuple(renumbered(n) for n in value if n != dim) if several else renumbered(value)
+        return put(value, dim) if role and several and len(value) == rank else value
 
     def with_its_index(step: Step) -> Step:
-        starts = step.params.get("start_indices", ())
-        if len(starts) != rank or starts[dim] is not None:
-            return step
-        return replace(step, args=put(step.args, len(step.args) - starts[dim:].count(None)))
+        for name, starts in step.params.items():
+            if role_of(step, name) is Role.STARTS and len(starts) == rank and starts[dim] is None:
+                return replace(step, args=put(step.args, len(step.args) - starts[dim:].count(None)))
+        return step
 
     inputs = [
         replace(edits.resized(each, put(each.shape, dim, 1)), shape=put(each.shape, dim))
@@ -260,10 +266,10 @@ def _with_extent(case: Case, old: int, new: int, dim: int | None) -> Case:
             return min(value, new)
         return tuple(new if n == old and dim in (None, at) else n for at, n in enumerate(value))
 
-    def param(name: str, value: Any) -> Any:
-        if name == "padding_config":  # what is cropped must still be there
+    def param(role: Role | None, value: Any) -> Any:
+        if role is Role.PADDING:  # what is cropped must still be there
             return tuple(tuple(max(n, 1 - new) for n in each) for each in value)
-        return changed(value) if name in _EXTENTS else value
+        return changed(value) if role is Role.EXTENTS else value
 
     inputs = tuple(edits.resized(each, changed(each.shape)) for each in case.inputs)
     return edits.map_params(case, param).replace(inputs=inputs)
@@ -284,6 +290,8 @@ def _extents(case: Case) -> Iterator[Case]:
 
 def _settings(case: Case) -> Iterator[Case]:
     def without_optional(step: Step) -> Iterator[Step]:
+        if "body" in step.params:
+            yield with_params(step, body=Flow.of_body(step).body)
         for name in filter(step.params.__contains__, _OPTIONAL):
             yield replace(step, params={n: v for n, v in step.params.items() if n != name})
 
@@ -304,7 +312,7 @@ def _data(case: Case) -> Iterator[Case]:
         inputs = (replace(e, dtype=new) if e.dtype == old else e for e in case.inputs)
         yield edits.map_params(
             case.replace(inputs=tuple(inputs)),
-            lambda name, value: new if (name, value) == ("dtype", old) else value,  # noqa: B023
+            lambda role, value: new if value == old else value,  # noqa: B023
         )
     for at, operand in enumerate(case.inputs):
         yield case.replace(inputs=put(case.inputs, at, replace(operand, fill="position")))
@@ -315,7 +323,7 @@ def _specs(case: Case) -> Iterator[Case]:
     shardings = edits.outline(case).all_shardings()
     for old in dict.fromkeys(shardings):
         for axis in (*old.axes, *old.unreduced, *old.reduced):
-            new, count = edits.without_axis(old, axis), shardings.count(old)
+            new, count = without_axes(old, [axis]), shardings.count(old)
             for chosen in dict.fromkeys(
                 [(new,) * count, *(put((old,) * count, at, new) for at in range(count))]
             ):
@@ -340,7 +348,7 @@ def _lesser(value: Any) -> Iterator[Any]:
 def _numbers(case: Case) -> Iterator[Case]:
     def in_params(step: Step) -> Iterator[Step]:
         for name, value in step.params.items():
-            if name not in _LABELS:
+            if role_of(step, name) not in (None, Role.DIMENSIONS):
                 yield from (with_params(step, **{name: lesser}) for lesser in _lesser(value))
 
     yield from edits.each_step_edit(case, in_params)
@@ -354,7 +362,7 @@ def _numbers(case: Case) -> Iterator[Case]:
 _Pass = Callable[[Case], Iterable[Case]]
 
 # Within a pass the boldest edit comes first, because one that fails again may cost a worker.
-_CUT: tuple[_Pass, ...] = (_prefixes, _suffixes, _bypasses)
+_CUT: tuple[_Pass, ...] = (_outputs, _prefixes, _suffixes, _bypasses)
 _POLISH: tuple[_Pass, ...] = (_settings, _meshes, _dimensions, _data, _specs, _extents, _numbers)
 
 
@@ -407,7 +415,7 @@ class Shrinker:
                         break
                 place += 1
 
-    def _admit(self, case: Case, size: tuple[int, ...]) -> Expectation | None:
+    def _admit(self, case: Case, size: Size) -> Expectation | None:
         if case.id in self._tried or size_of(case) >= size:
             return None
         self._tried.add(case.id)

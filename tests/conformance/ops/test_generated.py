@@ -10,8 +10,7 @@ from planted import quick_cases
 from refshard._ops import OPS
 from refshard_backends import Options
 from refshard_conformance._case.ids import parse_id
-from refshard_conformance._expect.expectation import expect
-from refshard_conformance._expect.values import whole
+from refshard_conformance._expect.expectation import expect, values_of
 from refshard_conformance._generate.programs import ProgramBuilder
 from refshard_conformance._generate.sampling import random_dtype, random_mesh, random_rank
 from refshard_conformance._judge.controls import unsharded
@@ -32,9 +31,7 @@ def jax_backend():
         jax.config.update(name, value)
 
 
-@pytest.mark.parametrize(
-    "family", [*(f"op-{name}" for name in OPS if name != "sort_key_val"), "gradient", "loop"]
-)
+@pytest.mark.parametrize("family", [*(f"op-{name}" for name in OPS), "gradient", "loop"])
 def test_the_model_agrees_with_unsharded_jax(jax_backend, family):
     cases = quick_cases(family)
     for case in cases[: len(cases) // 4]:
@@ -46,7 +43,7 @@ def test_the_model_agrees_with_unsharded_jax(jax_backend, family):
 @pytest.mark.parametrize(
     "family",
     [
-        *(f"op-{name}" for name in OPS if name != "sort_key_val"),
+        *(f"op-{name}" for name in OPS),
         "gradient",
         "loop",
         "op-unreduced",
@@ -69,11 +66,11 @@ def test_chains_of_random_ops_are_valid_cases():
         program = ProgramBuilder(rng, random_mesh(rng, 8))
         value = program.random_input(random_dtype(rng), random_rank(rng))
         for _ in range(5):
-            names = [name for name in rng.sample(list(OPS), len(OPS)) if name != "sort_key_val"]
-            (value,) = next(filter(None, (program.add_op(name, value) for name in names)))
+            names = rng.sample(list(OPS), len(OPS))
+            *_, value = next(filter(None, (program.add_op(name, value) for name in names)))
         case = program.case([value])
         used |= {step.op for step in case.steps}
         assert parse_id(case.id) == case
-        np.testing.assert_array_equal(whole(expect(case).value), value.array, strict=True)
+        np.testing.assert_array_equal(values_of(case)[-1], value.array, strict=True)
         assert value.array.size <= 1024
-    assert used == set(OPS) - {"sort_key_val"}
+    assert used == set(OPS)

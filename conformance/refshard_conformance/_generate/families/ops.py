@@ -9,15 +9,15 @@ from dataclasses import replace
 from random import Random
 
 from refshard._internals import OPS, kind_of
-from refshard_backends import Body, Mesh, Sharding, Step
+from refshard_backends import Body, Sharding, Step
 from refshard_backends._protocol.question import numpy_dtype
 from refshard_conformance._case.case import Case, Operand
 from refshard_conformance._case.features import CORNERS, EMPTY
 from refshard_conformance._generate.family import Family, Target, mixed_family
 from refshard_conformance._generate.programs import ProgramBuilder, Variable, vjp_params
 from refshard_conformance._generate.sampling import (
-    random_mesh,
     random_sharding,
+    random_split_mesh,
     shape_for,
     sharding_for,
 )
@@ -25,13 +25,8 @@ from refshard_conformance._ops import DESCRIPTIONS, draw
 
 _DTYPES = (*("float32", "int32") * 4, "float64", "int64", "bfloat16", "uint32", "complex64", "bool")
 _EXPLICIT_RULES = tuple(f"EXPL-{number}" for number in range(1, 9))
+_ALONG = "EXPL-5"  # the rule of the ops along a dimension, which padding would mislead
 _REFUSING = ("EXPL-1", "EXPL-3", "EXPL-4", "EXPL-6", "EXPL-7", "EXPL-8")
-
-
-def _mesh(rng: Random, target: Target, kind: str = "auto") -> Mesh:
-    """A mesh of several devices, unless the target has only one."""
-    meshes = [random_mesh(rng, target.devices, kind) for _ in range(3)]
-    return next((mesh for mesh in meshes if len(mesh.devices) > 1), meshes[0])
 
 
 def _start(program: ProgramBuilder, name: str, dtype: str | None = None) -> Variable:
@@ -53,20 +48,29 @@ def _finish(program: ProgramBuilder, results: Sequence[Variable]) -> Case | None
 
 
 def _one_op(name: str, rng: Random, target: Target) -> Case | None:
-    program = ProgramBuilder(rng, _mesh(rng, target))
+    program = ProgramBuilder(rng, random_split_mesh(rng, target.devices))
     return _finish(program, program.add_op(name, _start(program, name)))
+
+
+def _sort_with_indices(rng: Random, target: Target) -> Case | None:
+    """How frameworks give sorted values and their indices together."""
+    program = ProgramBuilder(rng, random_split_mesh(rng, target.devices))
+    keys = _start(program, "sort_key_val")
+    shape, dimension = keys.array.shape, rng.randrange(keys.array.ndim)
+    indices = program.apply("iota", dtype="int32", shape=shape, dimension=dimension)
+    return _finish(program, program.apply("sort_key_val", keys, *indices, dimension=dimension))
 
 
 def _explicit(name: str, rng: Random, target: Target) -> Case | None:
     """No sharding is asked for: a result must lie where its type says."""
-    program = ProgramBuilder(rng, _mesh(rng, target, "explicit"))
+    program = ProgramBuilder(rng, random_split_mesh(rng, target.devices, "explicit"))
     results = program.add_op(name, _start(program, name, rng.choice(("float32", "int32"))))
     return program.case(results) if results else None
 
 
 def _explicit_asked(rng: Random, target: Target) -> Case:
     """A product or a lookup that would be refused, but for the sharding asked of its result."""
-    mesh = _mesh(rng, target, "explicit")
+    mesh = random_split_mesh(rng, target.devices, "explicit")
     axes, rows, columns = (dims or () for dims in random_sharding(rng, mesh, 3).spec)
     k, n, m = shape_for(rng, 3, [mesh], [Sharding((axes, rows, columns))], empty=0)
     params: dict[str, object] = {"out_sharding": sharding_for(rng, mesh, (n, m))}
@@ -84,7 +88,7 @@ def _explicit_asked(rng: Random, target: Target) -> Case:
 
 def _constraint(name: str, rng: Random, target: Target) -> Case | None:
     """An op on a value whose constraint may leave padding in the last shards."""
-    program = ProgramBuilder(rng, _mesh(rng, target))
+    program = ProgramBuilder(rng, random_split_mesh(rng, target.devices))
     shape = tuple(draw.extent(rng) for _ in range(rng.choice(DESCRIPTIONS[name].ranks)))
     if math.prod(shape) > 256:
         return None
@@ -95,7 +99,7 @@ def _constraint(name: str, rng: Random, target: Target) -> Case | None:
 
 def _loop(rng: Random, target: Target) -> Case:
     """Each turn writes a row at the turn's number, rolls the carry, or both, then adds to it."""
-    program = ProgramBuilder(rng, _mesh(rng, target))
+    program = ProgramBuilder(rng, random_split_mesh(rng, target.devices))
     carry = program.random_input(rng.choice(("float32", "int32")), rng.choice((1, 2, 2)))
     shape, dtype = carry.array.shape, carry.array.dtype.name
     dim = rng.randrange(len(shape))
@@ -121,13 +125,13 @@ def _loop(rng: Random, target: Target) -> Case:
 
 
 def _gradient(name: str, rng: Random, target: Target) -> Case | None:
-    program = ProgramBuilder(rng, _mesh(rng, target))
+    program = ProgramBuilder(rng, random_split_mesh(rng, target.devices))
     return _finish(program, program.add_gradient(name, _start(program, name, "float32")))
 
 
 def _pending(rng: Random, target: Target) -> Case:
     """A product or a gradient that stays unreduced, and often the reshard that sums it."""
-    mesh = _mesh(rng, target, "explicit")
+    mesh = random_split_mesh(rng, target.devices, "explicit")
     axes = tuple(rng.sample(list(mesh.shape), rng.randint(1, min(2, len(mesh.shape)))))
     marked = tuple(name for name in mesh.shape if name in axes)
     rows, columns = (dims or () for dims in random_sharding(rng, mesh, 2, skip=axes).spec)
@@ -164,7 +168,7 @@ def _pending(rng: Random, target: Target) -> Case:
 
 
 def _random_bits(rng: Random, target: Target) -> Case:
-    mesh, rank = _mesh(rng, target), rng.choice((1, 2, 2))
+    mesh, rank = random_split_mesh(rng, target.devices), rng.choice((1, 2, 2))
     to = random_sharding(rng, mesh, rank)
     shape = draw.seldom(rng, shape_for(rng, rank, [mesh], [to]), (5, 3)[:rank])
     dtype = rng.choice(("uint8", "uint32", "uint32", "uint64"))
@@ -185,7 +189,7 @@ def _op_family(name: str) -> Family:
 
 def families_of_ops() -> list[Family]:
     """The families that grow with the table of ops. An op of more weight gets more cases."""
-    every = [each for each in DESCRIPTIONS.values() if not each.op.result_per_operand]
+    every = DESCRIPTIONS.values()
     rules = {f"explicit:{rule}" for rule in _EXPLICIT_RULES} | {
         f"refusal:{rule}" for rule in _REFUSING
     }
@@ -200,7 +204,7 @@ def families_of_ops() -> list[Family]:
         mixed_family(
             "constraint",
             _constraint,
-            {each.name: 1 for each in every if each.covers or each.explicit == "EXPL-5"},
+            {each.name: 1 for each in every if each.covers or each.explicit == _ALONG},
             CORNERS | {"with_sharding_constraint:uneven"},
         ),
         mixed_family(
@@ -214,6 +218,7 @@ def families_of_ops() -> list[Family]:
 
 FAMILIES = [
     *families_of_ops(),
+    _family("sort-indices", _sort_with_indices, 8, covers=CORNERS | {"sort_key_val:ties"}),
     _family("explicit-out", _explicit_asked, 8),
     _family("loop", _loop, 12),
     _family(

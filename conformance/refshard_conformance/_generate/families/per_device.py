@@ -10,35 +10,40 @@ from random import Random
 
 import numpy as np
 
-from refshard._internals import REDUCTIONS, kind_of
-from refshard_backends import Body, Mesh, Sharding, Step
+from refshard._internals import REDUCTIONS, ArrayType, kind_of
+from refshard_backends import Body, Mesh, Output, Sharding, Step
 from refshard_conformance._case.case import Case, Operand
-from refshard_conformance._case.features import CORNERS, ODD_MESH, PERMUTED
+from refshard_conformance._case.features import CORNERS, EMPTY, ODD_MESH, PERMUTED
 from refshard_conformance._case.ids import parse_id
 from refshard_conformance._case.values import exact_limit, make_values
 from refshard_conformance._expect.steps.collectives import SUMS
 from refshard_conformance._generate.family import Family, Target
+from refshard_conformance._generate.programs import with_outputs
 from refshard_conformance._generate.sampling import (
     ALL_DTYPES,
     mesh_of,
     random_mesh,
     random_rank,
     random_sharding,
+    random_split_mesh,
     sharding_for,
+    whole_shape,
 )
 from refshard_conformance._generate.sampling_per_device import (
     COLLECTIVES,
     BodyBuilder,
     accepts,
+    out_specs_of,
     random_axes,
     random_groups,
     random_shard_map,
+    randomly_nested,
 )
 
 _COMMON_DTYPES = ("float32", "int32", "float32", "int32", "int8", "bfloat16", "float64", "int64")
 
 
-def _block_shape(rng: Random, mesh: Mesh, ops: Sequence[str]) -> tuple[int, ...]:
+def _random_block(rng: Random, mesh: Mesh, ops: Sequence[str]) -> tuple[int, ...]:
     """Extents that some group can cut. One in twenty blocks is empty, and some are one element."""
     rank = random_rank(rng) or rng.choice((0, 1, 1))
     if rng.random() < 0.1:
@@ -69,18 +74,38 @@ def _fill(
     return rng.choice(("shuffled", "shuffled", "small")) if roomy or not adds else "small"
 
 
+def _case_of(mesh: Mesh, inputs: Sequence[Operand], step: Step) -> Case:
+    """One compiled shard_map, whose results must lie as its specs say."""
+    outputs = [Output(*pair) for pair in enumerate(out_specs_of(step), len(inputs))]
+    return with_outputs(Case((mesh,), tuple(inputs), (step,), jit=True), outputs)
+
+
 def _mapped(
-    rng: Random, mesh: Mesh, dtype: str, ops: Sequence[str], automatic: Sequence[str] = ()
+    rng: Random,
+    mesh: Mesh,
+    dtype: str,
+    ops: Sequence[str],
+    automatic: Sequence[str] = (),
+    two_results: bool = False,
 ) -> Case | None:
     """One shard_map of these ops, compiled, on an input that already lies as it asks."""
-    block = _block_shape(rng, mesh, ops)
+    block = _random_block(rng, mesh, ops)
     spec = random_sharding(rng, mesh, len(block), automatic)
-    shape = tuple(extent * mesh.ways(axes) for extent, axes in zip(block, spec.spec, strict=True))
-    step = random_shard_map(rng, mesh, shape, dtype, ops=ops, in_spec=spec, partial=bool(automatic))
+    shape = whole_shape(mesh, spec, block)
+    step = random_shard_map(
+        rng,
+        mesh,
+        shape,
+        dtype,
+        ops=ops,
+        in_spec=spec,
+        partial=bool(automatic),
+        two_results=two_results,
+    )
     if step is None:
         return None
     operand = Operand(dtype, shape, spec, _fill(rng, dtype, shape, ops))
-    return Case((mesh,), (operand,), (step,), out=step.params["out_spec"], jit=True)
+    return _case_of(mesh, [operand], step)
 
 
 def _mesh(rng: Random, target: Target) -> Mesh:
@@ -150,17 +175,51 @@ def _two_inputs(rng: Random, target: Target) -> Case:
     """Blocks under two specs, added once the second is made to vary like the first."""
     mesh, block = _mesh(rng, target), [rng.choice((1, 2)) for _ in range(rng.choice((1, 2)))]
     specs = [random_sharding(rng, mesh, len(block)) for _ in range(2)]
-    inputs = tuple(
-        Operand("int32", tuple(n * mesh.ways(a) for n, a in zip(block, s.spec, strict=True)), s)
-        for s in specs
-    )
+    inputs = [Operand("int32", whole_shape(mesh, spec, block), spec) for spec in specs]
     varying = frozenset(specs[0].axes + specs[1].axes)
     builder = BodyBuilder(mesh.shape, tuple(block), "int32", varying, varying, arity=2)
     if lacking := tuple(axis for axis in specs[0].axes if axis not in specs[1].axes):
         builder.steps.append(Step("pvary", (1,), {"axes": lacking}))
     builder.steps.append(Step("block_add", (0, builder.last)))
-    step = builder.finish(rng, (0, 1), specs)
-    return Case((mesh,), inputs, (step,), out=step.params["out_spec"], jit=True)
+    return _case_of(mesh, inputs, builder.finish(rng, (0, 1), specs))
+
+
+def _matmul(rng: Random, target: Target) -> Case | None:
+    """A product whose contracted dimension is split, and the collective that sums its terms."""
+    mesh, dtype = random_split_mesh(rng, target.devices), rng.choice(("float32", "int32"))
+    axes = random_axes(rng, mesh.shape)
+    rows, columns = random_sharding(rng, mesh, 2, skip=axes).spec
+    scattered = rng.choice((None, 0, 1))
+    n, m = (rng.choice((1, 2, 3)) * (mesh.ways(axes) if dim == scattered else 1) for dim in (0, 1))
+    k = rng.choice((1, 2, 3))
+    blocks, specs = [(n, k), (k, m)], [Sharding((rows, axes)), Sharding((axes, columns))]
+    varying = frozenset(specs[0].axes + specs[1].axes)
+    builder = BodyBuilder(mesh.shape, (k, m), dtype, varying, varying, arity=2)
+    types = [ArrayType(block, np.dtype(dtype)) for block in blocks]
+    builder.add_op("dot_general", types, {"dimension_numbers": (((1,), (0,)), ((), ()))})
+    if scattered is None:
+        builder.append("psum", axes, None, {})
+    else:
+        builder.append("psum_scatter", axes, None, {"scatter_dimension": scattered, "tiled": True})
+    inputs = [
+        Operand(dtype, whole_shape(mesh, spec, block), spec, "shuffled")
+        for spec, block in zip(specs, blocks, strict=True)
+    ]
+    return _case_of(mesh, inputs, builder.finish(rng, (0, 1), specs))
+
+
+def _nested(rng: Random, target: Target) -> Case | None:
+    """The inner body's collective may be over the axes of either shard_map, or of both."""
+    mesh = random_split_mesh(rng, target.devices)
+    case = _mapped(rng, mesh, rng.choice(("float32", "int32")), [rng.choice(COLLECTIVES)])
+    if case is None or len(mesh.shape) < 2:
+        return None
+    return case.replace(steps=(randomly_nested(rng, mesh, *case.steps),))
+
+
+def _two_results(rng: Random, target: Target) -> Case | None:
+    ops = rng.choices(COLLECTIVES, k=rng.choice((1, 2)))
+    return _mapped(rng, _mesh(rng, target), rng.choice(_COMMON_DTYPES), ops, two_results=True)
 
 
 def _shard_map(rng: Random, target: Target) -> Case | None:
@@ -170,7 +229,7 @@ def _shard_map(rng: Random, target: Target) -> Case | None:
     if kind in ("unreduced", "two"):
         return (_two_inputs if kind == "two" else _unreduced_output)(rng, target)
     mesh, dtype = random_mesh(rng, target.devices), rng.choice(_COMMON_DTYPES)
-    ops = rng.choices(COLLECTIVES, k=kind != "plain")
+    ops = rng.choices(COLLECTIVES, k=0 if kind == "plain" else 1)
     automatic = [rng.choice(list(mesh.shape))] if kind == "partial" else []
     case = _mapped(rng, mesh, dtype, ops, automatic)
     if case is None or kind in ("plain", "partial"):
@@ -182,9 +241,7 @@ def _shard_map(rng: Random, target: Target) -> Case | None:
         placed = sharding_for(rng, mesh, operand.shape)
         return case.replace(inputs=(replace(operand, sharding=placed),))
     first = (
-        random_sharding(rng, mesh, 0)
-        if not operand.shape
-        else sharding_for(rng, mesh, operand.shape)
+        sharding_for(rng, mesh, operand.shape) if operand.shape else random_sharding(rng, mesh, 0)
     )
     identity = Step("shard_map", (0,), {"body": Body(), "in_specs": (first,), "out_spec": first})
     return case.replace(steps=(identity, replace(case.steps[0], args=(1,))))
@@ -195,9 +252,11 @@ def _pmap(rng: Random, target: Target) -> Case | None:
     order = rng.sample(range(target.devices), count) if rng.random() < 0.5 else None
     mesh, dtype = mesh_of((count,), devices=order, names="i"), rng.choice(_COMMON_DTYPES)
     ops = rng.choices(COLLECTIVES, k=rng.choice((0, 1, 1, 1, 2)))
-    block = _block_shape(rng, mesh, ops)
+    block = _random_block(rng, mesh, ops)
     in_axes: list[int | None] = [rng.randint(0, len(block))]
-    in_axes += [rng.choice((None, rng.randint(0, len(block))))] * (rng.random() < 0.35)
+    second_axis = rng.choice((None, rng.randint(0, len(block))))
+    if rng.random() < 0.35:
+        in_axes.append(second_axis)
     both = frozenset("i")
     builder = BodyBuilder(mesh.shape, block, dtype, both, both, arity=len(in_axes))
     if len(in_axes) == 2:
@@ -208,7 +267,7 @@ def _pmap(rng: Random, target: Target) -> Case | None:
         rng.randint(0, len(builder.shape)) if builder.differing or rng.random() < 0.5 else None
     )
     shapes = [block if axis is None else (*block[:axis], count, *block[axis:]) for axis in in_axes]
-    adding = ops + ["psum"] * (len(in_axes) - 1)
+    adding = [*ops, "psum"] if len(in_axes) == 2 else ops
     inputs = tuple(Operand(dtype, s, None, _fill(rng, dtype, s, adding)) for s in shapes)
     params = {"body": builder.body, "in_axes": tuple(in_axes), "out_axis": out_axis}
     if order is None and rng.random() < 0.5:
@@ -294,6 +353,7 @@ _SINGLES = {
 _RAGGED = {f"ragged_all_to_all:{trait}" for trait in f"{_GROUPS} shows-axis-order".split()}
 _POSITIONS = {"axis_index:out-of-order", "axis_index:size-1", "axis_size:tuple", PERMUTED, ODD_MESH}
 _MAPS = {"shard_map:partial", "shard_map:unchecked", "spec:unreduced", "op:pvary", "eager", "chain"}
+_SOLID = CORNERS - {EMPTY}
 _PMAPS = {f"pmap:{side}-axis-{axis}" for side in ("in", "out") for axis in (0, 1, 2, "none")}
 
 FAMILIES = [
@@ -305,6 +365,15 @@ FAMILIES = [
     Family("axis_index", _position, 16, covers=frozenset(_POSITIONS), pooled=True),
     Family("collective-chain", _chain, 50, pooled=True),
     Family("shard_map", _shard_map, 40, covers=CORNERS | _MAPS, pooled=True),
+    Family(
+        "matmul-collective",
+        _matmul,
+        10,
+        covers=_SOLID | {"op:psum", "op:psum_scatter"},
+        pooled=True,
+    ),
+    Family("shard_map-nested", _nested, 10, covers=_SOLID, pooled=True),
+    Family("shard_map-results", _two_results, 10, covers=_SOLID, pooled=True),
     Family("pmap", _pmap, 36, covers=frozenset({*_PMAPS, PERMUTED, ODD_MESH}), pooled=True),
     Family("per-device-rejection", listed=_rejections, covers=frozenset()),
 ]

@@ -22,13 +22,13 @@ def _einsum(*arrays: Array, inputs: Sequence[Ints], output: Ints) -> Any:
     return np.einsum(*arguments, list(output))
 
 
-def _einsum_shape(*shapes: Shape, inputs: Sequence[Ints], output: Ints) -> Shape:
+def _einsum_shape(*operands: Shape, inputs: Sequence[Ints], output: Ints) -> Shape:
     require(
-        shapes and list(map(len, shapes)) == list(map(len, inputs)),
-        f"inputs {inputs} must label each dimension of {shapes}",
+        operands and list(map(len, operands)) == list(map(len, inputs)),
+        f"inputs {inputs} must label each dimension of {operands}",
     )
     extents: dict[int, int] = {}
-    for shape, labels in zip(shapes, inputs, strict=True):
+    for shape, labels in zip(operands, inputs, strict=True):
         for n, label in zip(shape, labels, strict=True):
             require(0 <= label < 26, f"labels run from 0 to 25, but one is {label}")
             first = extents.setdefault(label, n)

@@ -38,6 +38,10 @@ def _convert(x: Array, *, new_dtype: str) -> Array:
     return np.asarray(wide != 0 if kind == "b" else wide if kind == "c" else wide.real)
 
 
+def _converted_shape(x: Shape, *, new_dtype: str) -> Shape:
+    return x
+
+
 def _binary(name: str, ufunc: np.ufunc, **fields: Any) -> Op:
     def define(x: Array, y: Array) -> Any:
         return ufunc(widened(x), widened(y))
@@ -65,7 +69,7 @@ OPS = (
     Op(
         "convert_element_type",
         _convert,
-        lambda x, *, new_dtype: x,
+        _converted_shape,
         explicit.elementwise,
         "OP-4",
         dtype=lambda new_dtype: dtype_named(new_dtype),

@@ -70,26 +70,23 @@ def _sort_key_val_shape(keys: Shape, values: Shape, *, dimension: int) -> Shape:
 
 
 def _reduction(name: str, ufunc: np.ufunc, kinds: str) -> Op:
-    return Op(
-        name,
-        lambda x, *, axes: ufunc.reduce(widened(x), tuple(axes)),
-        lambda x, *, axes: _reduced_shape(x, axes, ufunc.identity is not None),
-        explicit.reduction,
-        "OP-10",
-        kinds=kinds,
-    )
+    def define(x: Array, *, axes: Sequence[int]) -> Any:
+        return ufunc.reduce(widened(x), tuple(axes))
+
+    def shape(x: Shape, *, axes: Sequence[int]) -> Shape:
+        return _reduced_shape(x, axes, has_identity=ufunc.identity is not None)
+
+    return Op(name, define, shape, explicit.reduction, "OP-10", kinds=kinds)
 
 
 def _arg_reduction(name: str, find: Callable[..., Any]) -> Op:
-    return Op(
-        name,
-        lambda x, *, axis: find(widened(x), axis),
-        lambda x, *, axis: _reduced_shape(x, [axis], False),
-        explicit.arg_reduction,
-        "OP-10",
-        dtype=lambda axis: _INDEX,
-        kinds="biuf",
-    )
+    def define(x: Array, *, axis: int) -> Any:
+        return find(widened(x), axis)
+
+    def shape(x: Shape, *, axis: int) -> Shape:
+        return _reduced_shape(x, [axis], has_identity=False)
+
+    return Op(name, define, shape, explicit.arg_reduction, "OP-10", lambda axis: _INDEX, "biuf")
 
 
 def _cumulative(name: str, ufunc: np.ufunc, kinds: str) -> Op:

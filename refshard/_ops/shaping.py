@@ -66,14 +66,14 @@ def _roll_shape(x: Shape, *, shift: int, axis: int) -> Shape:
     return x
 
 
-def _concatenate_shape(*shapes: Shape, dimension: int) -> Shape:
-    require(shapes, "it needs an operand")
-    for shape in shapes:
+def _concatenate_shape(*operands: Shape, dimension: int) -> Shape:
+    require(operands, "it needs an operand")
+    for shape in operands:
         require_axes([dimension], len(shape), "dimension")
-    rest = {(shape[:dimension], shape[dimension + 1 :]) for shape in shapes}
-    require(len(rest) == 1, f"shapes {shapes} may differ in dimension {dimension} only")
+    rest = {(shape[:dimension], shape[dimension + 1 :]) for shape in operands}
+    require(len(rest) == 1, f"shapes {operands} may differ in dimension {dimension} only")
     before, after = rest.pop()
-    return (*before, sum(shape[dimension] for shape in shapes), *after)
+    return (*before, sum(shape[dimension] for shape in operands), *after)
 
 
 def _slice(x: Array, *, start_indices: Ints, limit_indices: Ints, strides: Ints) -> Array:

@@ -216,7 +216,7 @@ def out_specs_of(step: Step) -> tuple[Sharding, ...]:
 def with_specs(
     step: Step, body: Body, in_specs: Sequence[Sharding], out_specs: Sequence[Sharding]
 ) -> Step:
-    """A shard_map step with this body and these specs. One result takes the plainer ``out_spec``."""
+    """A shard_map step with this body and these specs. A lone result has an ``out_spec``."""
     params = {name: value for name, value in step.params.items() if not name.startswith("out_spec")}
     params |= {"body": body, "in_specs": tuple(in_specs)}
     params |= {"out_spec": out_specs[0]} if len(out_specs) == 1 else {"out_specs": tuple(out_specs)}

@@ -5,7 +5,7 @@ import functools
 
 import pytest
 
-from planted import REFERENCE
+from planted import REFERENCE, quick_cases
 from refshard_conformance import SetupError
 from refshard_conformance._case.features import CORNERS
 from refshard_conformance._case.ids import parse_id
@@ -13,6 +13,7 @@ from refshard_conformance._expect.expectation import expect
 from refshard_conformance._hunt.causes import Cause, Steering
 from refshard_conformance._hunt.generator import Generator
 from refshard_conformance._hunt.shrinker import Shrinker, size_of
+from refshard_conformance._ops import DESCRIPTIONS
 
 EVERYTHING = REFERENCE.describe()
 GENERATOR = Generator(EVERYTHING, 0)
@@ -46,6 +47,16 @@ def test_programs_are_valid_and_varied():
     assert {len(case.meshes[0].devices) for case in cases} >= {2, 3, 4, 6, 8}
     wanted = CORNERS | {"op:shard_map", "op:vjp", "op:fori_loop", "uneven:nested", "spec:unreduced"}
     assert wanted <= set().union(*(each.features for each in drawn()))
+
+
+def test_programs_have_the_newer_forms_too():
+    questions = [each.case.question for each in drawn()]
+    maps = [step for each in questions for step in each.all_steps() if step.op == "shard_map"]
+    inside = {inner.op for step in maps for inner in step.params["body"].steps}
+    assert "shard_map" in inside
+    assert len(inside & DESCRIPTIONS.keys()) > 2
+    assert {step.results for step in maps} == {1, 2}
+    assert any(len(each.outputs) > 1 for each in questions)
 
 
 def test_it_keeps_to_what_a_backend_declares():
@@ -91,12 +102,65 @@ def test_a_collective_is_fitted_to_a_smaller_mesh():
     assert "op:psum" not in best.features
 
 
-def test_any_generated_case_can_be_shrunk():
-    for each in drawn()[:12]:
-        ops = {feature for feature in each.needs if feature.startswith("op:")}
-        best = shrunk(each, lambda proposal, ops=ops: ops <= proposal.features)
-        assert size_of(best.case) <= size_of(each.case)
-        assert parse_id(best.case.id).id == best.case.id
+@pytest.mark.parametrize("op", [name for name in DESCRIPTIONS if name != "iota"])
+def test_a_failure_of_any_op_shrinks_to_that_op_on_one_device(op):
+    first = max(quick_cases(f"op-{op}"), key=lambda each: size_of(each.case))
+    best = shrunk(first, lambda each: f"op:{op}" in each.features).case
+    assert [step.op for step in best.steps] == [op]
+    assert best.devices_needed == 1 < first.case.devices_needed
+    assert size_of(best).sharded_axes == 0
+
+
+def test_a_long_program_shrinks_to_the_step_that_fails():
+    long = [each for each in drawn() if len(each.case.steps) > 3][:8]
+    assert len(long) == 8
+    for each in long:
+        op = each.case.steps[-2].op
+        best = shrunk(each, lambda proposal, op=op: f"op:{op}" in proposal.features).case
+        assert [step.op for step in best.steps] == [op], each.case.id
+        assert parse_id(best.id).id == best.id
+
+
+TWO_RESULTS = (
+    "hunt/x=2/s32[4]@P(x)/shard_map(v0,body={v0|neg(v0);abs(v0);psum(v2,axes=(x))|v1,v3},"
+    "in_specs=(P(x)),out_specs=(P(x),P())):2;rev(v1,dimensions=(0))/jit,v3@P(x),v2@P()"
+)
+NESTED = (
+    "hunt/x=2,y=2/s32[4]@P((x,y))/shard_map(v0,axis_names=(x),body={v0|abs(v0);shard_map(v1,"
+    "axis_names=(y),body={v0|neg(v0);psum(v1,axes=(y))|v1,v2},in_specs=(P(y)),"
+    "out_specs=(P(y),P())):2|v3},in_specs=(P(x)),out_spec=P(x))/jit"
+)
+SORTED = (
+    "hunt/x=2/s32[4]:shuffled@P(x)/iota(dimension=0,dtype=int32,shape=(4));"
+    "sort_key_val(v0,v1,dimension=0):2;neg(v3)/jit,v2@P(x),v4@P(x)"
+)
+
+
+@pytest.mark.parametrize(
+    ("case", "failing", "left"),
+    [
+        (TWO_RESULTS, "neg", [("shard_map", 1), ("neg", 1)]),
+        (TWO_RESULTS, "psum", [("shard_map", 1), ("psum", 1)]),
+        (TWO_RESULTS, "rev", [("rev", 1)]),
+        (NESTED, "abs", [("shard_map", 1), ("abs", 1)]),
+        (NESTED, "psum", [("shard_map", 1), ("shard_map", 1), ("psum", 1)]),
+        (SORTED, "sort_key_val", [("sort_key_val", 2)]),
+        (SORTED, "neg", [("neg", 1)]),
+    ],
+)
+def test_other_outputs_results_and_inner_steps_are_shrunk_away(case, failing, left):
+    best = shrunk(expect(parse_id(case)), lambda each: f"op:{failing}" in each.features).case
+    assert [(step.op, step.results) for step in best.question.all_steps()] == left
+    assert len(best.question.wanted) == 1
+
+
+def test_a_failure_that_needs_two_results_keeps_both():
+    def fails(each):
+        return len(each.case.outputs) == 2 and {"op:neg", "op:psum"} <= each.features
+
+    best = shrunk(expect(parse_id(TWO_RESULTS)), fails).case
+    assert [step.op for step in best.question.all_steps()] == ["shard_map", "neg", "psum"]
+    assert [output.value for output in best.outputs] == [1, 2]
 
 
 @pytest.mark.parametrize(("seconds", "avoided"), [(3.0, True), (0.01, False)])

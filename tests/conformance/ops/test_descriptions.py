@@ -84,8 +84,8 @@ def bf16(values):
         ("reduce_window", [np.int8([100, 100])], window("max", 2), True),
     ],
 )
+@pytest.mark.rule("OP-3")
 def test_only_a_use_with_one_right_result_is_exact(op, operands, params, exact):
-    """OP-3."""
     assert bool(exact_results(op, list(map(Variable, operands)), params)) is exact
 
 

@@ -10,11 +10,7 @@ import numpy as np
 from refshard._core.dtypes import Array, kind_of, widened
 from refshard._core.limits import Shape
 from refshard._ops import explicit
-from refshard._ops.op import (
-    Op,
-    dtype_named,
-    require,
-)
+from refshard._ops.op import Op, dtype_named, require
 
 _BOOL = np.dtype(np.bool_)
 

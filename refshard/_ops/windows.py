@@ -11,12 +11,7 @@ import numpy as np
 from refshard._core.dtypes import Array, kind_of, widened
 from refshard._core.limits import Shape
 from refshard._ops import explicit
-from refshard._ops.op import (
-    Op,
-    require,
-    require_axes,
-    require_each,
-)
+from refshard._ops.op import Op, require, require_axes, require_each
 from refshard._ops.shaping import dilated, pad
 
 Ints = Sequence[int]

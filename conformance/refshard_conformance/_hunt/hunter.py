@@ -14,13 +14,7 @@ from pathlib import Path
 from refshard_backends import Description
 from refshard_conformance._case.errors import SetupError
 from refshard_conformance._expect.expectation import Expectation
-from refshard_conformance._hunt.causes import (
-    Cause,
-    Steering,
-    names_its_cause,
-    ops_of,
-    same_symptom,
-)
+from refshard_conformance._hunt.causes import Cause, Steering, names_its_cause, ops_of, same_symptom
 from refshard_conformance._hunt.findings import Directory, Finding, HuntReport
 from refshard_conformance._hunt.generator import Generator
 from refshard_conformance._hunt.shrinker import Shrinker

@@ -7,19 +7,9 @@ from functools import partial
 from random import Random
 from typing import Any
 
-from refshard._internals import (
-    Array,
-    dot_as_einsum,
-)
+from refshard._internals import Array, dot_as_einsum
 from refshard_conformance._ops import bounds, draw
-from refshard_conformance._ops.description import (
-    DType,
-    OpDescription,
-    Shape,
-    Use,
-    Wanted,
-    named,
-)
+from refshard_conformance._ops.description import DType, OpDescription, Shape, Use, Wanted, named
 
 Ints = Sequence[int]
 
@@ -73,6 +63,7 @@ def _dot_edges(lhs: Array, rhs: Array, *, dimension_numbers: Any) -> set[str]:
 
 _product = partial(
     OpDescription,
+    least_rank=0,
     bound=bounds.polynomial,
     linear=True,
     weight=5,

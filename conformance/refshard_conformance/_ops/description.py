@@ -90,7 +90,8 @@ class OpDescription:
     # How it is drawn
     weight: int = 1  # in a hunt; the more code a partitioner has for the op, the higher
     covers: tuple[str, ...] = ()  # edges that `quick` must reach; they earn the op more cases
-    ranks: tuple[int, ...] = (1, 1, 2, 2, 2, 3)  # of the first operand, in the op's own families
+    least_rank: int = 1  # of the operand that ``generate`` is given
+    ranks: tuple[int, ...] = (1, 1, 2, 2, 2, 3)  # of that operand, in the families
     fills: tuple[str, ...] = ("position", "position", "small")  # likewise, unless it only moves
     explicit: str | None = None  # the rule that it tests in the family `explicit`
 
@@ -108,6 +109,8 @@ class OpDescription:
 
     def sample(self, rng: Random, shape: Shape, dtype: DType) -> Use | None:
         """A small use on an operand like this, at its edges more often than not; None if none."""
+        if len(shape) < self.least_rank:
+            return None
         narrow = exact_limit(dtype) < 127 and kind_of(dtype) != "b"  # int4, float8
         if kind_of(dtype) not in self.op.kinds or (narrow and not self.moves):
             return None

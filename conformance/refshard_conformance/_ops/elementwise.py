@@ -7,21 +7,10 @@ from random import Random
 
 import numpy as np
 
-from refshard._internals import (
-    Array,
-    kind_of,
-    widened,
-)
+from refshard._internals import Array, kind_of, widened
 from refshard_conformance._case.values import exact_limit
 from refshard_conformance._ops import bounds, draw
-from refshard_conformance._ops.description import (
-    DType,
-    OpDescription,
-    Shape,
-    Use,
-    Wanted,
-    named,
-)
+from refshard_conformance._ops.description import DType, OpDescription, Shape, Use, Wanted, named
 
 _TARGETS = ("bool", "int8", "int32", "uint32", "float16", "bfloat16", "float32", "complex64")
 
@@ -54,12 +43,11 @@ def _has_opposite(x: Array) -> bool:
     return kind_of(x.dtype) != "i" or bool((widened(x) >= -exact_limit(x.dtype)).all())
 
 
+_any_rank = partial(OpDescription, least_rank=0)
 _binary = partial(
-    OpDescription,
-    generate=_generate_binary,
-    edges=lambda x, y: named(broadcasting=x.shape != y.shape),
+    _any_rank, generate=_generate_binary, edges=lambda x, y: named(broadcasting=x.shape != y.shape)
 )
-_unary = partial(OpDescription, generate=_generate_unary, bound=bounds.moved, settled=_has_opposite)
+_unary = partial(_any_rank, generate=_generate_unary, bound=bounds.moved, settled=_has_opposite)
 
 DESCRIPTIONS = (
     _binary("add", bound=bounds.polynomial, linear=True, explicit="EXPL-1"),
@@ -71,7 +59,7 @@ DESCRIPTIONS = (
     _binary("eq", bound=bounds.discontinuous),
     _unary("neg", linear=True, explicit="EXPL-1"),
     _unary("abs"),
-    OpDescription(
+    _any_rank(
         "select",
         _generate_select,
         bounds.moved,
@@ -79,5 +67,5 @@ DESCRIPTIONS = (
         moves=True,
         explicit="EXPL-3",
     ),
-    OpDescription("convert_element_type", _generate_convert, bounds.converted, explicit="EXPL-1"),
+    _any_rank("convert_element_type", _generate_convert, bounds.converted, explicit="EXPL-1"),
 )

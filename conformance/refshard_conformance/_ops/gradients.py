@@ -21,12 +21,7 @@ def _magnitudes(operand: Bounded) -> Array:
 
 
 def exact_transpose(
-    op: Op,
-    moves: bool,
-    cotangent: Bounded,
-    operands: Sequence[Bounded],
-    wrt: int,
-    params: Params,
+    op: Op, moves: bool, cotangent: Bounded, operands: Sequence[Bounded], wrt: int, params: Params
 ) -> Bounded:
     """The transpose of the op's linear part in operand ``wrt``, applied to ``cotangent``.
 

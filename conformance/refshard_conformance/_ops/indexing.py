@@ -10,11 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from refshard._internals import (
-    Array,
-    Windows,
-    given_starts,
-)
+from refshard._internals import Array, Windows, given_starts
 from refshard_conformance._ops import bounds, draw
 from refshard_conformance._ops.description import (
     INDEX,
@@ -54,16 +50,12 @@ def _draw_box(rng: Random, shape: Shape) -> tuple[Shape, Starts, tuple[Wanted, .
     return sizes, tuple(starts), tuple(scalars)
 
 
-def _generate_dynamic_slice(rng: Random, shape: Shape, dtype: DType) -> Use | None:
-    if not shape:
-        return None
+def _generate_dynamic_slice(rng: Random, shape: Shape, dtype: DType) -> Use:
     sizes, starts, scalars = _draw_box(rng, shape)
     return Use({"start_indices": starts, "slice_sizes": sizes}, scalars)
 
 
-def _generate_update(rng: Random, shape: Shape, dtype: DType) -> Use | None:
-    if not shape:
-        return None
+def _generate_update(rng: Random, shape: Shape, dtype: DType) -> Use:
     sizes, starts, scalars = _draw_box(rng, shape)
     return Use({"start_indices": starts}, (Wanted(sizes, dtype), *scalars))
 
@@ -128,7 +120,7 @@ def _index_operand(shape: Shape, vectors: list[tuple[int, ...]]) -> Wanted:
 
 
 def _generate_gather(rng: Random, shape: Shape, dtype: DType) -> Use | None:
-    if not shape or 0 in shape:
+    if 0 in shape:
         return None
     windows, indices, sizes = _draw_windows(rng, shape)
     lasts = [shape[dim] - sizes[dim] for dim in windows.start_map]
@@ -168,7 +160,7 @@ def _scatter_edges(
 def _generate_scatter(
     rng: Random, shape: Shape, dtype: DType, overwrites: bool = False
 ) -> Use | None:
-    if not shape or 0 in shape:
+    if 0 in shape:
         return None
     windows, indices, sizes = _draw_windows(rng, shape)
     lasts = [shape[dim] - sizes[dim] for dim in windows.start_map]

@@ -8,11 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from refshard._internals import (
-    Array,
-    kind_of,
-    widened,
-)
+from refshard._internals import Array, kind_of, widened
 from refshard_conformance._ops import bounds, draw
 from refshard_conformance._ops.bounds import BoundRule
 from refshard_conformance._ops.description import (
@@ -34,30 +30,24 @@ def _has_ties(x: Array, axis: int) -> bool:
     return bool((ordered[1:] == ordered[:-1]).any())
 
 
-def _generate_arg(rng: Random, shape: Shape, dtype: DType) -> Use | None:
+def _generate_arg(rng: Random, shape: Shape, dtype: DType) -> Use:
     dims = [dim for dim, n in enumerate(shape) if n]
     return Use({"axis": rng.choice(dims)}) if dims else None
 
 
-def _generate_cumulative(rng: Random, shape: Shape, dtype: DType) -> Use | None:
-    if not shape:
-        return None
+def _generate_cumulative(rng: Random, shape: Shape, dtype: DType) -> Use:
     return Use({"axis": rng.randrange(len(shape)), "reverse": rng.random() < 0.5})
 
 
-def _generate_sort(rng: Random, shape: Shape, dtype: DType) -> Use | None:
-    if not shape:
-        return None
+def _generate_sort(rng: Random, shape: Shape, dtype: DType) -> Use:
     return Use({"dimension": rng.randrange(len(shape)), "output": rng.choice(_OUTPUTS)})
 
 
-def _generate_top_k(rng: Random, shape: Shape, dtype: DType) -> Use | None:
-    return Use({"k": draw.part(rng, shape[-1]), "output": rng.choice(_OUTPUTS)}) if shape else None
+def _generate_top_k(rng: Random, shape: Shape, dtype: DType) -> Use:
+    return Use({"k": draw.part(rng, shape[-1]), "output": rng.choice(_OUTPUTS)})
 
 
-def _generate_sort_key_val(rng: Random, shape: Shape, dtype: DType) -> Use | None:
-    if not shape:
-        return None
+def _generate_sort_key_val(rng: Random, shape: Shape, dtype: DType) -> Use:
     values = Wanted(shape, rng.choice((INDEX, dtype)))
     return Use({"dimension": rng.randrange(len(shape))}, (values,))
 

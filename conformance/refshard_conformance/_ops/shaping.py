@@ -9,11 +9,7 @@ from random import Random
 
 import numpy as np
 
-from refshard._internals import (
-    Array,
-    dilated,
-    kind_of,
-)
+from refshard._internals import Array, dilated, kind_of
 from refshard_conformance._case.values import exact_limit
 from refshard_conformance._ops import bounds, draw
 from refshard_conformance._ops.description import (
@@ -29,9 +25,7 @@ from refshard_conformance._ops.description import (
 Ints = Sequence[int]
 
 
-def _generate_transpose(rng: Random, shape: Shape, dtype: DType) -> Use | None:
-    if len(shape) < 2:
-        return None
+def _generate_transpose(rng: Random, shape: Shape, dtype: DType) -> Use:
     order = draw.shuffled(rng, range(len(shape)))
     return Use({"permutation": order[::-1] if order == tuple(sorted(order)) else order})
 
@@ -62,30 +56,24 @@ def _generate_broadcast(rng: Random, shape: Shape, dtype: DType) -> Use:
     return Use({"shape": new, "broadcast_dimensions": dims})
 
 
-def _generate_rev(rng: Random, shape: Shape, dtype: DType) -> Use | None:
-    return Use({"dimensions": draw.subset(rng, range(len(shape)), 1)}) if shape else None
+def _generate_rev(rng: Random, shape: Shape, dtype: DType) -> Use:
+    return Use({"dimensions": draw.subset(rng, range(len(shape)), 1)})
 
 
-def _generate_roll(rng: Random, shape: Shape, dtype: DType) -> Use | None:
-    if not shape:
-        return None
+def _generate_roll(rng: Random, shape: Shape, dtype: DType) -> Use:
     axis = rng.randrange(len(shape))
     shift = rng.choice((-1, 1)) * draw.between(rng, 1, shape[axis] + 1)
     return Use({"shift": shift, "axis": axis})
 
 
-def _generate_concatenate(rng: Random, shape: Shape, dtype: DType) -> Use | None:
-    if not shape:
-        return None
+def _generate_concatenate(rng: Random, shape: Shape, dtype: DType) -> Use:
     dim = rng.randrange(len(shape))
     extents = [rng.choice((shape[dim], draw.extent(rng))) for _ in range(rng.choice((1, 1, 2)))]
     further = tuple(Wanted((*shape[:dim], n, *shape[dim + 1 :]), dtype) for n in extents)
     return Use({"dimension": dim}, further, rng.randint(0, len(further)))
 
 
-def _generate_slice(rng: Random, shape: Shape, dtype: DType) -> Use | None:
-    if not shape:
-        return None
+def _generate_slice(rng: Random, shape: Shape, dtype: DType) -> Use:
     cuts = [(0, n, 1) for n in shape]
     for dim in draw.subset(rng, range(len(shape)), 1):
         size = draw.part(rng, shape[dim])
@@ -103,9 +91,7 @@ def _slice_edges(x: Array, *, start_indices: Ints, limit_indices: Ints, strides:
     )
 
 
-def _generate_pad(rng: Random, shape: Shape, dtype: DType) -> Use | None:
-    if not shape:
-        return None
+def _generate_pad(rng: Random, shape: Shape, dtype: DType) -> Use:
     config = [(0, 0, 0)] * len(shape)
     for dim in draw.subset(rng, range(len(shape)), 1):
         interior = draw.seldom(rng, 0, 1, 1, 2)
@@ -127,10 +113,8 @@ def _pad_edges(x: Array, *, padding_value: float, padding_config: Sequence[Ints]
     )
 
 
-def _generate_iota(rng: Random, shape: Shape, dtype: DType) -> Use | None:
+def _generate_iota(rng: Random, shape: Shape, dtype: DType) -> Use:
     """An array like the given one, so that a later op can combine the two."""
-    if not shape:
-        return None
     params = {"dtype": dtype.name, "shape": shape, "dimension": rng.randrange(len(shape))}
     return Use(params, position=None)
 
@@ -143,11 +127,16 @@ _mover = partial(OpDescription, bound=bounds.moved, moves=True, weight=3)
 
 DESCRIPTIONS = (
     _mover(
-        "transpose", _generate_transpose, explicit="EXPL-2", roles={"permutation": Role.DIMENSIONS}
+        "transpose",
+        _generate_transpose,
+        least_rank=2,
+        explicit="EXPL-2",
+        roles={"permutation": Role.DIMENSIONS},
     ),
     _mover(
         "reshape",
         _generate_reshape,
+        least_rank=0,
         edges=_reshape_edges,
         weight=8,
         covers=("splitting", "merging"),
@@ -155,7 +144,11 @@ DESCRIPTIONS = (
         roles={"new_sizes": Role.EXTENTS},
     ),
     _mover(
-        "broadcast_in_dim", _generate_broadcast, explicit="EXPL-2", roles={"shape": Role.EXTENTS}
+        "broadcast_in_dim",
+        _generate_broadcast,
+        least_rank=0,
+        explicit="EXPL-2",
+        roles={"shape": Role.EXTENTS},
     ),
     _mover("rev", _generate_rev, explicit="EXPL-4", roles={"dimensions": Role.DIMENSIONS}),
     _mover(

@@ -8,15 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from refshard._internals import (
-    Array,
-    Op,
-    Slide,
-    conv_slides,
-    dilated,
-    widened,
-    window_slides,
-)
+from refshard._internals import Array, Op, Slide, conv_slides, dilated, widened, window_slides
 from refshard_conformance._ops import bounds, draw
 from refshard_conformance._ops.bounds import Params
 from refshard_conformance._ops.description import (
@@ -63,9 +55,7 @@ def _slide_edges(extents: Shape, slides: Sequence[Slide]) -> set[str]:
     )
 
 
-def _generate_reduce_window(rng: Random, shape: Shape, dtype: DType) -> Use | None:
-    if not shape:
-        return None
+def _generate_reduce_window(rng: Random, shape: Shape, dtype: DType) -> Use:
     dims = rng.sample(range(len(shape)), draw.seldom(rng, 1, min(2, len(shape))))
     slides = [_draw_slide(rng, n) if dim in dims else Slide() for dim, n in enumerate(shape)]
     fields = zip(_WINDOW_PARAMS, zip(*slides, strict=True), strict=True)
@@ -82,7 +72,7 @@ def _adds(computation: str, **_: Any) -> bool:
 
 
 def _generate_conv(rng: Random, shape: Shape, dtype: DType) -> Use | None:
-    if len(shape) < 3 or 0 in shape:
+    if 0 in shape:
         return None
     usual = tuple(range(len(shape)))
     specs = tuple(draw.seldom(rng, usual, draw.shuffled(rng, usual)) for _ in range(3))
@@ -144,6 +134,7 @@ DESCRIPTIONS = (
         linear=True,
         weight=8,
         covers=(*_SLIDE_EDGES, "feature-groups", "batch-groups"),
+        least_rank=3,
         ranks=(3, 3, 4),
         roles=dict.fromkeys(
             (*_CONV_SLIDE_PARAMS, "feature_group_count", "batch_group_count"), Role.AMOUNTS

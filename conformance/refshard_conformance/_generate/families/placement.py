@@ -18,6 +18,7 @@ from refshard_conformance._expect.run import model_outputs
 from refshard_conformance._generate.family import Family, Target
 from refshard_conformance._generate.sampling import (
     ALL_DTYPES,
+    divides,
     mesh_of,
     random_dtype,
     random_mesh,
@@ -71,15 +72,14 @@ def random_placement(rng: Random, target: Target, kind: str = "auto") -> tuple[M
     return mesh, Operand(random_dtype(rng), shape, sharding, rng.choice(("position", "edge")))
 
 
-def _resharded(operand: Operand, **changes: object) -> Operand:
-    return replace(operand, sharding=replace(operand.sharding or Sharding(), **changes))  # type: ignore[arg-type]
-
-
 def _placement(rng: Random, target: Target) -> Case:
     mesh, operand = random_placement(rng, target, rng.choice(("auto", "auto", "auto", "explicit")))
     if rng.random() < 0.05:
         count = len(mesh.devices)
-        operand = _resharded(operand, logical_ids=tuple(rng.sample(range(count), count)))
+        ids = tuple(rng.sample(range(count), count))
+        operand = replace(
+            operand, sharding=replace(operand.sharding or Sharding(), logical_ids=ids)
+        )
     return Case((mesh,), (operand,))
 
 
@@ -102,7 +102,7 @@ def _uneven(rng: Random, target: Target) -> Case | None:
     policy = rng.choice(("pad", "nested", "nested"))
     source, moved = (replace(random_sharding(rng, mesh, rank), uneven=policy) for _ in range(2))
     shape = tuple(rng.randint(1, 11) for _ in range(rank))
-    if all(extent % mesh.ways(axes) == 0 for extent, axes in zip(shape, source.spec, strict=True)):
+    if divides(mesh, source, shape):
         return None
     steps = (Step("reshard", (0,), {"to": moved}),) if rng.random() < 0.6 else ()
     return Case((mesh,), (Operand(rng.choice(("float32", "int64")), shape, source),), steps)

@@ -41,7 +41,8 @@ def _sample(rng: Random, target: Target) -> Case | None:
         pending, partly, plain = (replace(s, uneven="nested") for s in (pending, partly, plain))
     if count * math.prod(shape) > 48:
         return None
-    dtype = rng.choice(("float32", "float64", *["int32", "int64"] * (reduction != "mean")))
+    integers = () if reduction == "mean" else ("int32", "int64")
+    dtype = rng.choice(("float32", "float64", *integers))
 
     kind = rng.choice(("hold", "reduce", "reduce", "reduce", "partly", "put"))
     if kind == "put":

@@ -10,7 +10,12 @@ from refshard_backends import Mesh, Sharding, Step
 from refshard_conformance._case.case import Case, Operand
 from refshard_conformance._case.features import CORNERS, EMPTY, ONE_ELEMENT
 from refshard_conformance._generate.family import Family, Target
-from refshard_conformance._generate.sampling import random_mesh, random_sharding, shape_for
+from refshard_conformance._generate.sampling import (
+    block_shape,
+    random_mesh,
+    random_sharding,
+    shape_for,
+)
 
 _Shape = tuple[int, ...]
 _Break = Callable[[Mesh, Sharding, _Shape], Case | None]
@@ -36,11 +41,9 @@ def _unused(mesh: Mesh, sharding: Sharding) -> tuple[str, ...]:
 
 
 def _indivisible(mesh: Mesh, sharding: Sharding, shape: _Shape) -> Case | None:
-    return (
-        _put(mesh, sharding, (shape[0] + 1, *shape[1:]))
-        if mesh.ways(sharding.spec[0]) > 1
-        else None
-    )
+    if mesh.ways(sharding.spec[0]) == 1:
+        return None
+    return _put(mesh, sharding, (shape[0] + 1, *shape[1:]))
 
 
 def _indivisible_move(mesh: Mesh, sharding: Sharding, shape: _Shape) -> Case | None:
@@ -50,9 +53,7 @@ def _indivisible_move(mesh: Mesh, sharding: Sharding, shape: _Shape) -> Case | N
 
 
 def _misshapen_buffers(mesh: Mesh, sharding: Sharding, shape: _Shape) -> Case:
-    block = [
-        extent // mesh.ways(axes) + 1 for extent, axes in zip(shape, sharding.spec, strict=True)
-    ]
+    block = [extent + 1 for extent in block_shape(mesh, sharding, shape)]
     step = Step("from_buffers", (0,), {"shape": shape, "to": sharding})
     return Case((mesh,), (Operand("float32", (len(mesh.devices), *block)),), (step,))
 

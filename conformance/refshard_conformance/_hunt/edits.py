@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from refshard_backends import Body, Buffer, Input, Output, Question, Sharding, Step
+from refshard_backends import Body, Output, Sharding, Step
 from refshard_conformance._case.case import Case, Operand
 from refshard_conformance._generate.programs import with_outputs
 from refshard_conformance._generate.sampling_per_device import out_specs_of, with_specs
@@ -24,14 +24,6 @@ _OTHER_ROLES = {
 }
 # How many more arguments a step's body has than the step: an iteration's number, no cotangent.
 _EXTRA_ARGUMENTS = {"fori_loop": 1, "vjp": -1}
-
-
-def outline(case: Case) -> Question:
-    """The question without its data, for listing its parts."""
-    inputs = tuple(
-        Input(Buffer(each.dtype, each.shape, b""), each.sharding) for each in case.inputs
-    )
-    return Question(case.meshes, inputs, case.steps, case.out, outputs=case.outputs)
 
 
 def put(items: Sequence[Any], at: int, *new: Any) -> tuple[Any, ...]:
@@ -52,7 +44,7 @@ class Flow:
 
     @classmethod
     def of_case(cls, case: Case) -> Flow:
-        return cls(case.steps, len(case.inputs), tuple(out.value for out in outline(case).wanted))
+        return cls(case.steps, len(case.inputs), tuple(out.value for out in case.outline.wanted))
 
     @classmethod
     def of_body(cls, step: Step) -> Flow:
@@ -115,7 +107,7 @@ def with_flow(case: Case, flow: Flow) -> Case:
     """The case with another program, less what that does not need. Outputs keep their shardings."""
     live = flow.live()
     inputs = tuple(each for value, each in enumerate(case.inputs) if value in live)
-    flow, shardings = flow.only(live), (each.sharding for each in outline(case).wanted)
+    flow, shardings = flow.only(live), (each.sharding for each in case.outline.wanted)
     outputs = list(map(Output, flow.results, shardings))
     return with_outputs(case.replace(inputs=inputs, steps=flow.steps), outputs)
 

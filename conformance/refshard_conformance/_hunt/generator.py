@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+import refshard as rs
 from refshard._internals import OPS, ArrayType, kind_of
 from refshard_backends import Body, Description, Mesh, Output, Sharding, Step
 from refshard_conformance._case.case import Case, Operand
@@ -37,7 +38,7 @@ from refshard_conformance._generate.sampling_per_device import (
     random_shard_map,
     randomly_nested,
 )
-from refshard_conformance._hunt.edits import Flow, outline, without_dead_code
+from refshard_conformance._hunt.edits import Flow, without_dead_code
 from refshard_conformance._ops import DESCRIPTIONS, draw
 from refshard_conformance._ops.description import Role
 
@@ -62,7 +63,7 @@ def _pinned(case: Case) -> Case:
             placed[results.start] = step.params["to"]
         elif step.op == "shard_map" and "axis_names" not in step.params:
             placed.update(zip(results, out_specs_of(step), strict=True))
-    wanted = outline(case).wanted
+    wanted = case.outline.wanted
     return with_outputs(case, [Output(o.value, o.sharding or placed.get(o.value)) for o in wanted])
 
 
@@ -132,7 +133,11 @@ class _Program(ProgramBuilder):
         """Appends a step that is no op of the table. Raises `InvalidCase` if it has no result."""
         count = step.results
         added = self.add_step(step.op, args, [np.zeros(())] * count, **step.params)
-        self.variables[-count:] = map(Variable, values_of(_pinned(self.case(added)))[-count:])
+        try:
+            values = values_of(self.case(added))[-count:]
+        except rs.ShardingError as error:
+            raise InvalidCase(f"the model refuses this {step.op}") from error
+        self.variables[-count:] = [Variable(each.value) for each in values if each]
         return self.variables[-count:]
 
     def _mapped(self, step: Step, *args: Variable) -> list[Variable]:

@@ -9,8 +9,6 @@ from dataclasses import replace
 from random import Random
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from refshard._internals import Array, kind_of, widened
 from refshard_backends import Output, Sharding, Step
 from refshard_conformance._case.case import Case, Operand
@@ -52,7 +50,7 @@ class Size(NamedTuple):
 
 
 def size_of(case: Case) -> Size:
-    outline = edits.outline(case)
+    outline = case.outline
     steps, shardings = outline.all_steps(), outline.all_shardings()
     oddities = [
         *(mesh.devices != tuple(range(len(mesh.devices))) for mesh in case.meshes),
@@ -83,13 +81,13 @@ def size_of(case: Case) -> Size:
 
 def _values(case: Case) -> list[tuple[int, Array]]:
     """Each top-level value that is an array, and its number."""
-    return [(n, each) for n, each in enumerate(values_of(case)) if isinstance(each, np.ndarray)]
+    return [(n, each.value) for n, each in enumerate(values_of(case)) if each]
 
 
 def _likely_shardings(case: Case, shape: Sequence[int]) -> list[Sharding]:
     """How the backend may have laid out a value of this shape: as others in the case, or anyhow."""
     mesh, rng = case.meshes[0], Random(str(shape))
-    others = [Sharding(s.spec, uneven=s.uneven) for s in edits.outline(case).all_shardings()]
+    others = [Sharding(s.spec, uneven=s.uneven) for s in case.outline.all_shardings()]
     every = (
         *(each for each in others if len(each.spec) == len(shape)),
         *(sharding_for(rng, mesh, shape) for _ in range(3 * _SHARDINGS_TRIED)),
@@ -136,7 +134,7 @@ def _bypasses(case: Case) -> Iterator[Case]:
         if "body" in step.params:
             yield from (with_params(step, body=flow.body) for flow in Flow.of_body(step).bypasses())
 
-    program, outputs = Flow.of_case(case), edits.outline(case).wanted
+    program, outputs = Flow.of_case(case), case.outline.wanted
     yield from (edits.with_flow(case, flow) for flow in program.bypasses())
     for step, results in program.numbered():
         for at, output in enumerate(outputs):
@@ -320,7 +318,7 @@ def _data(case: Case) -> Iterator[Case]:
 
 def _specs(case: Case) -> Iterator[Case]:
     """One axis fewer: in all the shardings that are alike, or in just one."""
-    shardings = edits.outline(case).all_shardings()
+    shardings = case.outline.all_shardings()
     for old in dict.fromkeys(shardings):
         for axis in (*old.axes, *old.unreduced, *old.reduced):
             new, count = without_axes(old, [axis]), shardings.count(old)

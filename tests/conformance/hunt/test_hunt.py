@@ -8,13 +8,13 @@ import sys
 import time
 
 import pytest
+from pydantic import TypeAdapter
 
 from command import COMMAND, TESTS, refshard
-from refshard_conformance import KnownFailure, Launch, SetupError, Verdict, hunt
+from refshard_conformance import KnownFailure, Launch, Outcome, SetupError, Verdict, hunt
 from refshard_conformance._case.ids import parse_id
 from refshard_conformance._expect.expectation import expect
 from refshard_conformance._hunt.generator import Generator
-from refshard_conformance._report.report import outcome_from_json
 
 ROLL = "hunt/x=2/f32[2]@P(x)/neg(v0);roll(v1,axis=0,shift=0)/jit"
 
@@ -59,7 +59,7 @@ def test_each_defect_is_one_small_finding(tmp_path):
     first = saved[wrong.result.id]
     assert (first["schema"], first["known"], first["ops"]) == (1, False, ["rev"])
     assert first["backend"]["name"] == "flawed"
-    assert outcome_from_json(first) == wrong.result.outcome
+    assert TypeAdapter(Outcome).validate_python(first) == wrong.result.outcome
 
 
 def test_a_crash_is_shrunk_and_counted_once(hunt_from):

@@ -71,6 +71,6 @@ def test_chains_of_random_ops_are_valid_cases():
         case = program.case([value])
         used |= {step.op for step in case.steps}
         assert parse_id(case.id) == case
-        np.testing.assert_array_equal(values_of(case)[-1], value.array, strict=True)
+        np.testing.assert_array_equal(values_of(case)[-1].value, value.array, strict=True)
         assert value.array.size <= 1024
     assert used == set(OPS)

@@ -101,8 +101,11 @@ def _outputs(case: Case) -> Iterator[Case]:
         yield from (edits.without_dead_code(case, [output]) for output in case.outputs)
         for at in range(len(case.outputs)):
             yield edits.without_dead_code(case, put(case.outputs, at))
-    for flow in edits.without_unused_results(Flow.of_case(case)):
-        yield edits.with_flow(case, flow)
+    siblings = (results for _, results in Flow.of_case(case).numbered() if len(results) > 1)
+    alone = [edits.without_dead_code(case, [Output(n)]) for results in siblings for n in results]
+    for each in (case, *alone):
+        for flow in edits.without_unused_results(Flow.of_case(each)):
+            yield edits.with_flow(each, flow)
 
 
 def _prefixes(case: Case) -> Iterator[Case]:

@@ -156,7 +156,8 @@ def test_other_outputs_results_and_inner_steps_are_shrunk_away(case, failing, le
 
 def test_a_failure_that_needs_two_results_keeps_both():
     def fails(each):
-        return len(each.case.outputs) == 2 and {"op:neg", "op:psum"} <= each.features
+        computed = [out for out in each.case.outputs if out.value >= len(each.case.inputs)]
+        return len(computed) == 2 and {"op:neg", "op:psum"} <= each.features
 
     best = shrunk(expect(parse_id(TWO_RESULTS)), fails).case
     assert [step.op for step in best.question.all_steps()] == ["shard_map", "neg", "psum"]

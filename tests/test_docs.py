@@ -1,5 +1,7 @@
 """Every example in the docs runs, and every link leads somewhere."""
 
+import itertools
+import json
 import os
 import re
 import shutil
@@ -8,6 +10,9 @@ import sys
 from pathlib import Path
 
 import pytest
+
+from planted import REFERENCE
+from refshard_backends._protocol.wire import answer_from_json, question_from_json
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/**/*.md")])
@@ -87,6 +92,36 @@ def test_commands_print_what_is_shown_and_end_as_stated(page, tmp_path):
 def test_a_wrong_status_or_output_is_noticed(session, tmp_path):
     with pytest.raises(AssertionError):
         check_session(session, tmp_path)
+
+
+def messages(text):
+    """The JSON objects in a text, which may each take several lines."""
+    while text := text.strip():
+        message, end = json.JSONDecoder().raw_decode(text)
+        yield message
+        text = text[end:]
+
+
+def test_the_reference_backend_answers_as_the_protocol_shows():
+    shown = list(messages("".join(blocks(ROOT / "docs" / "reference" / "protocol.md", "json"))))
+    runs = [pair for pair in itertools.pairwise(shown) if pair[0]["type"] == "run"]
+    assert len(runs) > 1
+
+    def contents(answer):
+        return {(each.output, each.device): (each.data, each.index) for each in answer.shards}
+
+    for request, reply in runs:
+        answer = REFERENCE.run(question_from_json(request["question"]))
+        assert contents(answer) == contents(answer_from_json(reply))
+
+
+def test_every_feature_that_the_reference_backend_declares_is_listed():
+    page = (ROOT / "docs" / "reference" / "features.md").read_text()
+    assert [
+        feature
+        for feature in REFERENCE.describe().features
+        if f"`{feature}`" not in page and f"`{feature.partition(':')[0]}:*`" not in page
+    ] == []
 
 
 def anchors(page):

@@ -5,14 +5,16 @@ from __future__ import annotations
 import importlib
 import inspect
 import tomllib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import refshard
 from refshard._internals import OPS
 from refshard_conformance import KnownFailure, load_known_failures
+from refshard_conformance._case.features import CORNERS, DECLARED
 from refshard_conformance._case.rules import rules
+from refshard_conformance._expect.steps import step_parameters, step_summaries
 from tools.reference import signatures
 
 Row = dict[str, Any]
@@ -34,10 +36,13 @@ def _public_modules() -> list[str]:
     return sorted([*PACKAGES, *(f"refshard.{file.stem}" for file in files)])
 
 
+def _markdown(docstring: str) -> str:
+    return docstring.replace("``", "`")
+
+
 def _summary(thing: object) -> str:
     """The first paragraph of its own docstring, in Markdown."""
-    paragraph = inspect.cleandoc(thing.__doc__ or "").partition("\n\n")[0]
-    return paragraph.replace("``", "`")
+    return _markdown(inspect.cleandoc(thing.__doc__ or "").partition("\n\n")[0])
 
 
 def names() -> Iterator[tuple[str, list[Row]]]:
@@ -75,6 +80,24 @@ def ops() -> Iterator[Row]:
             "parameters": signatures.parameters(signature),
             "note": notes.get(op.name, ""),
         }
+
+
+def steps() -> Iterator[Row]:
+    """All but the ops, by name."""
+    found = {name: each for name, each in step_parameters().items() if name not in OPS}
+    notes, summaries = _notes("notes.toml", "step", found), step_summaries()
+    for name, signature in sorted(found.items()):
+        yield {
+            "name": name,
+            "operands": signatures.operands(signature),
+            "parameters": signatures.parameters(signature),
+            "summary": _markdown(summaries[name]),
+            "note": notes.get(name, ""),
+        }
+
+
+def features() -> dict[str, Mapping[str, str]]:
+    return {"declared": DECLARED, "corners": CORNERS}
 
 
 def _defect(entry: KnownFailure, example: dict[str, str] | None) -> Row:

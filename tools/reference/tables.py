@@ -12,7 +12,7 @@ from typing import Any
 import refshard
 from refshard._internals import OPS
 from refshard_conformance import KnownFailure, load_known_failures
-from refshard_conformance._case.features import CORNERS, DECLARED
+from refshard_conformance._case.features import CORNER_MEANINGS, DECLARED
 from refshard_conformance._case.rules import rules
 from refshard_conformance._expect.steps import step_parameters, step_summaries
 from tools.reference import signatures
@@ -70,8 +70,9 @@ def names() -> Iterator[tuple[str, list[Row]]]:
 def ops() -> Iterator[Row]:
     """In the order of their rules."""
     notes, order = _notes("notes.toml", "op", OPS), list(rules())
+    found = step_parameters()
     for op in sorted(OPS.values(), key=lambda op: order.index(op.rule)):
-        signature = inspect.signature(op.shape, eval_str=True)
+        signature = found[op.name]
         yield {
             "name": op.name,
             "rule": op.rule,
@@ -97,7 +98,7 @@ def steps() -> Iterator[Row]:
 
 
 def features() -> dict[str, Mapping[str, str]]:
-    return {"declared": DECLARED, "corners": CORNERS}
+    return {"declared": DECLARED, "corners": CORNER_MEANINGS}
 
 
 def _defect(entry: KnownFailure, example: dict[str, str] | None) -> Row:

@@ -182,9 +182,10 @@ def test_the_model_gives_each_regression_its_literal_value(entry):
     if isinstance(right, str):
         assert expectation.refusal.rule == right
     elif isinstance(right, dict):
-        assert expectation.value == right
+        assert expectation.outputs[0].value == right
     else:
-        value = whole(expectation.value)
+        (output,) = expectation.outputs
+        value = whole(output.value)
         literal = np.array(right).astype(value.dtype)
         # Nested lists cannot show the dimensions that follow an empty one.
         assert literal.shape == np.shape(value.tolist())

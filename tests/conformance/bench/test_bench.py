@@ -27,7 +27,7 @@ def test_a_workload_is_an_ordinary_case_and_its_reference_is_the_models_answer(n
     job = WORKLOADS[name].job(devices, 12)
     assert parse_id(job.case.id) == job.case
     assert filled(job.question) == job.case.question
-    trial, expected = job.reference(), expect(job.case).value
+    trial, expected = job.reference(), expect(job.case).outputs[0].value
     result = trial.run(trial.before())
     assert result.layout == expected.layout
     assert all(map(np.array_equal, buffers_of(result), buffers_of(expected)))
@@ -49,7 +49,10 @@ def test_sizes_and_bus_factors_are_those_of_nccl_tests():
         ("reshard-replicate", 2, 16, 0.875),
     ]:
         job = WORKLOADS[name].job(8, 16)
-        found = job.case.inputs[0].shape[0] // 8, expect(job.case).value.layout.shard_shape[0]
+        found = (
+            job.case.inputs[0].shape[0] // 8,
+            expect(job.case).outputs[0].value.layout.shard_shape[0],
+        )
         assert (*found, job.bus_factor) == (rows_in, rows_out, factor), name
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import resource
 import subprocess
 import sys
 from dataclasses import replace
@@ -86,9 +85,9 @@ def test_escapes_in_a_saved_report_are_shown_and_not_obeyed(tmp_path):
 
 def test_a_write_that_fails_leaves_the_older_file(tmp_path):
     (tmp_path / "r.html").write_text("older")
+    small_files = ["sh", "-c", 'ulimit -f 1 && exec "$@"', "sh"]
     failed = subprocess.run(
-        [*COMMAND, "report", STORED / "report-1.json", "--html", tmp_path / "r.html"],
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100)),
+        [*small_files, *COMMAND, "report", STORED / "report-1.json", "--html", tmp_path / "r.html"],
         env={**os.environ, "PYTHONDONTWRITEBYTECODE": "1"},
         capture_output=True,
         text=True,

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any
 from xml.etree import ElementTree
 
-from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter
+from pydantic import BeforeValidator, Field, PlainValidator
 
 from refshard import __version__
 from refshard_backends import Description
@@ -19,7 +19,7 @@ from refshard_backends._protocol.wire import description_from_json, to_json
 from refshard_conformance._case.rules import rules
 from refshard_conformance._case.saved import load_saved
 from refshard_conformance._judge.known import KnownFailure
-from refshard_conformance._judge.verdict import Outcome, Result, Verdict
+from refshard_conformance._judge.verdict import Result, Verdict
 
 SCHEMA = 1
 INTERRUPTED = "interrupted"
@@ -190,10 +190,6 @@ def _result_json(result: Result) -> dict[str, Any]:
             details |= {name: getattr(result, name) for name in names}
         entry |= {name: value for name, value in details.items() if value not in (None, "", ())}
     return entry
-
-
-def outcome_from_json(data: dict[str, Any]) -> Outcome:
-    return TypeAdapter(Outcome).validate_python(data)
 
 
 def load_report(path: str | Path) -> Report:

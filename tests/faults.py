@@ -49,7 +49,11 @@ def _value(given):
 def planted_in(faults):
     """A context in which each op of `faults` means what its fault says."""
 
+    faulty = []  # each value that a fault gave, with its type, which may be wrong too
+
     def evaluate(site, values):
+        if site.step.op == "output" and site.definition.to is None:
+            site.results = [kind for x, kind in faulty if x is values[0]] or site.results
         if site.step.op not in faults or site.scope.probing:
             return _evaluate(site, values)
 
@@ -63,7 +67,7 @@ def planted_in(faults):
         operands = [_shown(site.scope, *pair) for pair in zip(site.operands, values, strict=True)]
         given = faults[site.step.op](right, site.scope, *operands, **site.step.params)
         results = given if isinstance(given, tuple) else (given,)
-        site.results = list(map(_type, results))
-        return list(map(_value, results))
+        faulty[:] = zip(map(_value, results), map(_type, results), strict=True)
+        return [value for value, _ in faulty]
 
     return mock.patch.object(Site, "evaluate", evaluate)

@@ -83,7 +83,9 @@ def input_values(question: Question) -> list[Value]:
 def model_outputs(question: Question, processes: Sequence[int] = ()) -> list[ModelValue]:
     """What the model answers. It refuses by raising `ShardingError`."""
     run = Run(question, processes)
-    return list(map(in_model, run.check(), run.evaluate(input_values(question))))
+    run.check()
+    values = run.evaluate(input_values(question))
+    return [in_model(site.results[0], x) for site, x in zip(run.outputs, values, strict=True)]
 
 
 def _question_notes(question: Question) -> Notes:

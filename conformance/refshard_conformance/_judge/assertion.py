@@ -89,4 +89,5 @@ def assert_sharded_equal(
     if outcome.verdict.is_failure:
         lines = {"device": outcome.device, "expected": outcome.expected, "actual": outcome.actual}
         shown = (f"\n  {label + ':':9} {text}" for label, text in lines.items() if text is not None)
-        raise AssertionError(outcome.diagnosis + "".join(shown))
+        tolerance = "" if error is None else f", from rtol={rtol:g}, atol={atol:g}"
+        raise AssertionError(outcome.diagnosis + tolerance + "".join(shown))

@@ -257,8 +257,8 @@ def judge_answer(expectation: Expectation, answer: Answer) -> Outcome:
         else:
             outcome = judge_shards(output, [s for s in answer.shards if s.output == number])
         if outcome is not PASSED:
-            which = f"output {number}: " if count > 1 else ""
-            return replace(outcome, diagnosis=which + outcome.diagnosis)
+            which = f", in output {number}" if count > 1 else ""
+            return replace(outcome, diagnosis=outcome.diagnosis + which)
     return PASSED
 
 

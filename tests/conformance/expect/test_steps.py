@@ -41,12 +41,13 @@ def test_a_random_shard_map_fits_its_value_and_reaches_the_edges():
 @pytest.mark.parametrize(
     ("case", "words"),
     [
-        (in_body("psum(v0,axes=(x))", "bf16[2]:(256,1)"), "rounded"),
-        (in_body("psum(v0,axes=(x))", "f32[2]:(0.1,1)"), "rounded"),
+        (in_body("psum(v0,axes=(x));lt(v1,v0)", "bf16[2]:(256,1)"), "rounded"),
+        (in_body("psum(v0,axes=(x));sort(v1,dimension=0,output=indices)", "f32[2]:(0.1,1)"), "rounded"),
+        (in_body("psum(v0,axes=(x))", "f8e5m2[2]:(8,1)"), "no comparison could fail"),
         (in_body("pmax(v0,axes=(x))", "f32[4]:edge"), "subnormals"),
         (in_body("", options="check_vma=false,out_spec=P()"), "SMAP-5"),
-        (in_body("reshard(v0,to=P())"), "cannot stand in the body"),
-        (parse_id("case/x=2/f32[2]/psum(v0,axes=(x))"), "belongs in the body"),
+        (in_body("reshard(v0,to=P())"), "belongs outside the body"),
+        (parse_id("case/x=2/f32[2]/psum(v0,axes=(x))"), "belongs inside the body"),
     ],
 )
 def test_the_model_gives_no_answer_where_none_is_promised(case, words):
@@ -75,7 +76,7 @@ RAGGED = (
     ],
 )
 def test_what_no_cpu_runs_is_lowered_for_a_gpu(case, value, instruction):
-    assert expect(case).value.tolist() == value
+    assert expect(case).outputs[0].value.tolist() == value
     question = case.question
     inputs = [each.value.numpy() for each in question.inputs]
     program = Program(Stage(), question, jax.devices())

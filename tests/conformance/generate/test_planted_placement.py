@@ -64,7 +64,7 @@ def with_terms(change):
             rows = zip(x.global_shards, x.layout.term_ids, strict=True)
             terms = [change(shard.data, term) for shard, term in rows]
             x = rs.make_array_from_single_device_arrays(x.shape, x.sharding, terms)
-        return right(run, x, to)
+        return right(run, x, to=to)
 
     return {"steps": {"reshard": wrong}}
 
@@ -140,7 +140,7 @@ FAULTS = {
     "reshard does nothing": ("reshard", reshard_by(lambda right, run, x, to: x), "shape"),
     "reshard in mesh order": (
         "reshard",
-        reshard_by(lambda right, run, x, to: right(run, x, in_mesh_order(to))),
+        reshard_by(lambda right, run, x, to: right(run, x, to=in_mesh_order(to))),
         "holds device",
     ),
     "compiled output replicated": (

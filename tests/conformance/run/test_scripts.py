@@ -70,19 +70,14 @@ def status_of(text, path):
     raise AssertionError("the script gave no status")
 
 
-def giving(answer):
+def giving(answer, outputs=0):
     """A backend's half that returns this answer."""
     recorder = Recorder()
-    shards = [
-        (
-            s.device,
-            s.index and tuple(slice(*bounds) for bounds in s.index),
-            s.data.numpy(),
-            s.replica_id,
-            s.memory,
-        )
-        for s in answer.shards
-    ]
+    lists = [[] for _ in range(outputs or 1)]
+    for s in answer.shards:
+        index = s.index and tuple(slice(*bounds) for bounds in s.index)
+        lists[s.output].append((s.device, index, s.data.numpy(), s.replica_id, s.memory))
+    shards = lists if outputs else lists[0]
     recorder.line(f"def run(): return {recorder.source_of(dict(answer.facts) or shards)}")
     return Script(recorder.source())
 
@@ -113,15 +108,17 @@ def test_the_check_agrees_with_the_judge(tmp_path):
     listed = [MOVE, pending, split, "case/x=2/f32[8]:edge@P(x)", "case/x=2/bf16[8]:edge@P(x)"]
     listed += ["case/x=2/f32[2]:(1,1)@P(x)", "case/x=2/f32[2]@P(x,memory=pinned_host)"]
     listed += ["case/x=1/f32[8]:edge@P(x)"]
+    listed += ["case/x=2/f32[4]:(0.1,0.2,0.3,0.7)@P(x)/cumsum(v0,axis=0,reverse=false)/jit,v0,v1"]
     signatures = set()
     for expectation in [*one_of_each_family(), *(expect(parse_id(each)) for each in listed)]:
         if expectation.refusal:
             continue
         for answer in spoilt(REFERENCE.run(expectation.case.question)):
             outcome = judge_answer(expectation, answer)
-            text = complete_script(expectation, giving(answer))
+            half = giving(answer, len(expectation.case.outputs))
+            text = complete_script(expectation, half)
             assert status_of(text, tmp_path / "script.py") == outcome.verdict.is_failure, text
-            brief = complete_script(expectation, giving(answer), seen=outcome)
+            brief = complete_script(expectation, half, seen=outcome)
             assert status_of(brief, tmp_path / "script.py") == outcome.verdict.is_failure, brief
             assert outcome.signature != "values" or "claims" not in brief
             signatures.add(outcome.signature)
@@ -183,7 +180,7 @@ def test_jax_scripts_pass_and_fail_as_their_cases_do(tmp_path):
 
 def test_a_jax_script_checks_what_jax_claims(tmp_path):
     script = standalone_script("case/x=2,y=2/f32[2]@P(x,memory=unpinned_host)")
-    assert len(script.splitlines()) <= 35
+    assert len(script.splitlines()) <= 44  # of which the comparison takes 9
     lies = {
         "s.replica_id": "0",
         "s.data.sharding.memory_kind": "'device'",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -84,7 +85,7 @@ def test_jax_loses_an_update_and_the_script_shows_it(hunt_from, tmp_path):
     assert finding.result.known_as
     assert parse_id(finding.result.id).meshes[0].devices == (0, 1)
     assert [path.name for path in tmp_path.glob("*.py")] == [finding.reproducer]
-    assert len(finding.script.splitlines()) < 45
+    assert re.findall(r"lax\.(\w+)", finding.script) == ["dynamic_update_slice"]
     ran = subprocess.run([sys.executable, tmp_path / finding.reproducer], capture_output=True)
     assert ran.returncode == 1
     assert all(word in ran.stdout for word in (b"WRONG", b"expected", b"actual"))

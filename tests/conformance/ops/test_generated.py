@@ -66,7 +66,7 @@ def test_chains_of_random_ops_are_valid_cases():
         program = ProgramBuilder(rng, random_mesh(rng, 8))
         value = program.random_input(random_dtype(rng), random_rank(rng))
         for _ in range(5):
-            names = rng.sample(list(OPS), len(OPS))
+            names = [list(OPS)[seed % len(OPS)], *rng.sample(list(OPS), len(OPS))]
             *_, value = next(filter(None, (program.add_op(name, value) for name in names)))
         case = program.case([value])
         used |= {step.op for step in case.steps}

@@ -30,7 +30,7 @@ def _has_ties(x: Array, axis: int) -> bool:
     return bool((ordered[1:] == ordered[:-1]).any())
 
 
-def _generate_arg(rng: Random, shape: Shape, dtype: DType) -> Use:
+def _generate_arg(rng: Random, shape: Shape, dtype: DType) -> Use | None:
     dims = [dim for dim, n in enumerate(shape) if n]
     return Use({"axis": rng.choice(dims)}) if dims else None
 

@@ -85,6 +85,7 @@ class OpDescription:
     settled: Callable[..., bool] | None = None  # whether it has one answer, rounding aside
     moves: bool = False  # each element of the result is an element of the data, or a constant
     linear: Callable[..., bool] | bool = False  # affine in each data operand; may ask the params
+    rounds: bool = False  # few uses are exact, so programs take its results with their bounds
     takes_out_sharding: bool = False  # in Explicit mode
 
     # How it is drawn

@@ -46,12 +46,13 @@ def load_saved(
     what: str,
     *,
     syntax: Literal["JSON", "TOML"] = "JSON",
-    version: int | None = None,
+    version: int | tuple[int, ...] | None = None,
 ) -> T:
     """Reads a file as ``schema``: a dataclass, or any other type that pydantic can check.
 
     Raises `SetupError` with one line: "PATH is not WHAT: PLACE: CAUSE". With ``version``, the
-    file's key ``schema`` must have that value, and is left out of what is checked.
+    file's key ``schema`` must have that value, and is left out of what is checked. Of a tuple
+    of versions it must be one, and is kept.
     """
     text, refusal = read_text(Path(path)), f"{path} is not {what}"
     try:
@@ -61,12 +62,15 @@ def load_saved(
     except RecursionError:
         raise SetupError(f"{refusal}: it is nested too deeply") from None
     if version is not None and isinstance(document, dict):
-        found = document.pop("schema", None)
+        several = isinstance(version, tuple)
+        readable = version if isinstance(version, tuple) else (version,)
+        found = document.get("schema") if several else document.pop("schema", None)
+        reads = " or ".join(map(str, readable))
         if found is None:
-            raise SetupError(f"{refusal}: it has no schema; this release reads schema = {version}")
-        if found != version:
+            raise SetupError(f"{refusal}: it has no schema; this release reads schema = {reads}")
+        if found not in readable:
             shown = f"schema {found!r:.20}" if isinstance(found, int | str) else "an odd schema"
-            raise SetupError(f"{path} has {shown}; this release reads {version}")
+            raise SetupError(f"{path} has {shown}; this release reads {reads}")
     try:
         return TypeAdapter(schema).validate_python(document)
     except ValidationError as error:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
@@ -21,7 +21,18 @@ from refshard_conformance._expect.expectation import Expectation, expect
 from refshard_conformance._judge.controls import CONTROLS
 from refshard_conformance._judge.verdict import Outcome, Verdict
 
-SCHEMA = 1
+SCHEMA = 2
+
+# What a defect does to a user, the gravest first.
+KINDS = {
+    "silent": "a silent wrong value",
+    "fails": "a valid program that fails",
+    "bad-request": "a bad request that fails badly",
+}
+# Why a maintainer might not accept a defect.
+DOUBTS = {"private-api": "it rests on private API", "no-promise": "nothing promises otherwise"}
+# A witness that begins so is no case id. It names a finding of `hunt --library` or of `check`.
+_OTHER_WITNESSES = ("library:", "check:")
 
 _SHIPPED = Path(__file__).parents[1] / "known_failures"
 
@@ -39,10 +50,13 @@ def _failing_verdict(name: str) -> str:
     return name
 
 
-def _control(name: str) -> str:
-    if name and name not in CONTROLS:
-        raise ValueError(f"it must be one of {', '.join(CONTROLS)}")
-    return name
+def _one_of(names: Collection[str]) -> AfterValidator:
+    def check(name: str) -> str:
+        if name and name not in names:
+            raise ValueError(f"it must be one of {', '.join(names)}")
+        return name
+
+    return AfterValidator(check)
 
 
 def _pattern(text: str) -> str:
@@ -61,9 +75,10 @@ def _version_range(text: str) -> str:
     return text
 
 
-def _case_id(text: str) -> str:
+def _witness(text: str) -> str:
     try:
-        parse_id(text)
+        if not text.startswith(_OTHER_WITNESSES):
+            parse_id(text)
     except SetupError as error:
         raise ValueError(str(error)) from None
     return text
@@ -86,7 +101,7 @@ class KnownFailure:
     name: Annotated[_Text, _NOT_EMPTY]
     backend: Annotated[_Text, _NOT_EMPTY]
     reason: Annotated[_Text, _NOT_EMPTY]
-    witness: Annotated[_Text, AfterValidator(_case_id)]
+    witness: Annotated[_Text, AfterValidator(_witness)]
     verdicts: Annotated[tuple[_Verdict, ...], _ONE_OR_MANY, _NOT_EMPTY]
     features: Annotated[tuple[_Text, ...], _ONE_OR_MANY, _NOT_EMPTY]
     signature: Annotated[str, AfterValidator(_pattern), _NOT_EMPTY]
@@ -96,7 +111,19 @@ class KnownFailure:
     mode: _Text = ""
     config: Mapping[str, str] = field(default_factory=dict)
     upstream: _Text = ""
-    control: Annotated[_Text, AfterValidator(_control)] = ""
+    control: Annotated[_Text, _one_of(CONTROLS)] = ""
+    kind: Annotated[_Text, _one_of(KINDS)] = ""
+    title: _Text = ""
+    doubt: Annotated[_Text, _one_of(DOUBTS)] = ""
+    same_as: _Text = ""
+    stage: _Text = ""
+    cause: _Text = ""
+    schema: Literal[1, 2] = 1  # that of its file, which decides how it excuses a failure
+
+    @property
+    def has_case(self) -> bool:
+        """Whether its witness is a case id."""
+        return not self.witness.startswith(_OTHER_WITNESSES)
 
     def holds_for(self, backend: Description) -> bool:
         return (
@@ -115,13 +142,28 @@ class KnownFailure:
         return not self.versions or any(release in SpecifierSet(each) for each in self.versions)
 
     def matches(self, expectation: Expectation, outcome: Outcome, backend: Description) -> bool:
-        config = {name: values[0] for name, values in backend.settings.items()}
-        config |= expectation.case.config
+        """Whether the failure fits the entry's pattern, with the whole case's features as one."""
+        return self.describes(expectation.features, outcome, backend, expectation.case.config)
+
+    def fits(self, features: Collection[str]) -> bool:
+        """Whether these have all of the entry's ``features``, and none of its ``without``."""
+        had = frozenset(features)
+        wanted = all(had.intersection(each.split("|")) for each in self.features)
+        return wanted and had.isdisjoint(self.without)
+
+    def describes(
+        self,
+        features: Collection[str],
+        outcome: Outcome,
+        backend: Description,
+        config: Mapping[str, str] | None = None,
+    ) -> bool:
+        """`matches`, for a failure that has features and need not be a case's."""
+        defaults = {name: values[0] for name, values in backend.settings.items()}
         return (
             outcome.verdict in self.verdicts
-            and all(expectation.features.intersection(each.split("|")) for each in self.features)
-            and expectation.features.isdisjoint(self.without)
-            and self.config.items() <= config.items()
+            and self.fits(features)
+            and self.config.items() <= {**defaults, **(config or {})}.items()
             and re.search(self.signature, f"{outcome.signature}\n{outcome.diagnosis}") is not None
             and self.holds_for(backend)
         )
@@ -131,9 +173,13 @@ class KnownFailure:
 class _KnownFailuresFile:
     __pydantic_config__ = ConfigDict(extra="forbid")
 
+    schema: Literal[1, 2]
     failure: tuple[KnownFailure, ...] = ()
 
     def __post_init__(self) -> None:
+        for entry in self.failure:
+            if self.schema > 1 and not (entry.kind and entry.title):
+                raise ValueError(f"{entry.name} needs a kind ({', '.join(KINDS)}) and a title")
         for name, count in Counter(entry.name for entry in self.failure).items():
             if count > 1:
                 raise ValueError(f"{count} entries are named {name!r}; give each its own name")
@@ -141,7 +187,8 @@ class _KnownFailuresFile:
 
 def read_known_failures(path: Path) -> list[KnownFailure]:
     what = "a file of known failures"
-    return list(load_saved(path, _KnownFailuresFile, what, syntax="TOML", version=SCHEMA).failure)
+    file = load_saved(path, _KnownFailuresFile, what, syntax="TOML", version=(1, SCHEMA))
+    return [replace(entry, schema=file.schema) for entry in file.failure]
 
 
 def load_known_failures(files: Iterable[Path] = (), *, shipped: bool = True) -> list[KnownFailure]:

@@ -11,7 +11,6 @@ from typing import Any
 import tomli_w
 from packaging.version import InvalidVersion, Version
 
-from refshard_conformance._judge.known import SCHEMA
 from refshard_conformance._judge.verdict import Result, Verdict
 from refshard_conformance._report.report import Report
 
@@ -101,4 +100,4 @@ def known_failures_text(report: Report) -> str:
         kind = frozenset(name for name in result.features if _KIND.match(name))
         groups[kind, result.verdict, result.outcome.signature].append(result)
     entries = (f"\n[[failure]]\n{tomli_w.dumps(_entry(report, each))}" for each in groups.values())
-    return f"schema = {SCHEMA}\n{''.join(entries)}"
+    return f"schema = 1\n{''.join(entries)}"

@@ -97,11 +97,12 @@ def run_on_sessions(sessions: Sequence[Session], work: Callable[[Session], None]
 def stale_entries(known: Sequence[KnownFailure], results: Sequence[Result]) -> tuple[str, ...]:
     """The names of the known failures whose witnesses ran and passed."""
     passed = {result.id for result in results if result.verdict is Verdict.PASS}
-    return tuple(entry.name for entry in known if parse_id(entry.witness).id in passed)
+    return tuple(e.name for e in known if e.has_case and parse_id(e.witness).id in passed)
 
 
 def _witnesses(known: Sequence[KnownFailure], target: Target) -> list[Expectation]:
-    fitting = (e for e in known if parse_id(e.witness).devices_needed <= target.devices)
+    cases = (entry for entry in known if entry.has_case)
+    fitting = (e for e in cases if parse_id(e.witness).devices_needed <= target.devices)
     return [witness_of(entry, target.processes) for entry in fitting]
 
 

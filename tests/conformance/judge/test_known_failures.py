@@ -108,7 +108,9 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
     ("old", "new", "says"),
     [
         ("schema = 1", "", "has no schema"),
-        ("schema = 1", "schema = 2", "has schema 2"),
+        ("schema = 1", "schema = 3", "has schema 3"),
+        ("schema = 1", "schema = 2", "copied-block needs a kind"),
+        ("reason =", 'kind = "loud"\nreason =', "kind: it must be one of silent, fails"),
         ("[[failure]]", "[[failures]]", "failures: there is no such field"),
         ('"copied-block"', "copied", "not valid TOML"),
         ("reason =", "raeson =", "failure 1, raeson: there is no such field"),
@@ -174,7 +176,9 @@ def test_shipped_entries_have_their_own_names_and_match_their_witnesses():
     entries = [entry for path in files for entry in read_known_failures(path)]
     assert len({entry.name for entry in entries}) == len(entries) > 0
     ids = {each["id"] for each in regressions()}
-    for entry in entries:
+    assert {entry.schema for entry in entries} == {2}
+    assert {entry.same_as for entry in entries} <= {"", *(entry.name for entry in entries)}
+    for entry in (each for each in entries if each.has_case):
         features = witness_of(entry).features
         assert entry.witness in ids, entry.name
         assert all(features.intersection(each.split("|")) for each in entry.features), entry.name

@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -p no:benchmark -n 2 --dist loadfile
-ENVIRONMENTS := jax-0.6.2 jax-0.12.1 tensorflow torch
+ENVIRONMENTS := jax-0.6.2 jax-0.12.1 tensorflow-2.21 tensorflow torch torch-2.16
 
 NEWER_PYTHONS := $(PYTHON) python3.12 python3.13 python3.14 \
 	$(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[2-9]*/bin/python)
@@ -61,7 +61,8 @@ clean:
 VENV_PYTHON = $(PYTHON)
 .venvs/jax-0.12.1/installed: VENV_PYTHON = $(or $(PYTHON_312), \
 	$(error JAX 0.12.1 needs Python 3.12 or later: make PYTHON_312=PATH))
+.venvs/torch-2.16/installed: PIP_FLAGS = --no-deps --no-cache-dir
 .venvs/%/installed: constraints/%.txt
 	$(VENV_PYTHON) -m venv .venvs/$*
-	.venvs/$*/bin/pip install --quiet --requirement $<
+	.venvs/$*/bin/pip install --quiet --no-compile $(PIP_FLAGS) --requirement $<
 	touch $@

@@ -20,7 +20,15 @@ def _device() -> Any:
 
 
 class _OnOneDevice(dist.ProcessGroupGloo):  # type: ignore[misc]
-    def __init__(self, store: Any, rank: int, size: int, timeout: Any) -> None:
+    """A gloo group that shares the polling thread of every other.
+
+    Releases add keywords. If one of them asks for anything, the group is torch's own.
+    """
+
+    def __init__(self, store: Any, rank: int, size: int, timeout: Any, **others: Any) -> None:
+        if any(others.values()):
+            super().__init__(store, rank, size, timeout=timeout, **others)
+            return
         options = self._Options()
         options._devices, options._timeout, options._threads = [_device()], timeout, 1
         super().__init__(store, rank, size, options)

@@ -38,9 +38,9 @@ from refshard_conformance._generate.sampling_per_device import (
     random_shard_map,
     randomly_nested,
 )
-from refshard_conformance._hunt.edits import Flow, without_dead_code
 from refshard_conformance._ops import DESCRIPTIONS, draw
 from refshard_conformance._ops.description import Role
+from refshard_conformance._shrink.edits import Flow, without_dead_code
 
 FAMILY = "hunt"
 MOST_STEPS = 6

@@ -17,12 +17,12 @@ from refshard_conformance._expect.expectation import Expectation
 from refshard_conformance._hunt.causes import Cause, Steering, names_its_cause, ops_of, same_symptom
 from refshard_conformance._hunt.findings import Directory, Finding, HuntReport
 from refshard_conformance._hunt.generator import Generator
-from refshard_conformance._hunt.shrinker import Shrinker
 from refshard_conformance._judge.known import KnownFailure, load_known_failures
 from refshard_conformance._judge.verdict import Outcome, Result, Verdict
 from refshard_conformance._run.checker import Checker, second_opinion
 from refshard_conformance._run.runner import check_devices, default_jobs, run_on_sessions
 from refshard_conformance._run.script import complete_script
+from refshard_conformance._shrink.shrinker import Shrinker
 from refshard_conformance._workers.session import Launch, Session
 
 # Called with the report so far, from any thread, at most a few times a second.
@@ -198,7 +198,7 @@ class _Hunt:
     ) -> Cause:
         result, case = self._result(session, expectation, outcome), expectation.case
         finding = Finding(result, ops_of(case), None, case.id, number)
-        shrinker = Shrinker(expectation, self._generator)
+        shrinker = Shrinker(expectation, self._generator.admit)
         return Cause(shrinker, expectation, finding, expectation.features, busy=True)
 
     def _record(self, session: Session, cause: Cause) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import regex
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 from pydantic import AfterValidator, BeforeValidator, ConfigDict
@@ -34,6 +35,7 @@ DOUBTS = {"private-api": "it rests on private API", "no-promise": "nothing promi
 # A witness that begins so is no case id. It names a finding of `hunt --library` or of `check`.
 _OTHER_WITNESSES = ("library:", "check:")
 
+_SEARCH_SECONDS = 5  # `re` has no such limit, and a search of its own cannot be interrupted
 _SHIPPED = Path(__file__).parents[1] / "known_failures"
 
 
@@ -118,6 +120,9 @@ class KnownFailure:
     same_as: _Text = ""
     stage: _Text = ""
     cause: _Text = ""
+    spares: Annotated[tuple[Annotated[_Text, AfterValidator(_witness)], ...], _ONE_OR_MANY] = ()
+    also_on: Annotated[tuple[_Text, ...], _ONE_OR_MANY] = ()
+    former_names: Annotated[tuple[_Text, ...], _ONE_OR_MANY] = ()
     schema: Literal[1, 2] = 1  # that of its file, which decides how it excuses a failure
 
     @property
@@ -127,7 +132,7 @@ class KnownFailure:
 
     def holds_for(self, backend: Description) -> bool:
         return (
-            self.backend.casefold() == backend.name.casefold()
+            backend.name.casefold() in map(str.casefold, (self.backend, *self.also_on))
             and self.platform.casefold() in ("", backend.platform.casefold())
             and self.mode in ("", backend.mode)
             and all(value in backend.settings.get(name, ()) for name, value in self.config.items())
@@ -164,9 +169,18 @@ class KnownFailure:
             outcome.verdict in self.verdicts
             and self.fits(features)
             and self.config.items() <= {**defaults, **(config or {})}.items()
-            and re.search(self.signature, f"{outcome.signature}\n{outcome.diagnosis}") is not None
             and self.holds_for(backend)
+            and self._is_in(f"{outcome.signature}\n{outcome.diagnosis}")
         )
+
+    def _is_in(self, text: str) -> bool:
+        try:
+            return regex.search(self.signature, text, timeout=_SEARCH_SECONDS) is not None
+        except (TimeoutError, regex.error):
+            raise SetupError(
+                f"the signature of known failure {self.name} could not be matched in "
+                f"{_SEARCH_SECONDS} s; look for a repeat inside a repeat, as in (a+)*"
+            ) from None
 
 
 @dataclass(frozen=True)
@@ -195,7 +209,11 @@ def load_known_failures(files: Iterable[Path] = (), *, shipped: bool = True) -> 
     """The shipped entries and those of ``files``. A later file's entry replaces its namesake."""
     ours = sorted(_SHIPPED.glob("*.toml")) if shipped else []
     entries = (entry for path in (*ours, *files) for entry in read_known_failures(Path(path)))
-    return list({entry.name: entry for entry in entries}.values())
+    by_name: dict[str, KnownFailure] = {}
+    for entry in entries:
+        renamed = (name for name, old in by_name.items() if entry.name in old.former_names)
+        by_name[next(renamed, entry.name)] = entry
+    return list(by_name.values())
 
 
 def witness_of(entry: KnownFailure, processes: tuple[int, ...] = ()) -> Expectation:

@@ -12,8 +12,8 @@ from refshard_conformance._case.ids import parse_id
 from refshard_conformance._expect.expectation import expect
 from refshard_conformance._hunt.causes import Cause, Steering
 from refshard_conformance._hunt.generator import Generator
-from refshard_conformance._hunt.shrinker import Shrinker, size_of
 from refshard_conformance._ops import DESCRIPTIONS
+from refshard_conformance._shrink.shrinker import Shrinker, size_of
 
 EVERYTHING = REFERENCE.describe()
 GENERATOR = Generator(EVERYTHING, 0)
@@ -25,7 +25,7 @@ def drawn():
 
 
 def shrunk(expectation, fails):
-    shrinker = Shrinker(expectation, GENERATOR)
+    shrinker = Shrinker(expectation, GENERATOR.admit)
     while not shrinker.is_done:
         if (proposal := shrinker.propose()) and fails(proposal):
             shrinker.accept(proposal)

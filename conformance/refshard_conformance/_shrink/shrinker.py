@@ -14,10 +14,9 @@ from refshard_backends import Output, Sharding, Step
 from refshard_conformance._case.case import Case, Operand
 from refshard_conformance._expect.expectation import Expectation, values_of
 from refshard_conformance._generate.sampling import divides, sharding_for, without_axes
-from refshard_conformance._hunt import edits
-from refshard_conformance._hunt.edits import Flow, put, role_of, with_params
-from refshard_conformance._hunt.generator import Generator
 from refshard_conformance._ops.description import Role
+from refshard_conformance._shrink import edits
+from refshard_conformance._shrink.edits import Flow, put, role_of, with_params
 
 _MOVES = ("reshard", "with_sharding_constraint")
 _PLAIN_DTYPES = ("float32", "int32")
@@ -116,14 +115,19 @@ def _prefixes(case: Case) -> Iterator[Case]:
                 yield edits.without_dead_code(case, [Output(number, out)])
 
 
+def input_holding(value: Array) -> Operand:
+    """A replicated input with this value; or, if that is too long to write out, with its type."""
+    literal = value.size <= _LITERAL and kind_of(value.dtype) != "c"
+    fill = tuple(widened(value).ravel().tolist()) if literal else "shuffled"
+    return Operand(value.dtype.name, value.shape, Sharding(((),) * value.ndim), fill)
+
+
 def _suffixes(case: Case) -> Iterator[Case]:
     """An input in place of a step's result. Only a constraint gives one an uneven sharding."""
     for number, value in reversed(_values(case)):
         if number < len(case.inputs):
             return
-        literal = value.size <= _LITERAL and kind_of(value.dtype) != "c"
-        fill = tuple(widened(value).ravel().tolist()) if literal else "shuffled"
-        operand = Operand(value.dtype.name, value.shape, Sharding(((),) * value.ndim), fill)
+        operand = input_holding(value)
         yield edits.with_input_for(case, number, operand)
         for sharding in _likely_shardings(case, value.shape):
             if sharding.uneven != "reject" or divides(case.meshes[0], sharding, value.shape):
@@ -205,6 +209,14 @@ def _keeping_blocks(case: Case, smaller: Case) -> Case:
             shape[dim] = -(-shape[dim] * after.ways(axes) // before.ways(axes))
         inputs.append(edits.resized(operand, shape))
     return smaller.replace(inputs=tuple(inputs))
+
+
+def on_one_device(case: Case) -> tuple[Case, Case]:
+    """With every axis of size 1: once with the inputs' shapes, and once with their blocks'."""
+    lone = edits.map_shardings(case, lambda each: replace(each, logical_ids=Sharding().logical_ids))
+    for axis in dict.fromkeys(name for mesh in case.meshes for name in mesh.names):
+        lone = _with_axis_size(lone, axis, 1)
+    return lone, _keeping_blocks(case, lone)
 
 
 def _meshes(case: Case) -> Iterator[Case]:
@@ -371,13 +383,14 @@ class Shrinker:
     """Proposes smaller cases, one at a time, so that the work can be put aside at any point.
 
     ``is_cut`` says that no more ops could be removed, and ``is_done`` that nothing could.
+    ``admit`` gives the expectation of a case that is fit to be run.
     """
 
-    def __init__(self, failing: Expectation, generator: Generator) -> None:
+    def __init__(self, failing: Expectation, admit: Callable[[Case], Expectation | None]) -> None:
         self.first = self.best = failing
         self.runs = 0
         self.is_cut = self.is_done = False
-        self._generator = generator
+        self._expect = admit
         self._tried: set[str] = set()
         self._proposals = self._both_phases()
 
@@ -420,7 +433,7 @@ class Shrinker:
         if case.id in self._tried or size_of(case) >= size:
             return None
         self._tried.add(case.id)
-        proposal = self._generator.admit(case)
+        proposal = self._expect(case)
         if proposal is None or size_of(proposal.case) >= size:
             return None
         gained = proposal.features - self.best.features

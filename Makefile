@@ -36,7 +36,7 @@ docs: .venv/installed
 bench: .venv/installed
 	$(BIN)/pytest -q benchmarks $(ARGS)
 
-environments: $(ENVIRONMENTS:%=.venvs/%/installed)
+environments: $(ENVIRONMENTS:%=.venvs/%/installed) .venvs/lowest/installed
 
 # Each framework gets `smoke` and the regression cases.
 test-all: .venv/installed environments
@@ -57,7 +57,7 @@ clean:
 	$(BIN)/pip install --quiet --constraint constraints/dev.txt --editable '.[jax,dev]'
 	touch $@
 
-# These hold a framework and nothing of ours, as a user's environment would.
+# These hold nothing of ours: a framework, as a user's would, or our lowest dependencies.
 VENV_PYTHON = $(PYTHON)
 .venvs/jax-0.12.1/installed: VENV_PYTHON = $(or $(PYTHON_312), \
 	$(error JAX 0.12.1 needs Python 3.12 or later: make PYTHON_312=PATH))

@@ -18,7 +18,8 @@ class Options:
     """What the user asked for. A count is None to leave it to the backend.
 
     In a group, ``processes`` is its size, ``process`` is this worker's index, and ``coordinator``
-    is the ``host:port`` on which process 0 is to listen for the others.
+    is the ``host:port`` on which process 0 is to listen for the others. ``local_processes`` of
+    them see the same accelerators as this worker, and ``local_process`` is its index among those.
     """
 
     platform: str = "cpu"
@@ -27,6 +28,8 @@ class Options:
     mode: str = ""
     coordinator: str | None = None
     process: int = 0
+    local_process: int = 0
+    local_processes: int = 1
 
 
 @dataclass(frozen=True)

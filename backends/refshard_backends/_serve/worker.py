@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import os
 import resource
-import select
-import signal
 import sys
-import threading
 import traceback
 from typing import BinaryIO
 
@@ -23,9 +19,11 @@ from refshard_backends._protocol.wire import (
     question_from_json,
     to_json,
 )
+from refshard_backends._serve.hosts import placed, this_host
 from refshard_backends._serve.ranks import Turns, fork_ranks
 from refshard_backends._serve.registry import load_backend
 from refshard_backends._serve.timing import time_question
+from refshard_backends._serve.watchdog import end_with_runner
 
 
 def _take_streams() -> tuple[BinaryIO, BinaryIO]:
@@ -35,24 +33,6 @@ def _take_streams() -> tuple[BinaryIO, BinaryIO]:
     os.dup2(2, 1)
     sys.stdout = sys.stderr  # which keeps no line back, so that a crash loses none
     return requests, replies
-
-
-def _end_with_runner(replies: BinaryIO) -> None:
-    """A runner that is killed, or on another machine, cannot end a worker that hangs.
-
-    So the worker watches for the loss of its parent, or of the reader of its replies.
-    """
-    parent, hangup = os.getppid(), select.poll()
-    hangup.register(replies, 0)
-
-    def watch() -> None:
-        while os.getppid() == parent and not hangup.poll(1000):
-            pass
-        if os.getpgrp() == os.getpid():
-            os.killpg(0, signal.SIGKILL)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
 
 
 def _memory() -> int:
@@ -116,7 +96,7 @@ class _Worker:
         self.request: Message = {}
         self.process = 0
         self.turns = Turns()
-        _end_with_runner(self.replies)
+        end_with_runner(self.replies)
 
     def receive(self) -> bool:
         line = self.requests.readline()
@@ -131,7 +111,7 @@ class _Worker:
             self.replies.flush()
 
     def start(self) -> Backend:
-        self.process, *others = self.request.get("ranks", [0])
+        self.process, *others = self.request.get("ranks", [self.request.get("process", 0)])
         if self.request["protocol"] != PROTOCOL:
             raise Unavailable(
                 f"the worker speaks protocol {PROTOCOL}, not {self.request['protocol']}"
@@ -140,15 +120,16 @@ class _Worker:
         options = options_from_json(self.request["options"])
         if "ranks" not in self.request and (size := kind.group_size(options)) > 1:
             forks = kind.forkable and sys.platform == "linux"
-            self.send({"type": "group", "processes": size, "forks": forks})
+            self.send({"type": "group", "processes": size, "forks": forks, "host": this_host()})
             if not self.receive():
                 sys.exit()
             return self.start()
         if others:
             self.turns.share()
             self.process, self.requests = fork_ranks(self.request["ranks"], self.requests)
-            _end_with_runner(self.replies)
-        return kind(dataclasses.replace(options, process=self.process))
+            if os.getpgrp() != os.getppid():  # or else it ends with its parent's process group
+                end_with_runner(self.replies)
+        return kind(placed(options, self.process, self.request.get("hosts", ())))
 
 
 def serve() -> None:

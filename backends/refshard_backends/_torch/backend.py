@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import re
 import resource
 import warnings
 from typing import Any
@@ -31,6 +30,7 @@ from refshard_backends._record.script import in_processes, record_return
 from refshard_backends._record.stage import Expression, Stage
 from refshard_backends._torch import ops, placement, plain  # noqa: F401  (they fill STEPS)
 from refshard_backends._torch.groups import SharedGroups
+from refshard_backends._torch.platforms import lacking_dtypes, limit_behind, own_gpu
 from refshard_backends._torch.program import STEPS, Program
 from refshard_backends._torch.script import TorchRecorder
 from refshard_backends._torch.timing import trial
@@ -46,12 +46,6 @@ _REFUSALS = (
     "Expected tensor.dim",
     "must be a multiple of group_size",
 )
-_DECLINED = {
-    "simulation": "LocalIntNode",
-    "dtype": "Invalid scalar type|not implemented for '|does not support bool",
-    "strategy": "does not have a sharding strategy registered|does not support _StridedShard"
-    "|Please redistribute the",
-}
 
 # `plain.join_ranks`, less what a script on one machine has no use for.
 _JOIN = """\
@@ -71,9 +65,8 @@ def _own_shard(recorder: TorchRecorder, x: Any) -> Any:
 
 
 def _classified(error: Exception) -> Exception:
-    for limit, words in _DECLINED.items():
-        if re.search(words, str(error)):
-            return Unsupported(limit)
+    if limit := limit_behind(str(error)):
+        return Unsupported(limit)
     if any(words in str(error) for words in _REFUSALS):
         return Rejected(f"{type(error).__name__}: {error}")
     return error
@@ -114,13 +107,15 @@ class TorchBackend(Backend):
         with contextlib.suppress(ValueError):  # a group has a socket for each pair of ranks
             most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        if self._library == "nccl":
+            torch.cuda.set_device(own_gpu(options, torch.cuda.device_count()))
         address = host_and_port(options.coordinator or "127.0.0.1:0")
         plain.join_ranks(self._library, options.process, self._count, *address)
         self._groups = SharedGroups()
 
     def describe(self) -> Description:
         features = {
-            *STEPS.features(lacking_dtypes=("int4", "uint4")),
+            *STEPS.features(lacking_dtypes(self._library)),
             *(f"reduction:{kind}" for kind in ("mean", "max", "min", "product")),
             *("axis:explicit", "uneven:nested", "spec:tuple", "spec:unreduced"),
             "collective:groups",

@@ -43,8 +43,6 @@ def join_ranks(backend: str, rank: int, ranks: int, host: str, port: int) -> Non
     if address[0] == "::1" or str(address[0]).startswith("127."):
         for library in ("GLOO", "NCCL"):
             os.environ[f"{library}_SOCKET_IFNAME"] = socket.if_indextoname(1)
-    if backend == "nccl":
-        torch.cuda.set_device(rank % torch.cuda.device_count())
     # Left to itself, the store would listen on every interface.
     listener = socket.create_server(address, family=family).detach() if rank == 0 else None
     store = dist.TCPStore(host, port, ranks, rank == 0, master_listen_fd=listener)

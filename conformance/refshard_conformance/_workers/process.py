@@ -15,6 +15,7 @@ from refshard_conformance._case.errors import SetupError
 from refshard_conformance._judge.incidents import Died, Incident, TooLarge
 
 LOG_SHOWN = 4000  # characters of its output that go with a failure
+_ABORT_SHOWN = 12000  # the same from a fatal line on, which leaves room for a native stack
 _LOG_KEPT = 2**16
 _FATAL = re.compile(
     r"(Check failed|Assertion|terminate called|LLVM ERROR|"
@@ -123,7 +124,11 @@ class WorkerProcess:
         found = _FATAL.search(self.log)
         line = found[0] if found else ""
         account = f"the worker died ({how})" + (f": {line[:300]}" if line else "")
-        return WorkerLost(Died(account, self.log[-LOG_SHOWN:], how=how, fatal_line=line))
+        log = self.log[-LOG_SHOWN:]
+        if found:  # its line begins with the source file that aborted
+            start = min(self.log.rfind("\n", 0, found.start()) + 1, len(self.log) - len(log))
+            log = self.log[start:][:_ABORT_SHOWN]
+        return WorkerLost(Died(account, log, how=how, fatal_line=line))
 
     def kill(self) -> None:
         """Ends the whole process group. Any thread may call this."""

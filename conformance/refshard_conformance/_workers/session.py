@@ -133,13 +133,21 @@ class Session:
         if type(size) is not int or not 0 < size <= MAX_PROCESSES:
             raise ValueError(f"it asks for {size!r:.20} processes; the limit is {MAX_PROCESSES}")
         group.size, address = size, group.meeting_point(*coordinator)
-        hello["options"] = replace(launch.options, processes=size, coordinator=address)
         if first.get("forks") and not launch.launchers:  # one import serves all
             shares = [list(range(size))]
         else:
             shares = [[process] for process in range(size)]
         for process in range(1, len(shares)):
             self._spawn(process, size)
+        if "host" in first and len(shares) == 1:
+            hello["hosts"] = [first["host"]] * size
+        elif "host" in first:  # the first request again, so that each says where it is
+            asked = [{**hello, "options": launch.options, "process": at} for at in range(size)]
+            replies = list(self._exchange(asked, timeout).values())
+            if others := [reply for reply in replies if reply["type"] != "group"]:
+                return others
+            hello["hosts"] = [reply["host"] for reply in replies]
+        hello["options"] = replace(launch.options, processes=size, coordinator=address)
         requests = [{**hello, "ranks": share} for share in shares]
         return list(self._exchange(requests, timeout).values())
 

@@ -1,7 +1,9 @@
 """A backend of one process a device, whose process 1 misbehaves as the case's input says."""
 
+import ctypes
 import os
 import signal
+import socket
 import time
 from pathlib import Path
 
@@ -9,6 +11,7 @@ from refshard_backends import Answer, Backend, Buffer, Description, Device, Reje
 
 # By the first element of the input.
 DIES, HANGS, RAISES, REFUSES, SILENT, TWICE, BORROWS, BLOCKS, ALL_REFUSE, CORRUPTS = range(11, 21)
+HOLDS_THE_LOCK = 21
 
 
 class Ranks(Backend):
@@ -26,6 +29,9 @@ class Ranks(Backend):
     def run(self, question):
         value, me = question.inputs[0].value.numpy(), self.options.process
         fault, own = value.flat[0], [Shard(me, Buffer.of(value))]
+        if fault == HOLDS_THE_LOCK:
+            (Path(os.environ["RANKS_LOG"]) / f"{me}.busy").touch()
+            ctypes.PyDLL(None).sleep(600)  # a native call during which no Python thread runs
         if fault == ALL_REFUSE or (fault in (REFUSES, BLOCKS) and me == 1):
             raise Rejected("no")
         if me != 1:
@@ -44,6 +50,25 @@ class Ranks(Backend):
 
 class Forked(Ranks):
     forkable = True
+
+
+class Placed(Forked):
+    """It notes its place among the processes that share its accelerators."""
+
+    def describe(self):
+        options = self.options
+        place = f"{options.local_process} of {options.local_processes}"
+        (Path(os.environ["RANKS_LOG"]) / f"{options.process}.place").write_text(place)
+        return super().describe()
+
+
+class Elsewhere(Ranks):
+    """Each worker goes by another machine's name."""
+
+    @classmethod
+    def group_size(cls, options):
+        socket.gethostname = lambda: os.environ["RANKS_MACHINE"]
+        return 2
 
 
 class OneFailsToStart(Forked):

@@ -150,6 +150,17 @@ def test_groups_that_run_at_once_get_different_ports(log):
     }
 
 
+def test_an_abort_keeps_its_source_line_above_a_long_stack():
+    text = "noise\\n" * 900 + "F0000 spmd.cc:123] Check failed: x\\n" + "@ frame\\n" * 1000
+    group = _group.Group()
+    group.add([sys.executable, "-S", "-c", f"import sys; sys.exit('{text}')"])
+    with pytest.raises(_group.WorkerLost) as lost:
+        group.exchange([{"serial": 1}], 60, ())
+    group.close()
+    assert lost.value.incident.log.startswith("F0000 spmd.cc:123] Check failed: x\n")
+    assert lost.value.incident.log.count("@ frame") == 1000
+
+
 SHELL_WORKER = r"""
 reply() { printf '{"serial": %s, %s}\n' "$(echo "$line" | sed 's/.*"serial":\([0-9]*\).*/\1/')" "$1"; }
 read -r line
@@ -195,12 +206,47 @@ def test_a_launch_that_cannot_work_says_why(launch, words, log):
     assert not survivors(log)
 
 
-def test_no_process_outlives_a_runner_that_is_killed(log):
-    case_id = f"t/x=3/s32[1]:({FAULTS.HANGS})@P()"
-    command = [sys.executable, "-m", "refshard_cli", "replay", case_id]
-    with subprocess.Popen([*command, "--backend", "rank_backends:Forked"]) as runner:
-        while len(list(log.glob("*.pid"))) < 3 and runner.poll() is None:
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--backend", "rank_backends:Ranks"],
+        ["--backend", "rank_backends:Forked"],
+        ["--backend", "rank_backends:Ranks", "--launcher", "sh -c '{worker}; true'"],
+        ["--backend", "rank_backends:Forked", "--python", "wrapper"],
+    ],
+    ids=["apart", "forked", "behind a launcher", "forked behind a wrapper"],
+)
+def test_no_process_in_a_native_call_outlives_a_runner_that_is_killed(flags, log, monkeypatch):
+    (log / "wrapper").write_text(f'#!/bin/sh\n{shlex.quote(sys.executable)} "$@"; true\n')
+    (log / "wrapper").chmod(0o755)
+    monkeypatch.setenv("PATH", str(log), prepend=os.pathsep)
+    case_id = f"t/x=3/s32[1]:({FAULTS.HOLDS_THE_LOCK})@P()"
+    command = [sys.executable, "-m", "refshard_cli", "replay", case_id, *flags]
+    with subprocess.Popen(command) as runner:
+        while len(list(log.glob("*.busy"))) < 3 and runner.poll() is None:
             time.sleep(0.05)
         runner.kill()
     assert len(list(log.glob("*.pid"))) == 3
     assert not survivors(log)
+
+
+@pytest.mark.parametrize(
+    ("launchers", "places"),
+    [
+        ([], ["0 of 3", "1 of 3", "2 of 3"]),
+        (["env CUDA_VISIBLE_DEVICES={process} {worker}"], ["0 of 1"] * 3),
+        (["env {worker}", "env CUDA_VISIBLE_DEVICES=7 {worker}"], ["0 of 2", "1 of 2", "0 of 1"]),
+    ],
+)
+def test_each_process_learns_with_how_many_it_shares_accelerators(launchers, places, log):
+    with Session(Launch("rank_backends:Placed", launchers=launchers)) as session:
+        session.start()
+    assert [path.read_text() for path in sorted(log.glob("*.place"))] == places
+
+
+@pytest.mark.parametrize("coordinator", [None, "localhost"])
+def test_several_machines_cannot_meet_on_loopback(coordinator):
+    launcher = "env RANKS_MACHINE=node{process} {worker}"
+    options = Options(coordinator=coordinator)
+    with pytest.raises(SetupError, match=r"loopback address on node.; give .* reach node0"):
+        Session(Launch("rank_backends:Elsewhere", options=options, launchers=launcher)).start()

@@ -6,6 +6,7 @@ import pytest
 
 from refshard_backends import Options, Unavailable
 from refshard_backends._jax import platforms as jax_platforms
+from refshard_backends._protocol.wire import to_json
 from refshard_backends._record.steps import Steps
 from refshard_backends._serve.hosts import placed
 from refshard_backends._torch import platforms as torch_platforms
@@ -71,6 +72,11 @@ def group(machines, **options):
     hosts = [{"machine": each} for each in machines]
     shared = Options("gpu", processes=len(hosts), **options)
     return [placed(shared, process, hosts) for process in range(len(hosts))]
+
+
+def test_the_options_on_the_wire_leave_out_what_a_worker_works_out():
+    sent = {"platform", "devices", "processes", "mode", "coordinator", "process"}
+    assert to_json(Options()).keys() == sent
 
 
 def test_each_rank_has_its_own_gpu_or_is_refused():

@@ -43,6 +43,8 @@ def to_json(value: Any) -> Any:
         return {"op": value.op, "args": list(value.args), "params": params, **results}
     if isinstance(value, Question) and not value.outputs:
         value = {name: each for name, each in vars(value).items() if name != "outputs"}
+    if isinstance(value, Options):  # each worker works out its own place on its machine
+        value = {name: each for name, each in vars(value).items() if not name.startswith("local_")}
     if isinstance(value, tuple | list):
         return [to_json(each) for each in value]
     if isinstance(value, bytes):

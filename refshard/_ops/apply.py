@@ -74,6 +74,10 @@ def explicit_ruling(
     types = list(map(type_of, shapes, shardings))
     if any(sharding.spec.unreduced or sharding.spec.reduced for sharding in shardings):
         return Ruling(UNSETTLED, None, "an operand is unreduced or reduced")
+    if op.explicit is None:
+        if any(any(each.dims) for each in types):
+            return Ruling(UNSETTLED, None, "an operand is split")
+        return Ruling(UNSETTLED, ((),) * len(result))
     ruling = op.explicit(*types, **params)
     if ruling.dims is None or not types:
         return ruling

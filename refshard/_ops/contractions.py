@@ -1,4 +1,4 @@
-"""Sums of products: dot_general and einsum."""
+"""Sums of products: dot_general, einsum and ragged_dot."""
 
 from __future__ import annotations
 
@@ -70,7 +70,26 @@ def _dot_ruling(
     return explicit.einsum(lhs, rhs, **dot_as_einsum(ranks, dimension_numbers))
 
 
+def _ragged_dot(lhs: Array, rhs: Array, group_sizes: Array) -> Array:
+    result = np.zeros((len(lhs), rhs.shape[2]), widened(lhs).dtype)
+    start = 0
+    for matrix, size in zip(widened(rhs), group_sizes.tolist(), strict=True):
+        require(size >= 0, f"ragged_dot: a group cannot have {size} rows")
+        result[start : start + size] = widened(lhs[start : start + size]) @ matrix
+        start += size
+    return result
+
+
+def _ragged_dot_shape(lhs: Shape, rhs: Shape, group_sizes: Shape) -> Shape:
+    require(
+        (len(lhs), len(rhs)) == (2, 3) and rhs[:2] == (*group_sizes, lhs[1]),
+        f"it needs shapes (m, k), (g, k, n) and (g,), but got {lhs}, {rhs} and {group_sizes}",
+    )
+    return lhs[0], rhs[2]
+
+
 OPS = (
     Op("dot_general", _dot, _dot_shape, _dot_ruling, "OP-13", kinds="iufc"),
     Op("einsum", _einsum, _einsum_shape, explicit.einsum, "OP-13", kinds="iufc"),
+    Op("ragged_dot", _ragged_dot, _ragged_dot_shape, None, "OP-44", kinds="if", data=(0, 1)),
 )

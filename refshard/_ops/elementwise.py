@@ -1,8 +1,9 @@
-"""Elementwise ops, with NumPy's broadcasting; select; convert."""
+"""Elementwise ops, with NumPy's broadcasting; select; convert and bitcast."""
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from refshard._core.dtypes import Array, kind_of, widened
 from refshard._core.limits import Shape
 from refshard._ops import explicit
-from refshard._ops.op import Op, dtype_named, require
+from refshard._ops.op import DType, Op, dtype_named, require
 
 _BOOL = np.dtype(np.bool_)
 
@@ -38,16 +39,39 @@ def _converted_shape(x: Shape, *, new_dtype: str) -> Shape:
     return x
 
 
-def _binary(name: str, ufunc: np.ufunc, **fields: Any) -> Op:
+def _bitcast(x: Array, *, old_dtype: str, new_dtype: str) -> Array:
+    shape = _bitcast_shape(x.shape, old_dtype=old_dtype, new_dtype=new_dtype)
+    return np.frombuffer(x.tobytes(), new_dtype).reshape(shape)
+
+
+def _bitcast_shape(x: Shape, *, old_dtype: str, new_dtype: str) -> Shape:
+    """The pieces of a wide element lie along a last dimension of the narrow array."""
+    old, new = dtype_named(old_dtype).itemsize, dtype_named(new_dtype).itemsize
+    if old >= new:
+        return x if old == new else (*x, old // new)
+    require(x[-1:] == (new // old,), f"{x} must end in the {new // old} pieces of a {new_dtype}")
+    return x[:-1]
+
+
+def _bitcast_dtypes(x: DType, *, old_dtype: str, new_dtype: str) -> list[DType]:
+    require(x == dtype_named(old_dtype), f"old_dtype is {old_dtype}, but the operand is {x}")
+    new = dtype_named(new_dtype)
+    for each in (x, new):
+        whole_bytes = each.kind in "iuf" or each.name == "bfloat16"
+        require(whole_bytes, f"a bitcast is between integers and floats of whole bytes, not {each}")
+    return [new]
+
+
+def _binary(name: str, ufunc: np.ufunc, rule: str = "OP-4", **fields: Any) -> Op:
     def define(x: Array, y: Array) -> Any:
         return ufunc(widened(x), widened(y))
 
-    return Op(name, define, _broadcast_shape, explicit.elementwise, "OP-4", **fields)
+    return Op(name, define, _broadcast_shape, explicit.elementwise, rule, **fields)
 
 
-def _unary(name: str, ufunc: np.ufunc, kinds: str) -> Op:
+def _unary(name: str, function: Callable[[Array], Any], kinds: str, rule: str = "OP-4") -> Op:
     return Op(
-        name, lambda x: ufunc(widened(x)), lambda x: x, explicit.elementwise, "OP-4", kinds=kinds
+        name, lambda x: function(widened(x)), lambda x: x, explicit.elementwise, rule, kinds=kinds
     )
 
 
@@ -57,9 +81,9 @@ OPS = (
     _binary("mul", np.multiply, kinds="iufc"),
     _binary("max", np.maximum, kinds="biuf"),
     _binary("min", np.minimum, kinds="biuf"),
-    _binary("lt", np.less, kinds="iuf", dtype=lambda: _BOOL),
+    _binary("lt", np.less, kinds="biuf", dtype=lambda: _BOOL),
     _binary("eq", np.equal, dtype=lambda: _BOOL),
-    _unary("neg", np.negative, "ifc"),
+    _unary("neg", np.negative, "iufc"),
     _unary("abs", np.absolute, "if"),
     Op("select", np.where, _select_shape, explicit.select, "OP-4", data=(1, 2)),
     Op(
@@ -70,4 +94,9 @@ OPS = (
         "OP-4",
         dtype=lambda new_dtype: dtype_named(new_dtype),
     ),
+    _binary("div", np.divide, "OP-40", kinds="f"),
+    _unary("exp", np.exp, "f", "OP-40"),
+    _unary("log", np.log, "f", "OP-40"),
+    _unary("rsqrt", lambda x: 1 / np.sqrt(x), "f", "OP-40"),
+    Op("bitcast_convert_type", _bitcast, _bitcast_shape, None, "OP-46", dtypes=_bitcast_dtypes, kinds="iuf"),
 )

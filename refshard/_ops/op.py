@@ -16,6 +16,7 @@ from refshard._core.limits import Shape
 from refshard._ops.explicit import Ruling
 
 Params = Mapping[str, Any]
+DType = np.dtype[Any]
 
 _KIND_NAMES = {"b": "bool", "i": "signed", "u": "unsigned", "f": "float", "c": "complex"}
 
@@ -64,13 +65,14 @@ class Op:
     name: str
     define: Callable[..., Any]  # of the arrays: the result, or a tuple of several, before rounding
     shape: Callable[..., Shape]  # of the shapes; refuses a malformed use
-    explicit: Callable[..., Ruling]  # of the operands' types
+    explicit: Callable[..., Ruling] | None  # of the operands' types; None if releases differ
     rule: str
     dtype: Callable[..., np.dtype[Any] | None] | None = None  # None: that of the data
     kinds: str = "biufc"  # of the data's dtype
     data: tuple[int, ...] | None = None  # the operands that are no index or mask; None: all
-    # Each operand gives a result of its own dtype, and ``kinds`` binds only the first.
-    result_per_operand: bool = False
+    # Of the operands' dtypes: each result's, in place of ``dtype``. It refuses those that do not
+    # fit, and ``kinds`` then binds only the first operand.
+    dtypes: Callable[..., Sequence[DType]] | None = None
 
     def data_positions(self, count: int) -> Sequence[int]:
         return range(count) if self.data is None else self.data
@@ -104,8 +106,9 @@ class Op:
         """The shape and dtype of each result. It refuses a malformed use."""
         shape = self.result_shape(*(each.shape for each in types), **params)
         dtypes = [each.dtype for each in types]
-        if self.result_per_operand:
-            dtypes[0] = self._result_dtype(dtypes[:1], params)
+        if self.dtypes:
+            self._result_dtype(dtypes[:1], params)
+            dtypes = list(self.dtypes(*dtypes, **params))
         else:
             dtypes = [self._result_dtype(dtypes, params)]
         return tuple(ArrayType(shape, dtype) for dtype in dtypes)

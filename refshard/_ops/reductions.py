@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from refshard._core.dtypes import Array, widened
+from refshard._core.dtypes import Array, kind_of, widened
 from refshard._core.limits import Shape
 from refshard._ops import explicit
 from refshard._ops.op import Op, require, require_axes
@@ -46,9 +46,18 @@ def _sort_shape(x: Shape, *, dimension: int, output: str) -> Shape:
     return x
 
 
+def _total_order(x: Array) -> Array:
+    """Keys that order floats as IEEE 754 does: -NaN, -inf, ..., -0.0, 0.0, ..., inf, NaN."""
+    if kind_of(x.dtype) != "f":
+        return widened(x)
+    bits = x.astype(np.float64).view(np.int64)
+    return np.where(bits < 0, bits ^ np.iinfo(np.int64).max, bits)
+
+
 def _top_k(x: Array, *, k: int, output: str) -> Array:
     # A stable ascending sort of the reversed row, read backwards, puts the first of equals first.
-    order = (x.shape[-1] - 1 - np.argsort(widened(x)[..., ::-1], stable=True))[..., ::-1][..., :k]
+    ascending = np.argsort(_total_order(x)[..., ::-1], stable=True)
+    order = (x.shape[-1] - 1 - ascending)[..., ::-1][..., :k]
     return order if output == "indices" else np.take_along_axis(x, order, -1)
 
 
@@ -100,8 +109,8 @@ def _cumulative(name: str, ufunc: np.ufunc, kinds: str) -> Op:
 OPS = (
     _reduction("reduce_sum", np.add, "iufc"),
     _reduction("reduce_prod", np.multiply, "iuf"),
-    _reduction("reduce_max", np.maximum, "iuf"),
-    _reduction("reduce_min", np.minimum, "iuf"),
+    _reduction("reduce_max", np.maximum, "biuf"),
+    _reduction("reduce_min", np.minimum, "biuf"),
     _reduction("reduce_and", np.bitwise_and, "biu"),
     _reduction("reduce_or", np.bitwise_or, "biu"),
     _arg_reduction("argmax", np.argmax),
@@ -119,6 +128,6 @@ OPS = (
         explicit.sort_key_val,
         "OP-12",
         kinds="biuf",
-        result_per_operand=True,
+        dtypes=lambda keys, values, dimension: (keys, values),
     ),
 )

@@ -1,7 +1,8 @@
-"""Ops over sliding windows: reduce_window and convolution."""
+"""Ops over sliding windows: reduce_window, the gradient of a pooling, and convolution."""
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -51,7 +52,7 @@ def _slides(extents: Shape, **fields: Sequence[Any]) -> list[Slide]:
     return slides
 
 
-def _windows(x: Array, slides: Sequence[Slide], filler: Any) -> Array:
+def windows_of(x: Array, slides: Sequence[Slide], filler: Any) -> Array:
     """The windows over the last dimensions. Each becomes two: which window, and where in it."""
     first = x.ndim - len(slides)
     config = [(0, 0, 0)] * first + [(*s.padding, s.base_dilation - 1) for s in slides]
@@ -71,7 +72,7 @@ def window_slides(x: Shape, **params: Any) -> list[Slide]:
     return _slides(x, **{name: params[name] for name in names})
 
 
-def _identity(computation: str, dtype: np.dtype[Any]) -> float:
+def identity_of(computation: str, dtype: np.dtype[Any]) -> float:
     if computation == "add":
         return 0
     lowest, highest = -np.inf, np.inf
@@ -83,8 +84,8 @@ def _identity(computation: str, dtype: np.dtype[Any]) -> float:
 
 def _reduce_window(x: Array, **params: Any) -> Any:
     computation = params["computation"]
-    windows = _windows(
-        widened(x), window_slides(x.shape, **params), _identity(computation, x.dtype)
+    windows = windows_of(
+        widened(x), window_slides(x.shape, **params), identity_of(computation, x.dtype)
     )
     return _COMPUTATIONS[computation].reduce(windows, tuple(range(1, windows.ndim, 2)))
 
@@ -111,6 +112,41 @@ def _reduce_window_shape(
     return tuple(map(Slide.count, slides, x))
 
 
+# The gradient of a pooling
+
+
+def pool_slides(x: Shape, **params: Any) -> list[Slide]:
+    return _slides(x, **{name: params[name] for name in ("window_dimensions", "window_strides", "padding")})
+
+
+def pool_extremes(x: Array, *, select: str, **window: Any) -> tuple[Array, Array]:
+    """A row for each window: its elements' flat places (-1 in padding), and which are extreme."""
+    slides = pool_slides(x.shape, **window)
+    places = windows_of(np.arange(x.size).reshape(x.shape), slides, -1)
+    places = places.transpose(*range(0, places.ndim, 2), *range(1, places.ndim, 2))
+    places = places.reshape(-1, math.prod(slide.size for slide in slides))
+    values = np.append(widened(x) if select == "max" else -widened(x), -np.inf)[places]
+    return places, (values == values.max(-1, keepdims=True)) & (places >= 0)
+
+
+def _select_and_scatter_add(source: Array, x: Array, **params: Any) -> Array:
+    places, extreme = pool_extremes(x, **params)
+    first = places[np.arange(len(places)), extreme.argmax(-1)]
+    found = extreme.any(-1)
+    return np.bincount(first[found], widened(source).ravel()[found], x.size).reshape(x.shape)
+
+
+def _select_and_scatter_shape(
+    source: Shape, x: Shape, *, select: str, window_dimensions: Ints, window_strides: Ints, padding: Padding
+) -> Shape:
+    require(select in ("max", "min"), f"select must be 'max' or 'min', but is {select!r}")
+    require(all(min(pair) >= 0 for pair in padding), f"padding {padding} may not be negative")
+    slides = pool_slides(x, window_dimensions=window_dimensions, window_strides=window_strides, padding=padding)
+    counts = tuple(map(Slide.count, slides, x))
+    require(source == counts, f"the source must have an element a window, {counts}, but is {source}")
+    return x
+
+
 # Convolution
 
 
@@ -126,7 +162,7 @@ def conv_slides(lhs: Shape, rhs: Shape, **params: Any) -> tuple[Shape, list[Slid
 def _conv(lhs: Array, rhs: Array, **params: Any) -> Array:
     _, slides = conv_slides(lhs.shape, rhs.shape, **params)
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
-    windows = _windows(widened(lhs).transpose(lhs_spec), slides, 0)  # batch, feature, windows
+    windows = windows_of(widened(lhs).transpose(lhs_spec), slides, 0)  # batch, feature, windows
     kernel = widened(rhs).transpose(rhs_spec)  # output feature, input feature, places
     by_batch = params["batch_group_count"] > 1
     groups = params["batch_group_count"] * params["feature_group_count"]
@@ -180,4 +216,5 @@ def _conv_shape(
 OPS = (
     Op("reduce_window", _reduce_window, _reduce_window_shape, explicit.kept, "OP-14", kinds="iuf"),
     Op("conv_general_dilated", _conv, _conv_shape, explicit.convolution, "OP-14", kinds="if"),
+    Op("select_and_scatter_add", _select_and_scatter_add, _select_and_scatter_shape, None, "OP-43", kinds="f"),
 )

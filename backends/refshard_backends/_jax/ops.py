@@ -15,6 +15,7 @@ from refshard_backends._record.program import packed
 # Ops whose parameters are the keywords of the function of the same name.
 _LAX = (
     *("neg", "abs", "select", "transpose", "reshape", "broadcast_in_dim", "rev", "slice"),
+    *("exp", "log", "rsqrt", "ragged_dot"),
     *(f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or")),
     *(f"cum{name}" for name in ("sum", "prod", "max", "min")),
 )
@@ -23,6 +24,7 @@ _JNP = {
     "add": "add",
     "sub": "subtract",
     "mul": "multiply",
+    "div": "divide",
     "max": "maximum",
     "min": "minimum",
     "lt": "less",
@@ -147,8 +149,8 @@ def einsum(
     return p.jnp.einsum(equation(inputs, output), *operands, **_asked(p, out_sharding))
 
 
-@step("reduce_window")
-def reduce_window(p: Program, x: Any, computation: str, **window: Any) -> Any:
+def identity_of(p: Program, computation: str, x: Any) -> Any:
+    """That of a sum, a maximum or a minimum, in the dtype of ``x``."""
     identity: Any = 0
     if computation != "add":
         # The dtype is the framework's to know, so the choice is made where the code runs.
@@ -156,7 +158,12 @@ def reduce_window(p: Program, x: Any, computation: str, **window: Any) -> Any:
         limits = p.stage.let("limits", [p.jnp.iinfo, p.jnp.finfo])[real](x.dtype)
         ends = [limits.min, -math.inf] if computation == "max" else [limits.max, math.inf]
         identity = p.stage.let("ends", ends)[real]
-    initial = p.np.array(identity, x.dtype)
+    return p.np.array(identity, x.dtype)
+
+
+@step("reduce_window")
+def reduce_window(p: Program, x: Any, computation: str, **window: Any) -> Any:
+    initial = identity_of(p, computation, x)
     return p.lax.reduce_window(x, initial, getattr(p.lax, computation), **window)
 
 

@@ -8,6 +8,7 @@ one answer at all.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -23,6 +24,8 @@ Params = Mapping[str, Any]
 
 _MOST_FRACTION_BITS = 8  # of numbers whose sums are proved exact
 _WIDEST_BOUND = 1 / 8  # as a share of the terms' size; a wider one would pass wrong values too
+_APPROXIMATION_ULPS = 16  # of a quotient, an exponential, a logarithm or a root
+_LAST_EXPONENT = 750  # past it, exp overflows or vanishes in every dtype
 
 
 class Bounded(NamedTuple):
@@ -64,6 +67,10 @@ def magnitude(array: Array) -> Array:
     """An upper bound on each finite element's size, in float64; 0 for NaN and infinities."""
     wide = as_float(array)
     return np.where(np.isfinite(wide), abs(wide.real) + abs(wide.imag), 0.0)
+
+
+def are_finite(*arrays: Array, **_: Any) -> bool:
+    return all(np.isfinite(widened(each)).all() for each in arrays)
 
 
 def has_subnormals(array: Array) -> bool:
@@ -150,6 +157,8 @@ def converted(op: Op, operands: Sequence[Bounded], params: Params, result: Array
     before, after = as_float(x.value), as_float(result)
     if not is_floating(result.dtype):
         discontinuous(op, operands, params, result)
+        if not is_floating(x.value.dtype):  # between integers it wraps
+            return None
         fits = kind_of(x.value.dtype) != "c" and np.array_equal(np.trunc(before), after)
         if kind_of(result.dtype) != "b" and not (fits or np.array_equal(before, after)):
             raise InvalidCase(f"{result.dtype} cannot hold every element that is converted to it")
@@ -163,6 +172,41 @@ def converted(op: Op, operands: Sequence[Bounded], params: Params, result: Array
         return None
     size = magnitude(x.value) + x.margin
     return _tidied(x.margin + rounding(result.dtype, 1, size, size), result)
+
+
+def approximated(op: Op, operands: Sequence[Bounded], params: Params, result: Array) -> Array | None:
+    """A function that backends approximate, and that is monotonic in each operand (OP-40).
+
+    So the operands' errors move it no further than to its values at their limits.
+    """
+    wide = _on_data(op, operands, params, lambda each: as_float(each.value))
+    finite, inherited = np.isfinite(wide), np.zeros(result.shape)
+    for signs in itertools.product((-1, 1), repeat=len(operands)):
+        limits = [as_float(x.value) + sign * x.margin for x, sign in zip(operands, signs, strict=True)]
+        with np.errstate(all="ignore"):
+            limit = op.define(*limits, **params)
+            inherited = np.maximum(inherited, np.where(finite, abs(limit - wide), 0))
+    last = operands[-1]
+    near_pole = op.name != "exp" and (last.margin > _WIDEST_BOUND * magnitude(last.value)).any()
+    if near_pole or not np.isfinite(inherited).all():
+        raise InvalidCase(f"{op.name} has no one answer for an operand that may be zero")
+    size = magnitude(wide) + inherited
+    # In fewer than 32 bits, backends compute in float32 and round that.
+    roundings = _APPROXIMATION_ULPS if result.dtype.itemsize >= 4 else 2
+    if op.name == "exp":  # scaling the exponent to base 2 rounds it, which exp magnifies
+        roundings = roundings + np.where(size > 0, magnitude(last.value), 0).clip(max=_LAST_EXPONENT)
+    if op.name == "log":  # near 1 its error is absolute
+        size = np.maximum(size, 1)
+    error = inherited + rounding(result.dtype, roundings, size, size)
+    return narrow_enough(op, error, size, result)
+
+
+def narrow_enough(op: Op, error: Array, size: Array, result: Array) -> Array | None:
+    """The bound, unless it is so wide beside the largest ``size`` that wrong values would pass."""
+    flushed = _LAST_EXPONENT * float(ml_dtypes.finfo(result.dtype).tiny)
+    if not (error <= _WIDEST_BOUND * size.max(initial=0) + flushed).all():
+        raise InvalidCase(f"{op.name} magnifies errors so much that no comparison could fail")
+    return _tidied(error, result)
 
 
 def _may_hide_rounding(dtype: np.dtype[Any], wide: Array, scale: float) -> bool:

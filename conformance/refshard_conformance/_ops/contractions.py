@@ -1,7 +1,8 @@
-"""Sums of products: dot_general and einsum."""
+"""Sums of products: dot_general, einsum and ragged_dot."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from functools import partial
 from random import Random
@@ -9,7 +10,7 @@ from typing import Any
 
 from refshard._internals import Array, dot_as_einsum
 from refshard_conformance._ops import bounds, draw
-from refshard_conformance._ops.description import DType, OpDescription, Shape, Use, Wanted, named
+from refshard_conformance._ops.description import INDEX, DType, OpDescription, Shape, Use, Wanted, named
 
 Ints = Sequence[int]
 
@@ -61,6 +62,21 @@ def _dot_edges(lhs: Array, rhs: Array, *, dimension_numbers: Any) -> set[str]:
     return _einsum_edges(**dot_as_einsum((lhs.ndim, rhs.ndim), dimension_numbers))
 
 
+def _generate_ragged_dot(rng: Random, shape: Shape, dtype: DType) -> Use | None:
+    if len(shape) != 2 or 0 in shape:
+        return None
+    (rows, contracted), groups = shape, rng.choice((1, 2, 2, 3, 4, 4, 6))
+    cuts = sorted(draw.between(rng, 0, rows) for _ in range(groups - 1))
+    sizes = tuple(stop - start for start, stop in itertools.pairwise((0, *cuts, rows)))
+    matrices = Wanted((groups, contracted, draw.extent(rng, 1)), dtype)
+    return Use({}, (matrices, Wanted((groups,), INDEX, sizes)))
+
+
+def _groups_every_row(lhs: Array, rhs: Array, group_sizes: Array) -> bool:
+    """Rows in no group are the backend's to fill. It may also mask by multiplying with zero."""
+    return sum(group_sizes.tolist()) == len(lhs) and bounds.are_finite(lhs, rhs)
+
+
 _product = partial(
     OpDescription,
     least_rank=0,
@@ -75,4 +91,15 @@ _product = partial(
 DESCRIPTIONS = (
     _product("dot_general", _generate_dot, edges=_dot_edges),
     _product("einsum", _generate_einsum, edges=_einsum_edges, kin="dot_general"),
+    OpDescription(
+        "ragged_dot",
+        _generate_ragged_dot,
+        bounds.polynomial,
+        edges=lambda lhs, rhs, group_sizes: named(empty_group=not group_sizes.all()),
+        settled=_groups_every_row,
+        linear=True,
+        weight=2,
+        least_rank=2,
+        ranks=(2,),
+    ),
 )

@@ -1,18 +1,24 @@
-"""Elementwise ops, select and convert."""
+"""Elementwise ops, select, convert and bitcast."""
 
 from __future__ import annotations
 
 from functools import partial
 from random import Random
+from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from refshard._internals import Array, kind_of, widened
+from refshard._internals import OPS, Array, kind_of, widened
 from refshard_conformance._case.values import exact_limit
 from refshard_conformance._ops import bounds, draw
 from refshard_conformance._ops.description import DType, OpDescription, Shape, Use, Wanted, named
 
 _TARGETS = ("bool", "int8", "int32", "uint32", "float16", "bfloat16", "float32", "complex64")
+_BITCAST_TARGETS = {
+    name: np.dtype(name).itemsize
+    for name in ("int8", "uint8", "int16", "bfloat16", "float16", "int32", "uint32", "float32", "int64", "float64")
+}
 
 
 def _generate_binary(rng: Random, shape: Shape, dtype: DType) -> Use:
@@ -38,6 +44,43 @@ def _generate_unary(rng: Random, shape: Shape, dtype: DType) -> Use:
     return Use({})
 
 
+def _generate_bitcast(rng: Random, shape: Shape, dtype: DType) -> Use | None:
+    if dtype.name not in _BITCAST_TARGETS:
+        return None
+    fitting = [
+        name
+        for name, size in _BITCAST_TARGETS.items()
+        if name != dtype.name and (size <= dtype.itemsize or shape[-1:] == (size // dtype.itemsize,))
+    ]
+    widest = max(fitting, key=_BITCAST_TARGETS.__getitem__)
+    new_dtype = draw.seldom(rng, rng.choice(fitting), widest)
+    return Use({"old_dtype": dtype.name, "new_dtype": new_dtype})
+
+
+def _bitcast_edges(x: Array, *, old_dtype: str, new_dtype: str) -> set[str]:
+    new = np.dtype(new_dtype).itemsize
+    return named(narrowing=new < x.itemsize, widening=new > x.itemsize)
+
+
+def _has_fixed_bits(x: Array, **params: Any) -> bool:
+    """Floats are compared as numbers, so nothing fixes the bits of a zero or a NaN."""
+    (result,) = OPS["bitcast_convert_type"].apply([x], params)
+    if np.isnan(widened(result)).any() or bounds.has_subnormals(result):
+        return False
+    return kind_of(x.dtype) != "f" or bool((abs(widened(x)) > 0).all())
+
+
+def _ends_in_nonzero(*operands: Array) -> bool:
+    """At a pole the sign of a zero decides the result, and nothing fixes that sign."""
+    return bool(widened(operands[-1]).all())
+
+
+def _has_reciprocal(x: Array, y: Array) -> bool:
+    """A backend may multiply by the reciprocal, which must then be no subnormal number."""
+    largest = 1 / float(ml_dtypes.finfo(y.dtype).tiny)
+    return _ends_in_nonzero(y) and bool((bounds.magnitude(y) <= largest).all())
+
+
 def _has_opposite(x: Array) -> bool:
     """The most negative integer of a dtype has none."""
     return kind_of(x.dtype) != "i" or bool((widened(x) >= -exact_limit(x.dtype)).all())
@@ -48,6 +91,7 @@ _binary = partial(
     _any_rank, generate=_generate_binary, edges=lambda x, y: named(broadcasting=x.shape != y.shape)
 )
 _unary = partial(_any_rank, generate=_generate_unary, bound=bounds.moved, settled=_has_opposite)
+_approximated = partial(_any_rank, generate=_generate_unary, bound=bounds.approximated, rounds=True)
 
 DESCRIPTIONS = (
     _binary("add", bound=bounds.polynomial, linear=True, explicit="EXPL-1"),
@@ -68,4 +112,17 @@ DESCRIPTIONS = (
         explicit="EXPL-3",
     ),
     _any_rank("convert_element_type", _generate_convert, bounds.converted, explicit="EXPL-1"),
+    _binary("div", bound=bounds.approximated, settled=_has_reciprocal, rounds=True),
+    _approximated("exp", fills=("small",)),
+    _approximated("log"),
+    _approximated("rsqrt", settled=_ends_in_nonzero),
+    _any_rank(
+        "bitcast_convert_type",
+        _generate_bitcast,
+        bounds.discontinuous,
+        edges=_bitcast_edges,
+        settled=_has_fixed_bits,
+        weight=2,
+        fills=("position", "shuffled"),
+    ),
 )

@@ -1,14 +1,13 @@
-"""Ops over sliding windows: reduce_window and convolution."""
+"""Ops over sliding windows: reduce_window, the gradient of a pooling, and convolution."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from random import Random
 from typing import Any
 
-import numpy as np
-
-from refshard._internals import Array, Op, Slide, conv_slides, dilated, widened, window_slides
+from refshard._internals import Array, Op, Slide, conv_slides, dilated, pool_extremes, pool_slides, window_slides
 from refshard_conformance._ops import bounds, draw
 from refshard_conformance._ops.bounds import Params
 from refshard_conformance._ops.description import (
@@ -29,6 +28,7 @@ _WINDOW_PARAMS = (
     "base_dilation",
     "window_dilation",
 )
+WINDOW_ROLES = dict.fromkeys(_WINDOW_PARAMS, Role.AMOUNTS)
 _CONV_SLIDE_PARAMS = ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
 
 
@@ -43,7 +43,7 @@ def _draw_slide(rng: Random, extent: int) -> Slide:
     return Slide(size, draw.seldom(rng, 1, 2, 2, 3), (low, high), base, window)
 
 
-def _slide_edges(extents: Shape, slides: Sequence[Slide]) -> set[str]:
+def slide_edges(extents: Shape, slides: Sequence[Slide]) -> set[str]:
     return named(
         strided=any(slide.stride > 1 for slide in slides),
         padding=any(max(slide.padding) > 0 for slide in slides),
@@ -55,16 +55,24 @@ def _slide_edges(extents: Shape, slides: Sequence[Slide]) -> set[str]:
     )
 
 
-def _generate_reduce_window(rng: Random, shape: Shape, dtype: DType) -> Use:
+def _draw_slides(rng: Random, shape: Shape) -> list[Slide]:
     dims = rng.sample(range(len(shape)), draw.seldom(rng, 1, min(2, len(shape))))
-    slides = [_draw_slide(rng, n) if dim in dims else Slide() for dim, n in enumerate(shape)]
-    fields = zip(_WINDOW_PARAMS, zip(*slides, strict=True), strict=True)
-    return Use({"computation": rng.choice(("add", "add", "max", "min")), **dict(fields)})
+    return [_draw_slide(rng, n) if dim in dims else Slide() for dim, n in enumerate(shape)]
+
+
+def draw_window(rng: Random, shape: Shape) -> dict[str, Any]:
+    """The parameters of a window that slides along one or two dimensions."""
+    return dict(zip(_WINDOW_PARAMS, zip(*_draw_slides(rng, shape), strict=True), strict=True))
+
+
+def _generate_reduce_window(rng: Random, shape: Shape, dtype: DType) -> Use:
+    window = draw_window(rng, shape)
+    return Use({"computation": rng.choice(("add", "add", "max", "min")), **window})
 
 
 def _reduce_window_edges(x: Array, **params: Any) -> set[str]:
     slides = window_slides(x.shape, **params)
-    return {f"window-{params['computation']}"} | _slide_edges(x.shape, slides)
+    return {f"window-{params['computation']}"} | slide_edges(x.shape, slides)
 
 
 def _adds(computation: str, **_: Any) -> bool:
@@ -93,7 +101,7 @@ def _generate_conv(rng: Random, shape: Shape, dtype: DType) -> Use | None:
 
 
 def _conv_edges(lhs: Array, rhs: Array, **params: Any) -> set[str]:
-    return _slide_edges(*conv_slides(lhs.shape, rhs.shape, **params)) | named(
+    return slide_edges(*conv_slides(lhs.shape, rhs.shape, **params)) | named(
         feature_groups=params["feature_group_count"] > 1,
         batch_groups=params["batch_group_count"] > 1,
     )
@@ -106,9 +114,33 @@ def _reduce_window_bound(
     return rule(op, operands, params, result)
 
 
-def _are_finite(*arrays: Array, **_: Any) -> bool:
-    """A backend may skip padding and holes, or multiply their zeros by an infinity."""
-    return all(np.isfinite(widened(each)).all() for each in arrays)
+def _generate_pool_gradient(rng: Random, shape: Shape, dtype: DType) -> Use:
+    slides = [
+        Slide(size, stride, (max(low, 0), max(high, 0)))
+        for size, stride, (low, high), _, _ in _draw_slides(rng, shape)
+    ]
+    fields = zip(_WINDOW_PARAMS[:3], zip(*slides, strict=True), strict=False)
+    source = Wanted(tuple(map(Slide.count, slides, shape)), dtype)
+    return Use({"select": rng.choice(("max", "max", "min")), **dict(fields)}, (source,), 1)
+
+
+def _pool_gradient_edges(source: Array, x: Array, **params: Any) -> set[str]:
+    slides = pool_slides(x.shape, **params)
+    overlapping = any(slide.size > slide.stride for slide in slides)
+    return slide_edges(x.shape, slides) | named(overlapping=overlapping)
+
+
+def _has_no_tie(source: Array, x: Array, **params: Any) -> bool:
+    """Which of two equal extremes gets the gradient is the backend's choice."""
+    return bounds.are_finite(x) and bool((pool_extremes(x, **params)[1].sum(-1) <= 1).all())
+
+
+def _pool_gradient_bound(
+    op: Op, operands: Sequence[bounds.Bounded], params: Params, result: Array
+) -> Array | None:
+    """It sums the source. The pooled operand only chooses where, as an index would."""
+    bounds.discontinuous(op, operands[1:], params, result)
+    return bounds.polynomial(replace(op, data=(0,)), operands, params, result)
 
 
 _SLIDE_EDGES = ("wide-halo", "strided", "negative-padding", "base-dilation", "window-dilation")
@@ -123,14 +155,15 @@ DESCRIPTIONS = (
         weight=8,
         covers=(*_SLIDE_EDGES, "window-add", "window-max"),
         explicit="EXPL-4",
-        roles=dict.fromkeys(_WINDOW_PARAMS, Role.AMOUNTS),
+        roles=WINDOW_ROLES,
     ),
     OpDescription(
         "conv_general_dilated",
         _generate_conv,
         bounds.polynomial,
         edges=_conv_edges,
-        settled=_are_finite,
+        # A backend may skip padding and holes, or multiply their zeros by an infinity.
+        settled=bounds.are_finite,
         linear=True,
         weight=8,
         covers=(*_SLIDE_EDGES, "feature-groups", "batch-groups"),
@@ -139,5 +172,16 @@ DESCRIPTIONS = (
         roles=dict.fromkeys(
             (*_CONV_SLIDE_PARAMS, "feature_group_count", "batch_group_count"), Role.AMOUNTS
         ),
+    ),
+    OpDescription(
+        "select_and_scatter_add",
+        _generate_pool_gradient,
+        _pool_gradient_bound,
+        edges=_pool_gradient_edges,
+        settled=_has_no_tie,
+        weight=6,
+        covers=("wide-halo", "strided", "padding", "overlapping"),
+        fills=("shuffled",),
+        roles=dict.fromkeys(_WINDOW_PARAMS[:3], Role.AMOUNTS),
     ),
 )

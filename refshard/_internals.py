@@ -19,11 +19,15 @@ from refshard._ops.apply import explicit_ruling, type_of
 from refshard._ops.contractions import dot_as_einsum
 from refshard._ops.explicit import UNSETTLED, Axes, Dims, Ruling, Type
 from refshard._ops.indexing import Windows, given_starts
+from refshard._ops.linalg import hermitian_part
 from refshard._ops.op import ArrayType
 from refshard._ops.shaping import dilated
+from refshard._ops.variadic import MONOIDS
 from refshard._ops.windows import (
     Slide,
     conv_slides,
+    pool_extremes,
+    pool_slides,
     window_slides,
 )
 from refshard._per_device import collectives
@@ -35,6 +39,7 @@ __all__ = [
     "KERNELS",
     "MAX_TEXT",
     "MEMORY_KINDS",
+    "MONOIDS",
     "OPS",
     "REDUCTIONS",
     "UNSETTLED",
@@ -68,6 +73,7 @@ __all__ = [
     "explicit_ruling",
     "filler",
     "given_starts",
+    "hermitian_part",
     "itemsize",
     "kind_of",
     "parse",
@@ -76,6 +82,8 @@ __all__ = [
     "parse_mesh",
     "parse_replica_groups",
     "parse_shape",
+    "pool_extremes",
+    "pool_slides",
     "read_only",
     "same_bits",
     "terms_of",

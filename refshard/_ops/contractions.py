@@ -91,5 +91,5 @@ def _ragged_dot_shape(lhs: Shape, rhs: Shape, group_sizes: Shape) -> Shape:
 OPS = (
     Op("dot_general", _dot, _dot_shape, _dot_ruling, "OP-13", kinds="iufc"),
     Op("einsum", _einsum, _einsum_shape, explicit.einsum, "OP-13", kinds="iufc"),
-    Op("ragged_dot", _ragged_dot, _ragged_dot_shape, None, "OP-44", kinds="if", data=(0, 1)),
+    Op("ragged_dot", _ragged_dot, _ragged_dot_shape, None, "SPECIAL-5", kinds="if", data=(0, 1)),
 )

@@ -33,7 +33,7 @@ def _triangular_solve(
 ) -> Array:
     """By substitution. A solve on the right is one on the left, with everything transposed."""
     a, x = widened(a), widened(b).copy()
-    if transpose_a == left_side:
+    if bool(transpose_a) == bool(left_side):
         a, lower = a.mT, not lower
     rows, n = x if left_side else x.mT, a.shape[-1]
     for i in range(n) if lower else reversed(range(n)):
@@ -56,6 +56,6 @@ def _solve_shape(
 
 
 OPS = (
-    Op("cholesky", _cholesky, _square_shape, None, "OP-45", kinds="fc"),
-    Op("triangular_solve", _triangular_solve, _solve_shape, None, "OP-45", kinds="fc"),
+    Op("cholesky", _cholesky, _square_shape, None, "SPECIAL-6", kinds="fc"),
+    Op("triangular_solve", _triangular_solve, _solve_shape, None, "SPECIAL-6", kinds="fc"),
 )

@@ -48,7 +48,7 @@ def _transform(
         return [np.dtype(result_dtypes[x.name])]
 
     kinds = "f" if name == "rfft" else "c"
-    return Op(name, define, shape, None, "OP-41", dtypes=dtypes, kinds=kinds)
+    return Op(name, define, shape, None, "SPECIAL-2", dtypes=dtypes, kinds=kinds)
 
 
 OPS = (

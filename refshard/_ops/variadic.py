@@ -54,7 +54,9 @@ def _rows(x: Array, axes: Ints, identity: float) -> Array:
     """The dimensions ``axes`` as one last dimension, which begins with the identity."""
     kept = [dim for dim in range(x.ndim) if dim not in axes]
     shape = [x.shape[dim] for dim in kept]
-    rows = x.transpose(*kept, *axes).reshape(*shape, np.prod([x.shape[at] for at in axes], dtype=int))
+    rows = x.transpose(*kept, *axes).reshape(
+        *shape, np.prod([x.shape[at] for at in axes], dtype=int)
+    )
     return np.concatenate([np.full((*shape, 1), identity, x.dtype), rows], -1)
 
 
@@ -117,7 +119,7 @@ def _sort_shape(*operands: Shape, dimension: int, num_keys: int) -> Shape:
 
 
 def _variadic(name: str, define: Callable[..., Any], shape: Callable[..., Shape]) -> Op:
-    return Op(name, define, shape, None, "OP-42", dtypes=_own_dtypes, kinds="if")
+    return Op(name, define, shape, None, "SPECIAL-3", dtypes=_own_dtypes, kinds="if")
 
 
 OPS = (

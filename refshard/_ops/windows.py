@@ -116,7 +116,9 @@ def _reduce_window_shape(
 
 
 def pool_slides(x: Shape, **params: Any) -> list[Slide]:
-    return _slides(x, **{name: params[name] for name in ("window_dimensions", "window_strides", "padding")})
+    return _slides(
+        x, **{name: params[name] for name in ("window_dimensions", "window_strides", "padding")}
+    )
 
 
 def pool_extremes(x: Array, *, select: str, **window: Any) -> tuple[Array, Array]:
@@ -137,13 +139,23 @@ def _select_and_scatter_add(source: Array, x: Array, **params: Any) -> Array:
 
 
 def _select_and_scatter_shape(
-    source: Shape, x: Shape, *, select: str, window_dimensions: Ints, window_strides: Ints, padding: Padding
+    source: Shape,
+    x: Shape,
+    *,
+    select: str,
+    window_dimensions: Ints,
+    window_strides: Ints,
+    padding: Padding,
 ) -> Shape:
     require(select in ("max", "min"), f"select must be 'max' or 'min', but is {select!r}")
     require(all(min(pair) >= 0 for pair in padding), f"padding {padding} may not be negative")
-    slides = pool_slides(x, window_dimensions=window_dimensions, window_strides=window_strides, padding=padding)
+    slides = pool_slides(
+        x, window_dimensions=window_dimensions, window_strides=window_strides, padding=padding
+    )
     counts = tuple(map(Slide.count, slides, x))
-    require(source == counts, f"the source must have an element a window, {counts}, but is {source}")
+    require(
+        source == counts, f"the source must have an element a window, {counts}, but is {source}"
+    )
     return x
 
 
@@ -216,5 +228,12 @@ def _conv_shape(
 OPS = (
     Op("reduce_window", _reduce_window, _reduce_window_shape, explicit.kept, "OP-14", kinds="iuf"),
     Op("conv_general_dilated", _conv, _conv_shape, explicit.convolution, "OP-14", kinds="if"),
-    Op("select_and_scatter_add", _select_and_scatter_add, _select_and_scatter_shape, None, "OP-43", kinds="f"),
+    Op(
+        "select_and_scatter_add",
+        _select_and_scatter_add,
+        _select_and_scatter_shape,
+        None,
+        "SPECIAL-4",
+        kinds="f",
+    ),
 )

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from refshard_backends._jax import ops, placement  # noqa: F401  (they fill STEPS)
+from refshard_backends._jax import ops, placement, special_ops  # noqa: F401  (they fill STEPS)
 from refshard_backends._jax.per_device import declared
 from refshard_backends._jax.processes import join_processes, taking_part
 from refshard_backends._jax.program import STEPS, VERSION, Program

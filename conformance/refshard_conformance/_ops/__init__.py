@@ -19,7 +19,17 @@ from refshard_conformance._ops.description import OpDescription
 
 __all__ = ["DESCRIPTIONS", "OpDescription"]
 
-_TOPICS = elementwise, shaping, indexing, reductions, contractions, windows, variadic, spectral, linalg
+_TOPICS = (
+    elementwise,
+    shaping,
+    indexing,
+    reductions,
+    contractions,
+    windows,
+    variadic,
+    spectral,
+    linalg,
+)
 
 DESCRIPTIONS: Mapping[str, OpDescription] = {
     each.name: each for topic in _TOPICS for each in topic.DESCRIPTIONS

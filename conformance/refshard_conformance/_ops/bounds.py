@@ -174,15 +174,19 @@ def converted(op: Op, operands: Sequence[Bounded], params: Params, result: Array
     return _tidied(x.margin + rounding(result.dtype, 1, size, size), result)
 
 
-def approximated(op: Op, operands: Sequence[Bounded], params: Params, result: Array) -> Array | None:
-    """A function that backends approximate, and that is monotonic in each operand (OP-40).
+def approximated(
+    op: Op, operands: Sequence[Bounded], params: Params, result: Array
+) -> Array | None:
+    """A function that backends approximate, and that is monotonic in each operand (SPECIAL-1).
 
     So the operands' errors move it no further than to its values at their limits.
     """
     wide = _on_data(op, operands, params, lambda each: as_float(each.value))
     finite, inherited = np.isfinite(wide), np.zeros(result.shape)
     for signs in itertools.product((-1, 1), repeat=len(operands)):
-        limits = [as_float(x.value) + sign * x.margin for x, sign in zip(operands, signs, strict=True)]
+        limits = [
+            as_float(x.value) + sign * x.margin for x, sign in zip(operands, signs, strict=True)
+        ]
         with np.errstate(all="ignore"):
             limit = op.define(*limits, **params)
             inherited = np.maximum(inherited, np.where(finite, abs(limit - wide), 0))
@@ -194,7 +198,9 @@ def approximated(op: Op, operands: Sequence[Bounded], params: Params, result: Ar
     # In fewer than 32 bits, backends compute in float32 and round that.
     roundings = _APPROXIMATION_ULPS if result.dtype.itemsize >= 4 else 2
     if op.name == "exp":  # scaling the exponent to base 2 rounds it, which exp magnifies
-        roundings = roundings + np.where(size > 0, magnitude(last.value), 0).clip(max=_LAST_EXPONENT)
+        roundings = roundings + np.where(size > 0, magnitude(last.value), 0).clip(
+            max=_LAST_EXPONENT
+        )
     if op.name == "log":  # near 1 its error is absolute
         size = np.maximum(size, 1)
     error = inherited + rounding(result.dtype, roundings, size, size)

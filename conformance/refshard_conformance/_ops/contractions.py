@@ -10,7 +10,15 @@ from typing import Any
 
 from refshard._internals import Array, dot_as_einsum
 from refshard_conformance._ops import bounds, draw
-from refshard_conformance._ops.description import INDEX, DType, OpDescription, Shape, Use, Wanted, named
+from refshard_conformance._ops.description import (
+    INDEX,
+    DType,
+    OpDescription,
+    Shape,
+    Use,
+    Wanted,
+    named,
+)
 
 Ints = Sequence[int]
 

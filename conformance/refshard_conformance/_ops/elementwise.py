@@ -17,7 +17,18 @@ from refshard_conformance._ops.description import DType, OpDescription, Shape, U
 _TARGETS = ("bool", "int8", "int32", "uint32", "float16", "bfloat16", "float32", "complex64")
 _BITCAST_TARGETS = {
     name: np.dtype(name).itemsize
-    for name in ("int8", "uint8", "int16", "bfloat16", "float16", "int32", "uint32", "float32", "int64", "float64")
+    for name in (
+        "int8",
+        "uint8",
+        "int16",
+        "bfloat16",
+        "float16",
+        "int32",
+        "uint32",
+        "float32",
+        "int64",
+        "float64",
+    )
 }
 
 
@@ -50,7 +61,8 @@ def _generate_bitcast(rng: Random, shape: Shape, dtype: DType) -> Use | None:
     fitting = [
         name
         for name, size in _BITCAST_TARGETS.items()
-        if name != dtype.name and (size <= dtype.itemsize or shape[-1:] == (size // dtype.itemsize,))
+        if name != dtype.name
+        and (size <= dtype.itemsize or shape[-1:] == (size // dtype.itemsize,))
     ]
     widest = max(fitting, key=_BITCAST_TARGETS.__getitem__)
     new_dtype = draw.seldom(rng, rng.choice(fitting), widest)

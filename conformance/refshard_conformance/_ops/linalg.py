@@ -13,7 +13,15 @@ from refshard._internals import Array, Op, hermitian_part, kind_of
 from refshard_conformance._case.errors import InvalidCase
 from refshard_conformance._ops import bounds
 from refshard_conformance._ops.bounds import Bounded, Params
-from refshard_conformance._ops.description import DType, OpDescription, Role, Shape, Use, Wanted, named
+from refshard_conformance._ops.description import (
+    DType,
+    OpDescription,
+    Role,
+    Shape,
+    Use,
+    Wanted,
+    named,
+)
 
 _SOLVE_FLAGS = ("left_side", "lower", "transpose_a", "unit_diagonal")
 _MOST_ELEMENTS = 144  # of drawn matrices, which an id writes out
@@ -25,7 +33,9 @@ def _draw_matrices(rng: Random, batch: Shape, n: int, dtype: DType) -> Array | N
     if dtype.itemsize < 4 or not 0 < math.prod(shape) <= _MOST_ELEMENTS:
         return None
     matrices = np.reshape(rng.choices((-1, 0, 1), k=math.prod(shape)), shape)
-    matrices[..., range(n), range(n)] = np.reshape(rng.choices((2, 3, 4), k=math.prod(shape[:-1])), shape[:-1])
+    matrices[..., range(n), range(n)] = np.reshape(
+        rng.choices((2, 3, 4), k=math.prod(shape[:-1])), shape[:-1]
+    )
     return matrices
 
 
@@ -52,7 +62,9 @@ def _roundings(n: int, result: Array) -> int:
     return (n + 2) ** 2 * (4 if kind_of(result.dtype) == "c" else 1)
 
 
-def _cholesky_bound(op: Op, operands: Sequence[Bounded], params: Params, result: Array) -> Array | None:
+def _cholesky_bound(
+    op: Op, operands: Sequence[Bounded], params: Params, result: Array
+) -> Array | None:
     """The factor is that of a nearby matrix, and the condition number magnifies the distance."""
     bounds.discontinuous(op, operands, params, result)
     if not result.size:
@@ -67,7 +79,9 @@ def _cholesky_bound(op: Op, operands: Sequence[Bounded], params: Params, result:
     return bounds.narrow_enough(op, error, bounds.magnitude(result), result)
 
 
-def _solve_bound(op: Op, operands: Sequence[Bounded], params: Params, result: Array) -> Array | None:
+def _solve_bound(
+    op: Op, operands: Sequence[Bounded], params: Params, result: Array
+) -> Array | None:
     """The same solve with no cancellation bounds every partial result, and every error's growth."""
     a, b = operands
     bounds.discontinuous(op, [a], params, result)

@@ -11,7 +11,16 @@ import numpy as np
 from refshard._internals import MONOIDS, OPS, Array, kind_of, widened, window_slides
 from refshard_conformance._case.values import exact_limit
 from refshard_conformance._ops import bounds, draw
-from refshard_conformance._ops.description import INDEX, DType, OpDescription, Role, Shape, Use, Wanted, named
+from refshard_conformance._ops.description import (
+    INDEX,
+    DType,
+    OpDescription,
+    Role,
+    Shape,
+    Use,
+    Wanted,
+    named,
+)
 from refshard_conformance._ops.windows import WINDOW_ROLES, draw_window, slide_edges
 
 
@@ -62,7 +71,9 @@ def _has_one_order(*operands: Array, dimension: int, num_keys: int) -> bool:
     return not any(np.isnan(key).any() or (key == 0).sum() > 1 for key in floats)
 
 
-_variadic = partial(OpDescription, bound=bounds.discontinuous, fills=("small", "small", "shuffled"), weight=3)
+_variadic = partial(
+    OpDescription, bound=bounds.discontinuous, fills=("small", "small", "shuffled"), weight=3
+)
 
 DESCRIPTIONS = (
     _variadic(

@@ -7,7 +7,16 @@ from dataclasses import replace
 from random import Random
 from typing import Any
 
-from refshard._internals import Array, Op, Slide, conv_slides, dilated, pool_extremes, pool_slides, window_slides
+from refshard._internals import (
+    Array,
+    Op,
+    Slide,
+    conv_slides,
+    dilated,
+    pool_extremes,
+    pool_slides,
+    window_slides,
+)
 from refshard_conformance._ops import bounds, draw
 from refshard_conformance._ops.bounds import Params
 from refshard_conformance._ops.description import (

@@ -42,7 +42,10 @@ def test_a_random_shard_map_fits_its_value_and_reaches_the_edges():
     ("case", "words"),
     [
         (in_body("psum(v0,axes=(x));lt(v1,v0)", "bf16[2]:(256,1)"), "rounded"),
-        (in_body("psum(v0,axes=(x));sort(v1,dimension=0,output=indices)", "f32[2]:(0.1,1)"), "rounded"),
+        (
+            in_body("psum(v0,axes=(x));sort(v1,dimension=0,output=indices)", "f32[2]:(0.1,1)"),
+            "rounded",
+        ),
         (in_body("psum(v0,axes=(x))", "f8e5m2[2]:(8,1)"), "no comparison could fail"),
         (in_body("pmax(v0,axes=(x))", "f32[4]:edge"), "subnormals"),
         (in_body("", options="check_vma=false,out_spec=P()"), "SMAP-5"),

@@ -74,6 +74,7 @@ def bf16(values):
         ("convert_element_type", [array([300.0])], {"new_dtype": "int8"}, False),
         ("convert_element_type", [array([100.0])], {"new_dtype": "int8"}, True),
         ("convert_element_type", [np.int64([2**60 + 1])], {"new_dtype": "float64"}, False),
+        ("convert_element_type", [array([200])], {"new_dtype": "int8"}, True),
         ("iota", [], {"dtype": "bfloat16", "shape": (300,), "dimension": 0}, False),
         ("scatter", map(array, [V, [[1], [1]], [1, 2]]), scatter(ELEMENTS), False),
         ("scatter", map(array, [V, [[9], [9]], [1, 2]]), scatter(ELEMENTS), True),

@@ -23,6 +23,23 @@ from op_uses import (
 from refshard._ops import OPS
 from refshard._ops.op import ArrayType
 
+
+def slide(*args, **kwargs):
+    return {
+        name: each for name, each in window("", *args, **kwargs).items() if name != "computation"
+    }
+
+
+def solve(**changes):
+    return {
+        "left_side": True,
+        "lower": True,
+        "transpose_a": False,
+        "unit_diagonal": False,
+        **changes,
+    }
+
+
 LITERALS = [
     ("add", [A, [10, 20, 30]], {}, [[11, 22, 33], [14, 25, 36]]),
     ("sub", [A, [[1], [2]]], {}, [[0, 1, 2], [2, 3, 4]]),
@@ -106,6 +123,49 @@ LITERALS = [
         conv(batch_group_count=2),
         [[[10, 20], [-3, -4]]],
     ),
+    ("div", [[1.0, -3.0], 4.0], {}, [0.25, -0.75]),
+    ("exp", [[0.0, 1.0, -np.inf]], {}, [1.0, np.e, 0.0]),
+    ("log", [[1.0, 0.0, -1.0]], {}, [0.0, -np.inf, np.nan]),
+    ("rsqrt", [[4.0, 0.25]], {}, [0.5, 2.0]),
+    ("bitcast_convert_type", [[1.0]], {"old_dtype": "float32", "new_dtype": "int32"}, [127 << 23]),
+    (
+        "fft",
+        [np.complex64([1, 2, 3, 4])],
+        {"fft_rank": 1},
+        np.complex64([10, -2 + 2j, -2, -2 - 2j]),
+    ),
+    ("ifft", [np.complex64([[4, 8], [0, 0]])], {"fft_rank": 2}, np.complex64([[3, -1], [3, -1]])),
+    ("rfft", [[1.0, 2, 3, 4]], {"fft_rank": 1}, np.complex64([10, -2 + 2j, -2])),
+    ("irfft", [np.complex64([10, -2 + 2j, -2])], {"fft_rank": 1, "odd": False}, [1.0, 2, 3, 4]),
+    ("reduce", [A], {"monoid": "add_plus_one", "axes": (1,)}, [8, 17]),
+    (
+        "variadic_reduce_window",
+        [V],
+        {"monoid": "add_plus_one", **slide(2, stride=2, padding=(1, 0))},
+        [10, 51],
+    ),
+    ("variadic_sort", [[3, 1, 2]], {"dimension": 0, "num_keys": 1}, [1, 2, 3]),
+    (
+        "select_and_scatter_add",
+        [[1.0, 10, 100, 1000], [4.0, 3, 2, 1]],
+        {"select": "max", "window_dimensions": (3,), "window_strides": (1,), "padding": ((1, 1),)},
+        [11.0, 100, 1000, 0],
+    ),
+    ("ragged_dot", [[[1], [2], [3]], [[[10]], [[7]], [[-1]]], [2, 0, 1]], {}, [[10], [20], [-3]]),
+    ("cholesky", [[[4.0, 2], [2, 10]]], {}, [[2.0, 0], [1, 3]]),
+    ("triangular_solve", [[[2.0, 9], [1, 4]], [[2.0], [9]]], solve(), [[1.0], [2]]),
+    ("triangular_solve", [[[2.0, 9], [1, 4]], [[4.0], [8]]], solve(transpose_a=True), [[1.0], [2]]),
+    ("triangular_solve", [[[2.0, 9], [1, 4]], [[4.0, 8]]], solve(left_side=False), [[1.0, 2]]),
+    (
+        "top_k",
+        [[np.inf, np.nan, -np.nan, -np.inf, 3]],
+        {"k": 5, "output": "indices"},
+        [1, 0, 4, 3, 2],
+    ),
+    ("neg", [np.uint8([0, 1])], {}, np.uint8([0, 255])),
+    ("lt", [[False, True, False], [True, True, False]], {}, [True, False, False]),
+    ("reduce_max", [[[False, True], [False, False]]], {"axes": (1,)}, [True, False]),
+    ("convert_element_type", [[1, 200]], {"new_dtype": "int8"}, np.int8([1, -56])),
 ]
 
 
@@ -126,6 +186,13 @@ def test_an_op_of_several_results_gives_a_tuple():
     )
     np.testing.assert_array_equal(keys, np.float32([0, 1, 3, 3]), strict=True)
     np.testing.assert_array_equal(values, np.int8([3, 1, 0, 2]), strict=True)
+
+
+def test_tuples_are_compared_entry_by_entry():
+    x, y = array([7, 9, 9, 7]), array([4.0, 1, 2, 3])
+    assert rs.apply_op("reduce", x, y, monoid="lexical_max", axes=(0,)) == (9, 2)
+    for keys, right in (1, [4, 3, 1, 2]), (2, [3, 4, 1, 2]):
+        assert rs.apply_op("variadic_sort", x, y, dimension=0, num_keys=keys)[1].tolist() == right
 
 
 def test_types_need_no_data():

@@ -1,4 +1,4 @@
-"""The ops that a partitioner treats specially: transforms, solves, and those of several operands."""
+"""The ops that a partitioner treats specially, such as Fourier transforms and solves."""
 
 from __future__ import annotations
 

@@ -24,6 +24,10 @@ from refshard._ops import OPS
 from refshard._ops.op import ArrayType
 
 
+def operand(values):
+    return values if isinstance(values, np.ndarray) else array(values)
+
+
 def slide(*args, **kwargs):
     return {
         name: each for name, each in window("", *args, **kwargs).items() if name != "computation"
@@ -171,8 +175,8 @@ LITERALS = [
 
 @pytest.mark.parametrize(("op", "operands", "params", "right"), LITERALS)
 def test_an_op_gives_the_literal_result(op, operands, params, right):
-    result = rs.apply_op(op, *map(array, operands), **params)
-    np.testing.assert_array_equal(result, array(right), strict=True)
+    result = rs.apply_op(op, *map(operand, operands), **params)
+    np.testing.assert_array_equal(result, operand(right), strict=True)
 
 
 def test_every_op_has_a_literal_result():

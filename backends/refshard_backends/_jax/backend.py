@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from refshard_backends._jax import ops, placement, special_ops  # noqa: F401  (they fill STEPS)
+from refshard_backends._jax.large import decline_if_held
 from refshard_backends._jax.per_device import declared
 from refshard_backends._jax.processes import join_processes, taking_part
 from refshard_backends._jax.program import STEPS, VERSION, Program
@@ -152,6 +153,7 @@ class JaxBackend(Backend):
             return Answer()
         try:
             program = Program(Stage(), question, self._devices, self._owners)
+            decline_if_held(program)
             outputs = jax.block_until_ready(program.outputs())
         except Exception as error:
             if _is_refusal(error):

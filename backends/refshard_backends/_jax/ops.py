@@ -83,7 +83,8 @@ def iota(p: Program, dtype: str, shape: Ints, dimension: int) -> Any:
 
 def _starts(p: Program, start_indices: Sequence[int | None], scalars: Sequence[Any]) -> list[Any]:
     run_time = iter(scalars)
-    return [next(run_time) if start is None else p.np.int32(start) for start in start_indices]
+    index = p.np.int32 if all(abs(start or 0) < 2**31 for start in start_indices) else p.np.int64
+    return [next(run_time) if start is None else index(start) for start in start_indices]
 
 
 @step("dynamic_slice")

@@ -8,6 +8,7 @@ from typing import Any
 
 from refshard_backends._jax.ops import identity_of
 from refshard_backends._jax.program import STEPS, Program, step
+from refshard_backends._protocol.question import Sharding
 from refshard_backends._record.params import Ints
 from refshard_backends._record.program import packed
 
@@ -87,3 +88,9 @@ def variadic_reduce_window(p: Program, *operands: Any, monoid: str, **window: An
 @step("variadic_sort")
 def variadic_sort(p: Program, *operands: Any, dimension: int, num_keys: int) -> Any:
     return p.lax.sort(packed(operands), dimension, is_stable=True, num_keys=num_keys)
+
+
+@step("with_abstract_constraint")
+def with_abstract_constraint(p: Program, x: Any, to: Sharding) -> Any:
+    named = p.stage.member("jax.sharding", "NamedSharding")
+    return p.lax.with_sharding_constraint(x, named(p.meshes[to.mesh].abstract_mesh, p.spec(to)))

@@ -26,6 +26,8 @@ _ELEMENTWISE = {
     "eq": ("equal",),
     "neg": ("negative",),
     "abs": ("abs",),
+    "div": ("divide",),
+    **{name: (name,) for name in ("exp", "log", "rsqrt")},
 }
 _REDUCTIONS = {
     **{f"reduce_{name}": f"reduce_{name}" for name in ("sum", "prod", "max", "min")},
@@ -41,6 +43,8 @@ def _elementwise(names: Sequence[str], p: Program, *operands: Typed) -> Any:
 
 def _reduction(name: str, p: Program, x: Typed, axes: Ints) -> Any:
     within("bitwise-reduction", x.dtype == "bool" or name not in ("reduce_all", "reduce_any"))
+    if x.dtype == "bool":
+        name = {"reduce_max": "reduce_any", "reduce_min": "reduce_all"}.get(name, name)
     return getattr(p.tf, name)(x.tensor, list(axes))
 
 

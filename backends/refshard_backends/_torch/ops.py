@@ -12,6 +12,17 @@ from refshard_backends._record.steps import Entry, within
 from refshard_backends._torch.program import STEPS, Program
 
 
+def _all_follow_terms(p: Program) -> bool:
+    """Whether each step has an operand made from pending terms, where no Explicit rule binds."""
+    derived = [False for _ in p.question.inputs]
+    for each in p.question.steps:
+        if each.op != "from_terms" and not any(derived[number] for number in each.args):
+            return False
+        pending = each.op != "reshard" and "out_sharding" not in each.params
+        derived += [pending for _ in range(each.results)]
+    return True
+
+
 def op(name: str) -> Callable[[Entry], None]:
     """Registers an entry, and takes care of Explicit axes and ``out_sharding`` for it."""
 
@@ -20,7 +31,7 @@ def op(name: str) -> Callable[[Entry], None]:
             p: Program, *args: Any, out_sharding: Sharding | None = None, **params: Any
         ) -> Any:
             typed = "explicit" in p.grid.types and not p.in_shard_map
-            within("explicit-types", out_sharding or not typed)
+            within("explicit-types", out_sharding or not typed or _all_follow_terms(p))
             result = entry(p, *args, **params)
             if out_sharding is None:
                 return result
@@ -40,7 +51,20 @@ def _in_plain(name: str, *fixed: Any) -> Entry:
 
 
 _RENAMED = {"max": "maximum", "min": "minimum", "select": "where"}
-for _name in ("add", "sub", "mul", "lt", "eq", "neg", "abs", *_RENAMED):
+for _name in (
+    "add",
+    "sub",
+    "mul",
+    "lt",
+    "eq",
+    "neg",
+    "abs",
+    "div",
+    "exp",
+    "log",
+    "rsqrt",
+    *_RENAMED,
+):
     op(_name)(functools.partial(_in_torch, _RENAMED.get(_name, _name)))
 for _name in ("broadcast_in_dim", "pad", "dynamic_slice", "dynamic_update_slice", "take"):
     op(_name)(_in_plain(_name))

@@ -24,7 +24,7 @@ Params = Mapping[str, Any]
 
 _MOST_FRACTION_BITS = 8  # of numbers whose sums are proved exact
 _WIDEST_BOUND = 1 / 8  # as a share of the terms' size; a wider one would pass wrong values too
-_APPROXIMATION_ULPS = 16  # of a quotient, an exponential, a logarithm or a root
+APPROXIMATION_ULPS = 16  # of a quotient, an exponential, a logarithm or a root
 _LAST_EXPONENT = 750  # past it, exp overflows or vanishes in every dtype
 
 
@@ -196,7 +196,7 @@ def approximated(
         raise InvalidCase(f"{op.name} has no one answer for an operand that may be zero")
     size = magnitude(wide) + inherited
     # In fewer than 32 bits, backends compute in float32 and round that.
-    roundings = _APPROXIMATION_ULPS if result.dtype.itemsize >= 4 else 2
+    roundings = APPROXIMATION_ULPS if result.dtype.itemsize >= 4 else 2
     if op.name == "exp":  # scaling the exponent to base 2 rounds it, which exp magnifies
         roundings = roundings + np.where(size > 0, magnitude(last.value), 0).clip(
             max=_LAST_EXPONENT

@@ -103,7 +103,18 @@ _MOVES: dict[str, Callable[..., Reader]] = {
     "dynamic_update_slice": _dynamic_update_slice,
     "take": _take,
 }
-_ELEMENTWISE = ("add", "sub", "mul", "max", "min", "lt", "eq", "neg", "select", "convert_element_type")
+_ELEMENTWISE = (
+    "add",
+    "sub",
+    "mul",
+    "max",
+    "min",
+    "lt",
+    "eq",
+    "neg",
+    "select",
+    "convert_element_type",
+)
 
 
 def lazily(name: str, operands: Sequence[Lazy], params: Params) -> Lazy:

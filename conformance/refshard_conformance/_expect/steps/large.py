@@ -45,7 +45,9 @@ class Peek(Definition, ops="peek"):
         blocks = site.scope.question.meshes[self.to.mesh].ways(self.to.axes)
         size, uneven = divmod(length, blocks)
         if uneven or not self.offsets or not all(-size <= at < size for at in self.offsets):
-            raise MalformedCase(f"{length} elements have no {blocks} equal blocks with {self.offsets}")
+            raise MalformedCase(
+                f"{length} elements have no {blocks} equal blocks with {self.offsets}"
+            )
         return [block * size + at % size for block in range(blocks) for at in self.offsets]
 
     def types(self, site: Site, *operands: ValueType) -> list[ValueType]:
@@ -67,7 +69,9 @@ class Peek(Definition, ops="peek"):
         if not is_exact([x.whole for x in operands]):
             raise InvalidCase("peek takes operands that were not rounded")
         vector = self._vector([Lazy.of(x.whole.value) for x in operands])
-        return [Value.exactly(np.stack([vector.at(at) for at in self._places(site, vector.length)]))]
+        return [
+            Value.exactly(np.stack([vector.at(at) for at in self._places(site, vector.length)]))
+        ]
 
     def note(self, site: Site, notes: Notes) -> None:
         note_computation(notes, "SPECIAL-12")

@@ -16,10 +16,18 @@ from refshard_conformance._case.features import EMPTY
 from refshard_conformance._expect.notes import Notes
 from refshard_conformance._expect.program import Definition, Site
 from refshard_conformance._expect.steps.placement import note_blocks, note_layout, note_sharding
-from refshard_conformance._expect.types import ValueType
+from refshard_conformance._expect.types import Scope, ValueType
 from refshard_conformance._expect.values import Value
 from refshard_conformance._ops import DESCRIPTIONS
-from refshard_conformance._ops.bounds import Bounded, has_subnormals
+from refshard_conformance._ops.bounds import (
+    APPROXIMATION_ULPS,
+    Bounded,
+    as_float,
+    has_subnormals,
+    rounding,
+)
+
+_LARGEST_TERM = 64  # of a pending operand: ops on each term then stay exact, however they cancel
 
 
 def note_computation(notes: Notes, rule: str) -> None:
@@ -36,6 +44,23 @@ def explicit_dims(x: ValueType) -> Sequence[tuple[Any, ...]]:
 
 def sharding_of(dims: Sequence[tuple[Any, ...]], unreduced: tuple[str, ...] = ()) -> Sharding:
     return Sharding(tuple(tuple(map(str, axes)) for axes in dims), unreduced)
+
+
+def _places_outputs(scope: Scope) -> bool:
+    return all(each.sharding is not None for each in scope.question.wanted)
+
+
+def _outcome(x: Value, rounds: bool) -> Value:
+    """A pending operand as an op sees it. An op that ``rounds`` may round each term by itself."""
+    value = x.whole.value
+    terms = as_float(np.stack(x.terms or [value]))
+    small = (abs(terms) <= _LARGEST_TERM).all() and np.array_equal(terms, terms.round())
+    if x.terms is None or x.whole.error is not None or value.itemsize < 4 or not small:
+        raise InvalidCase("an op takes a pending operand whose terms are given small whole numbers")
+    if not rounds:
+        return x
+    size = abs(terms).sum(0)
+    return Value([Bounded(value, rounding(value.dtype, APPROXIMATION_ULPS, size, size))])
 
 
 class TableOp(Definition, ops=tuple(OPS)):
@@ -77,8 +102,10 @@ class TableOp(Definition, ops=tuple(OPS)):
 
     def types(self, site: Site, *operands: ValueType) -> list[ValueType]:
         op, scope, to = site.step.op, site.scope, self.out_sharding
-        if any(x.pending or x.holds_terms for x in operands):
-            raise InvalidCase(f"{op} takes no unreduced operand")
+        if any(x.holds_terms for x in operands):
+            raise InvalidCase(f"{op} takes no unreduced operand in per-device code")
+        if any(x.pending for x in operands) and not _places_outputs(scope):
+            raise InvalidCase(f"{op} may leave a reduction pending, so outputs need shardings")
         found = self._result_types(site)
         explicit = scope.meshes[0].are_all_axes_explicit and not scope.per_device
         if to is not None and not (DESCRIPTIONS[op].takes_out_sharding and explicit):
@@ -100,7 +127,11 @@ class TableOp(Definition, ops=tuple(OPS)):
         return DESCRIPTIONS[op].evaluate(blocks, self.params)
 
     def values(self, site: Site, *operands: Value) -> list[Value]:
-        points = range(site.scope.points)
+        points, rounds = range(site.scope.points), DESCRIPTIONS[site.step.op].rounds
+        operands = tuple(
+            _outcome(x, rounds) if kind.pending else x
+            for kind, x in zip(site.operands, operands, strict=True)
+        )
         at_each = [self._apply(site, [x.blocks[point] for x in operands]) for point in points]
         return [Value(blocks) for blocks in zip(*at_each, strict=True)]
 
@@ -124,6 +155,14 @@ class TableOp(Definition, ops=tuple(OPS)):
             if 0 in shape:
                 notes.tag(EMPTY)
         self._note_sharding(site, notes)
+        if any(x.pending for x in site.operands):
+            notes.needs.add("program:pending")
+            notes.tag(f"{op}:pending-operand")
+            notes.allow_refusal("SPECIAL-9")
+            notes.define_by("SPECIAL-9")
+        if any(x.memory not in (None, "device") for x in site.operands):
+            notes.tag(f"{op}:host-operand")
+            notes.allow_refusal("SPECIAL-10")
 
     def _note_sharding(self, site: Site, notes: Notes) -> None:
         to, ruling = self.out_sharding, self._ruling(site)
@@ -182,7 +221,7 @@ class _Constrained(Definition):
             note_blocks(notes, layout)
             if any(n % ways for n, ways in zip(result.shape, layout.tiles, strict=True)):
                 notes.tag("with_sharding_constraint:uneven")
-                if any(each.sharding is None for each in site.scope.question.wanted):
+                if not _places_outputs(site.scope):
                     notes.allow_refusal("OP-21")
 
 
@@ -194,6 +233,18 @@ class WithShardingConstraint(_Constrained, ops="with_sharding_constraint"):
 
     def values(self, site: Site, x: Value) -> list[Value]:
         return [Value(x.blocks)]
+
+
+class WithAbstractConstraint(WithShardingConstraint, ops="with_abstract_constraint"):
+    """``with_sharding_constraint`` on the abstract mesh: its axes and sizes, without devices."""
+
+    stands = "outside"
+
+    def note(self, site: Site, notes: Notes) -> None:
+        super().note(site, notes)
+        notes.define_by("SPECIAL-11")
+        if not any(each.sharding for each in site.scope.question.inputs):
+            notes.allow_refusal("SPECIAL-11")
 
 
 class RandomBitsXor(_Constrained, ops="random_bits_xor"):

@@ -23,7 +23,9 @@ def _cases(mesh: Mesh, split: Sharding, length: int) -> Iterator[Case]:
     blocks = mesh.ways(split.axes)
     last_block = length - length // blocks
 
-    def case(op: str | None, *inputs: Operand, dtype: str = "int64", to: Sharding = split, **params: Any) -> Case:
+    def case(
+        op: str | None, *inputs: Operand, dtype: str = "int64", to: Sharding = split, **params: Any
+    ) -> Case:
         given = tuple(range(len(inputs)))
         steps = [Step("iota", (), {"dtype": dtype, "shape": (length,), "dimension": 0})]
         if op:
@@ -43,7 +45,9 @@ def _cases(mesh: Mesh, split: Sharding, length: int) -> Iterator[Case]:
     yield case("pad", padding_value=-1, padding_config=((0, blocks, 0),))
     yield case("slice", start_indices=(0,), limit_indices=(length - blocks,), strides=(1,))
     yield case("take", Operand("int64", (3,), _WHOLE, places), to=_WHOLE, axis=0)
-    yield case("dynamic_slice", _start(last_block), to=_WHOLE, start_indices=(None,), slice_sizes=(3,))
+    yield case(
+        "dynamic_slice", _start(last_block), to=_WHOLE, start_indices=(None,), slice_sizes=(3,)
+    )
     yield case("dynamic_update_slice", update(1), _start(last_block), start_indices=(None,))
     yield case("dynamic_update_slice", update(2), start_indices=(last_block,))
 

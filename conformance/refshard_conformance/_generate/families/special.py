@@ -47,7 +47,11 @@ class _Layers:
         shifted = self.add("sub", x, self.reduced("reduce_max", x))
         weights = self.add("exp", shifted)
         total = self.reduced("reduce_sum", weights)
-        return self.add("sub", shifted, self.add("log", total)) if log else self.add("div", weights, total)
+        return (
+            self.add("sub", shifted, self.add("log", total))
+            if log
+            else self.add("div", weights, total)
+        )
 
     def norm(self, x: int, count: int, *, centred: bool) -> int:
         """A layer norm, or if not centred an RMS norm. ``count`` holds the axis's extent."""
@@ -128,14 +132,20 @@ def _on_pending(name: str, rng: Random, target: Target) -> Case | None:
     mesh, rank = random_split_mesh(rng, min(target.devices, 4), "explicit"), rng.choice((1, 2))
     axis = max(mesh.shape, key=mesh.shape.__getitem__)
     reduction = draw.seldom(rng, "sum", "max", "min")
-    pending = replace(random_sharding(rng, mesh, rank, [axis]), unreduced=(axis,), reduction=reduction)
+    pending = replace(
+        random_sharding(rng, mesh, rank, [axis]), unreduced=(axis,), reduction=reduction
+    )
     shape = shape_for(rng, rank, [mesh], [pending], empty=0)
     integers = "i" in DESCRIPTIONS[name].op.kinds and rng.random() < 0.3
     value = Operand("int32" if integers else "float32", shape, pending)
-    terms = Operand(value.dtype, (mesh.shape[axis], *shape), Sharding(((axis,), *pending.spec)), "small")
+    terms = Operand(
+        value.dtype, (mesh.shape[axis], *shape), Sharding(((axis,), *pending.spec)), "small"
+    )
     # Under GSPMD, JAX 0.10 cannot lower an unreduced result even for one device.
     config = {"partitioner": "shardy"}
-    case = Case((mesh,), (terms,), (Step("from_terms", (0,), {"to": pending}),), jit=True, config=config)
+    case = Case(
+        (mesh,), (terms,), (Step("from_terms", (0,), {"to": pending}),), jit=True, config=config
+    )
     if name in ("add", "sub", "mul", "max") and rng.random() < 0.5:
         steps = (*case.steps, replace(case.steps[0], args=(1,)), Step(name, (2, 3)))
         case = case.replace(inputs=(terms, terms), steps=steps)
@@ -191,7 +201,9 @@ _ON_PENDING = (
 _BESIDE_HOST = ("add", "reduce_sum", "dynamic_update_slice", "scatter", "scatter_add")
 
 FAMILIES = [
-    Family("softmax-norm", _softmax_and_norm, 10, covers=frozenset({_UNEVEN, "op:log"}), pooled=True),
+    Family(
+        "softmax-norm", _softmax_and_norm, 10, covers=frozenset({_UNEVEN, "op:log"}), pooled=True
+    ),
     Family(
         "distributed-fft",
         _distributed_fft,

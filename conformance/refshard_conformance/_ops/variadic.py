@@ -47,7 +47,9 @@ def _generate_sort(rng: Random, shape: Shape, dtype: DType) -> Use:
 
 
 def _monoid_edges(*operands: Array, monoid: str, **_: Any) -> set[str]:
-    return {monoid.replace("_", "-")} | named(several_operands=len(operands) > 1)
+    return {monoid.replace("_", "-")} | named(
+        one_operand=len(operands) == 1, several_operands=len(operands) > 1
+    )
 
 
 def _window_edges(x: Array, *others: Array, **params: Any) -> set[str]:

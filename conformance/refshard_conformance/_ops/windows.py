@@ -136,7 +136,8 @@ def _generate_pool_gradient(rng: Random, shape: Shape, dtype: DType) -> Use:
 def _pool_gradient_edges(source: Array, x: Array, **params: Any) -> set[str]:
     slides = pool_slides(x.shape, **params)
     overlapping = any(slide.size > slide.stride for slide in slides)
-    return slide_edges(x.shape, slides) | named(overlapping=overlapping)
+    dense = any(slide.size > slide.stride == 1 for slide in slides)
+    return slide_edges(x.shape, slides) | named(overlapping=overlapping, dense=dense)
 
 
 def _has_no_tie(source: Array, x: Array, **params: Any) -> bool:

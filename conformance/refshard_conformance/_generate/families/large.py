@@ -18,13 +18,14 @@ def _start(place: int) -> Operand:
     return Operand("int64", (), Sharding(), (place,))
 
 
-def _cases(mesh: Mesh, split: Sharding, length: int) -> Iterator[Case]:
-    """Each begins with an iota of this length, split, and applies one op to it."""
+def _cases(mesh: Mesh, split: Sharding) -> Iterator[Case]:
+    """Each begins with a split iota. The ops get one of uint32, which no wrapped offset spoils."""
     blocks = mesh.ways(split.axes)
+    length = 2**32 // blocks * blocks
     last_block = length - length // blocks
 
     def case(
-        op: str | None, *inputs: Operand, dtype: str = "int64", to: Sharding = split, **params: Any
+        op: str | None, *inputs: Operand, dtype: str = "uint32", to: Sharding = split, **params: Any
     ) -> Case:
         given = tuple(range(len(inputs)))
         steps = [Step("iota", (), {"dtype": dtype, "shape": (length,), "dimension": 0})]
@@ -36,29 +37,34 @@ def _cases(mesh: Mesh, split: Sharding, length: int) -> Iterator[Case]:
         return Case((mesh,), inputs, (peek,), to, jit=True)
 
     def update(size: int) -> Operand:
-        return Operand("int64", (size,), _WHOLE, (-7, -8)[:size])
+        return Operand("uint32", (size,), _WHOLE, (7, 8)[:size])
 
-    places = (2**31 - 1, 2**31, last_block + 1)
+    places = Operand("int64", (3,), _WHOLE, (2**31 - 1, 2**31, last_block + 1))
     yield case(None)
-    yield case(None, dtype="uint64")
-    yield case("rev", dimensions=(0,))
-    yield case("pad", padding_value=-1, padding_config=((0, blocks, 0),))
-    yield case("slice", start_indices=(0,), limit_indices=(length - blocks,), strides=(1,))
-    yield case("take", Operand("int64", (3,), _WHOLE, places), to=_WHOLE, axis=0)
+    yield case(None, dtype="int64")
+    yield case("convert_element_type", new_dtype="int64")
+    yield case("take", places, to=_WHOLE, axis=0)
     yield case(
         "dynamic_slice", _start(last_block), to=_WHOLE, start_indices=(None,), slice_sizes=(3,)
     )
+    yield case(
+        "slice",
+        to=_WHOLE,
+        start_indices=(last_block,),
+        limit_indices=(last_block + 3,),
+        strides=(1,),
+    )
     yield case("dynamic_update_slice", update(1), _start(last_block), start_indices=(None,))
+    yield case("dynamic_update_slice", update(1), start_indices=(last_block,))
     yield case("dynamic_update_slice", update(2), start_indices=(last_block,))
+    yield case("roll", shift=1, axis=0)
 
 
 def _listed(target: Target) -> Iterator[Case]:
-    # Blocks that 32 bits can index, though the vector is too long; then blocks too long as well.
-    yield from _cases(mesh_of([4]), sharding_of("x"), 2**32)
-    if target.profile != "smoke":
-        yield from _cases(mesh_of([2]), sharding_of("x"), 2**33)
+    yield from _cases(mesh_of([4]), sharding_of("x"))
     if target.profile == "full":
-        yield from _cases(mesh_of([2, 3]), sharding_of("yx"), 3 * 2**31)
+        yield from _cases(mesh_of([2]), sharding_of("x"))  # each block has 2^31 elements too
+        yield from _cases(mesh_of([2, 3]), sharding_of("yx"))
 
 
 FAMILIES = [Family("large", listed=_listed, covers=frozenset())]

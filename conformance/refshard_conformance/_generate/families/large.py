@@ -10,7 +10,7 @@ from refshard_conformance._case.case import Case, Operand
 from refshard_conformance._generate.family import Family, Target
 from refshard_conformance._generate.sampling import mesh_of, sharding_of
 
-_ENDS = (0, 1, -1)
+_ENDS = (0, 1, -1)  # of an iota; XLA fuses the other ops only if one element is read
 _WHOLE = Sharding(((),))
 
 
@@ -33,7 +33,7 @@ def _cases(mesh: Mesh, split: Sharding) -> Iterator[Case]:
             steps.append(Step("with_sharding_constraint", (len(given),), {"to": split}))
             steps.append(Step(op, (len(given) + 1, *given), params))
         body = Body(tuple(steps), len(given), (len(given) + len(steps) - 1,))
-        peek = Step("peek", given, {"body": body, "to": to, "offsets": _ENDS})
+        peek = Step("peek", given, {"body": body, "to": to, "offsets": (0,) if op else _ENDS})
         return Case((mesh,), inputs, (peek,), to, jit=True)
 
     def update(size: int) -> Operand:
@@ -57,6 +57,8 @@ def _cases(mesh: Mesh, split: Sharding) -> Iterator[Case]:
     yield case("dynamic_update_slice", update(1), _start(last_block), start_indices=(None,))
     yield case("dynamic_update_slice", update(1), start_indices=(last_block,))
     yield case("dynamic_update_slice", update(2), start_indices=(last_block,))
+    yield case("rev", dimensions=(0,))
+    yield case("pad", padding_value=5, padding_config=((1, -1, 0),))
     yield case("roll", shift=1, axis=0)
 
 

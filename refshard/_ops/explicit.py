@@ -150,6 +150,15 @@ def reshape(x: Type, *, new_sizes: Shape) -> Ruling:
         return Ruling("EXPL-6", x.dims if any(x.dims) else tuple(dims))
     if 0 in x.shape:
         return Ruling(UNSETTLED, None, "it regroups an empty array that is split")
+    rests = x.shape[1:], new_sizes[1:]
+    if (
+        x.shape[:1] == new_sizes[:1] == (1,)
+        and x.dims[0]
+        and all(min(rest, default=0) > 1 for rest in rests)
+    ):
+        # A batch of 1 keeps its axes, which have size 1.
+        ruling = reshape(Type(rests[0], x.dims[1:], x.axis_sizes), new_sizes=rests[1])
+        return ruling._replace(dims=ruling.dims and (x.dims[0], *ruling.dims))
     runs = list(_runs(x.shape, new_sizes))
     changed = [(before, after) for before, after in runs if len(before) + len(after) > 2]
     unit_axes = any(x.axis_sizes[axis] == 1 for axes in x.dims for axis in axes)

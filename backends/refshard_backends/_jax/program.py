@@ -20,6 +20,7 @@ VERSION = tuple(int(part) for part in re.findall(r"\d+", installed_jax.__version
 
 _LIMITS = {
     "unreduced-text": "JAX 0.12 lowers unreduced axes to an extra dimension, not to a mark",
+    "long-vector": "the compiled program would hold in memory a vector that is only peeked at",
     "across-hosts": "between processes, an array moves only within one set of devices",
     "pmap-across-hosts": "pmap across processes maps over all, each with an equal run of devices",
 }

@@ -27,7 +27,7 @@ _UNEVEN = "with_sharding_constraint:uneven"
 
 
 class _Layers:
-    """Steps that normalise values of one shape along one axis. Values are known by their numbers."""
+    """Steps that normalise values of one shape along one axis. Each value is known by number."""
 
     def __init__(self, inputs: int, shape: Shape, axis: int) -> None:
         self.inputs, self.shape, self.axis = inputs, shape, axis

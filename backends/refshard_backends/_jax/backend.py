@@ -125,6 +125,7 @@ class JaxBackend(Backend):
             *(f"memory:{memory.kind}" for memory in own.addressable_memories()),
             *("axis:explicit", "axis:manual", "meshes:several", "uneven:reject"),
             *("spec:tuple", "spec:open", "spec:logical-ids", "spec:memory"),
+            "program:donation",
         }
         if VERSION >= (0, 8):  # earlier releases have the type, but no sum can be left pending
             features |= {"spec:unreduced", "spec:reduced"}

@@ -121,11 +121,16 @@ class Program(BaseProgram):
         return local_shards(array, positions.__getitem__)
 
     def outputs(self) -> list[Any]:
-        question, inputs = self.question, self.inputs()
-        if question.jit:
-            function = self.jitted()
-            with self.jit_context():
-                return self.named_outputs(function(*inputs))
+        """All that is reported: for each call in turn, its outputs and the inputs that it kept."""
+        calls = self.inputs_of_calls()
+        if not self.question.jit:
+            return [x for inputs in calls for x in self._eager(inputs) + self.kept(inputs)]
+        function = self.jitted() if len(calls) == 1 else self.stage.let("jitted", self.jitted())
+        with self.jit_context():
+            return [x for v in calls for x in self.named_outputs(function(*v)) + self.kept(v)]
+
+    def _eager(self, inputs: Sequence[Any]) -> list[Any]:
+        question = self.question
         moved = [
             x if wanted.sharding is None else self.jax.device_put(x, self.sharding(wanted.sharding))
             for x, wanted in zip(self.evaluate(question.body, inputs), question.wanted, strict=True)
@@ -137,10 +142,12 @@ class Program(BaseProgram):
         question = self.question
         function = self.function("program", len(question.inputs), question.body)
         targets = [each.sharding for each in question.wanted]
-        if not any(targets):
-            return self.jax.jit(function)
-        shardings = [each and self.sharding(each) for each in targets]
-        return self.jax.jit(function, out_shardings=packed(shardings))
+        options: dict[str, Any] = {}
+        if any(targets):
+            options["out_shardings"] = packed([each and self.sharding(each) for each in targets])
+        if donated := tuple(at for at, each in enumerate(question.inputs) if each.donated):
+            options["donate_argnums"] = donated
+        return self.jax.jit(function, **options)
 
     def jit_context(self) -> Any:
         # Explicit types need a current mesh, which a program over several cannot have.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -116,10 +116,23 @@ class Body:
 
 @dataclass(frozen=True)
 class Input:
-    """A value to place before the steps run. Without a sharding it stays on the host."""
+    """A value to place before the steps run. Without a sharding it stays on the host.
+
+    ``later`` has its value in each further call; with none, every call gets the same array. A
+    compiled function may reuse the memory of a ``donated`` input, which is placed anew for each
+    call. One that is ``kept`` is reported with the outputs, to show that it is intact.
+    """
 
     value: Buffer
     sharding: Sharding | None = None
+    later: tuple[Buffer, ...] = ()
+    donated: bool = False
+    kept: bool = False
+
+    def in_call(self, call: int) -> Input:
+        """The input of call number so-and-so alone."""
+        value = self.later[call - 1] if call and self.later else self.value
+        return replace(self, value=value, later=())
 
 
 @dataclass(frozen=True)
@@ -151,6 +164,21 @@ class Question:
         """The outputs, whichever way they were given."""
         (last,) = Body(self.steps).returned(len(self.inputs))
         return self.outputs or (Output(last, self.out),)
+
+    @property
+    def calls(self) -> int:
+        """How many times the program is called."""
+        return 1 + max((len(each.later) for each in self.inputs), default=0)
+
+    @property
+    def kept(self) -> tuple[int, ...]:
+        """The numbers of the inputs that each call reports after its outputs."""
+        return tuple(number for number, each in enumerate(self.inputs) if each.kept)
+
+    @property
+    def lists_outputs(self) -> bool:
+        """Whether scripts and vectors hold a list of what is reported, and not one bare output."""
+        return bool(self.outputs or self.kept or self.calls > 1)
 
     @property
     def body(self) -> Body:

@@ -45,6 +45,9 @@ def to_json(value: Any) -> Any:
         value = {name: each for name, each in vars(value).items() if name != "outputs"}
     if isinstance(value, Options):  # each worker works out its own place on its machine
         value = {name: each for name, each in vars(value).items() if not name.startswith("local_")}
+    if isinstance(value, Input):
+        always = ("value", "sharding")
+        value = {name: each for name, each in vars(value).items() if each or name in always}
     if isinstance(value, tuple | list):
         return [to_json(each) for each in value]
     if isinstance(value, bytes):
@@ -145,13 +148,20 @@ def options_from_json(data: Message) -> Options:
     return options
 
 
+def _input(data: Message) -> Input:
+    return Input(
+        buffer_from_json(data["value"]),
+        _sharding(data["sharding"]),
+        tuple(map(buffer_from_json, data.get("later", ()))),
+        data.get("donated", False),
+        data.get("kept", False),
+    )
+
+
 def question_from_json(data: Message) -> Question:
     return Question(
         meshes=tuple(_flat(Mesh, mesh) for mesh in data["meshes"]),
-        inputs=tuple(
-            Input(buffer_from_json(each["value"]), _sharding(each["sharding"]))
-            for each in data["inputs"]
-        ),
+        inputs=tuple(map(_input, data["inputs"])),
         steps=tuple(map(_step, data["steps"])),
         out=_sharding(data["out"]),
         jit=data["jit"],

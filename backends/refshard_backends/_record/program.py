@@ -43,6 +43,20 @@ class BaseProgram(abc.ABC):
     def inputs(self) -> list[Any]:
         return [self.input(number, given) for number, given in enumerate(self.question.inputs)]
 
+    def inputs_of_calls(self) -> list[list[Any]]:
+        """The inputs of each call, all placed before the first is made."""
+        calls = [self.inputs()]
+        for call in range(1, self.question.calls):
+            calls.append(list(calls[0]))
+            for number, given in enumerate(self.question.inputs):
+                if given.later or given.donated:
+                    calls[call][number] = self.input(number, given.in_call(call))
+        return calls
+
+    def kept(self, inputs: Sequence[Any]) -> list[Any]:
+        """Those of a call's inputs that are reported after its outputs."""
+        return [inputs[number] for number in self.question.kept]
+
     def evaluate(self, body: Body, arguments: Sequence[Any]) -> list[Any]:
         """The results of a body. The entry of a step that has a body of its own comes back here."""
         values = list(arguments)

@@ -31,7 +31,8 @@ _SORTED_SHARDS = "sorted((shard for part in {} for shard in part), key=lambda sh
 
 def record_return(recorder: Recorder, question: Question, outputs: Sequence[Any]) -> None:
     """Ends the open function. ``outputs`` has, for each output, its list of shards or its facts."""
-    recorder.line(f"return {recorder.source_of(list(outputs) if question.outputs else outputs[0])}")
+    returned = list(outputs) if question.lists_outputs else outputs[0]
+    recorder.line(f"return {recorder.source_of(returned)}")
 
 
 def in_processes(source: str, count: int, question: Question, *, facts: bool = False) -> str:
@@ -41,7 +42,7 @@ def in_processes(source: str, count: int, question: Question, *, facts: bool = F
     """
     if facts:
         joined = "{name: fact for part in parts for name, fact in part.items()}"
-    elif question.outputs:
+    elif question.lists_outputs:
         joined = f"[{_SORTED_SHARDS.format('output')} for output in zip(*filter(None, parts))]"
     else:
         joined = _SORTED_SHARDS.format("parts")

@@ -54,7 +54,7 @@ class Steps:
         return {
             *(f"op:{op}" for op in self.entries),
             *(f"dtype:{name}" for name in _DTYPES if name not in lacking_dtypes),
-            *("program:results", "program:bodies", "program:pending"),
+            *("program:results", "program:bodies", "program:pending", "program:calls"),
         }
 
 

@@ -144,10 +144,14 @@ class Program(BaseProgram):
         return contextlib.nullcontext()
 
     def outputs(self) -> list[Any]:
-        inputs = self.inputs()
+        """All that each call reports."""
+        calls = self.inputs_of_calls()
+        tensors = [[value.tensor for value in inputs] for inputs in calls]
         with self.context():
-            run = self.function(inputs)
-            return self.named_outputs(run(*(value.tensor for value in inputs)))
+            run = self.function(calls[0])
+            if self.question.jit and len(calls) > 1:
+                run = self.stage.let("compiled", run)
+            return [x for each in tensors for x in self.named_outputs(run(*each)) + self.kept(each)]
 
 
 class RecordedProgram(Program):

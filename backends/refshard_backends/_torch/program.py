@@ -206,8 +206,9 @@ class Program(BaseProgram):
         return mode(len(self.grid.devices))
 
     def outputs(self) -> list[Any]:
-        """Call this under `context`."""
-        return self.outputs_of(self.inputs())
+        """All that each call reports. Call this under `context`."""
+        calls = self.inputs_of_calls()
+        return [x for inputs in calls for x in self.outputs_of(inputs) + self.kept(inputs)]
 
     def outputs_of(self, inputs: Sequence[Any]) -> list[Any]:
         question = self.question

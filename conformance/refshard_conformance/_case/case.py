@@ -5,15 +5,16 @@ from __future__ import annotations
 import dataclasses
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from refshard_backends import Body, Buffer, Input, Mesh, Output, Question, Sharding, Step
-from refshard_conformance._case.values import DTYPES, make_values
+from refshard_conformance._case.values import DTYPES, Fill, make_values
 
 CONSTANTS = {"true": True, "false": False, "none": None}
+MARKS = ("donated", "kept")  # the fields of `Operand` that an id writes after its sharding
 NAME = r"[A-Za-z_][A-Za-z0-9_-]*"
 
 _SHORT_DTYPES = {long: short for short, long in DTYPES.items()}
@@ -22,12 +23,29 @@ _PLAIN_SHARDING = vars(Sharding())
 
 @dataclass(frozen=True)
 class Operand:
-    """An input. ``fill`` is a name in `_values.FILLS`, or the values in row-major order."""
+    """An `Input`. A fill is a name in `values.FILLS`, or the values in row-major order.
+
+    ``later`` has a fill for each further call.
+    """
 
     dtype: str
     shape: tuple[int, ...]
     sharding: Sharding | None = None
-    fill: str | tuple[Any, ...] = "position"
+    fill: Fill = "position"
+    later: tuple[Fill, ...] = ()
+    donated: bool = False
+    kept: bool = False
+
+    def as_input(self, buffer_of: Callable[[Fill], Buffer]) -> Input:
+        first, *later = map(buffer_of, (self.fill, *self.later))
+        return Input(first, self.sharding, tuple(later), self.donated, self.kept)
+
+    def outline(self) -> Input:
+        return self.as_input(lambda _: Buffer(self.dtype, self.shape, b""))
+
+    def filled(self, number: int) -> Input:
+        """The input with its data, as the case's input of this number."""
+        return self.as_input(lambda f: Buffer.of(make_values(self.dtype, self.shape, f, number)))
 
 
 @dataclass(frozen=True)
@@ -49,18 +67,24 @@ class Case:
     @cached_property
     def outline(self) -> Question:
         """The question with no data in its inputs, which is enough to work out its types."""
-        inputs = tuple(Input(Buffer(x.dtype, x.shape, b""), x.sharding) for x in self.inputs)
+        inputs = tuple(each.outline() for each in self.inputs)
         return Question(
             self.meshes, inputs, self.steps, self.out, self.jit, self.config, self.outputs
         )
 
     @cached_property
     def question(self) -> Question:
-        inputs = tuple(
-            Input(Buffer.of(make_values(each.dtype, each.shape, each.fill, number)), each.sharding)
-            for number, each in enumerate(self.inputs)
-        )
+        inputs = tuple(each.filled(number) for number, each in enumerate(self.inputs))
         return dataclasses.replace(self.outline, inputs=inputs)
+
+    def only_calls(self, *calls: int) -> Case:
+        """The case with only the calls of these numbers, in this order."""
+
+        def narrowed(operand: Operand) -> Operand:
+            first, *later = ((operand.fill, *operand.later)[call] for call in calls)
+            return dataclasses.replace(operand, fill=first, later=tuple(later))
+
+        return self.replace(inputs=tuple(narrowed(x) if x.later else x for x in self.inputs))
 
     @property
     def devices_needed(self) -> int:
@@ -144,9 +168,11 @@ def _mesh_text(mesh: Mesh) -> str:
 
 
 def _operand_text(operand: Operand) -> str:
-    fill = "" if operand.fill == "position" else f":{_text(operand.fill)}"
+    fills = "+".join(map(_text, (operand.fill, *operand.later)))
+    fill = "" if fills == "position" else f":{fills}"
+    marks = "".join(f":{mark}" for mark in MARKS if getattr(operand, mark))
     sharding = "" if operand.sharding is None else f"@{sharding_text(operand.sharding)}"
-    return f"{_SHORT_DTYPES[operand.dtype]}[{_joined(operand.shape)}]{fill}{sharding}"
+    return f"{_SHORT_DTYPES[operand.dtype]}[{_joined(operand.shape)}]{fill}{sharding}{marks}"
 
 
 def _step_text(step: Step) -> str:

@@ -49,7 +49,26 @@ DECLARED = {
     "program:results": "Steps and bodies of several results, and a question's list of `outputs`",
     "program:pending": "Ops whose operand is unreduced, which the backend computes or refuses",
     "program:bodies": "Bodies that declare their arguments and results, and hold any step, nested",
+    "program:calls": "Further calls of one program, and inputs that are reported after a call",
+    "program:donation": "Inputs whose memory a compiled function may reuse",
 }
+
+# The settings of the built-in backends, which any other backend ignores.
+SETTINGS = {
+    "partitioner": ("shardy", "gspmd"),
+    "enzyme_comms_opt": ("off", "on"),
+    "source": ("local", "scatter"),
+    "flatten": ("off", "on"),
+}
+
+# A backend that declares the limit of this name is sent no mesh for which `has_ragged_axes` holds.
+RAGGED_AXES = "ragged-axes"
+
+
+def has_ragged_axes(mesh: Mesh) -> bool:
+    """Whether some axis lacks a name, a size or a type, which a typed language cannot express."""
+    return None in mesh.names or not len(mesh.names) == len(mesh.sizes) == len(mesh.types)
+
 
 # Without `program:bodies`, these are all that per-device code may hold.
 _SIMPLE_PER_DEVICE = {
@@ -79,6 +98,8 @@ def _needs_of_form(question: Question) -> set[str]:
     )
     present = {
         "program:results": bool(question.outputs) or any(several),
+        "program:calls": question.calls > 1 or bool(question.kept),
+        "program:donation": any(each.donated for each in question.inputs),
         "program:bodies": any(body.results is not None for body in bodies)
         or not all(map(_has_simple_body, steps)),
     }

@@ -9,15 +9,16 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 from refshard_backends import Body, Mesh, Output, Sharding, Step
-from refshard_conformance._case.case import CONSTANTS, NAME, Case, Operand
+from refshard_conformance._case.case import CONSTANTS, MARKS, NAME, Case, Operand
 from refshard_conformance._case.errors import SetupError
-from refshard_conformance._case.values import DTYPES, FILLS, MOST_ELEMENTS
+from refshard_conformance._case.values import DTYPES, FILLS, MOST_ELEMENTS, Fill
 
 _NUMBER = r"-?(?:\d+(?:\.\d+)?(?:e[+-]?\d+)?|inf\b)|nan\b"
 _STRING = r'"(?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
 _AXIS_TYPES = {"a": "auto", "e": "explicit", "m": "manual"}
 _MAX_DEPTH = 64
 _MAX_DEVICES = 4096
+_MAX_CALLS = 64
 
 _Item = TypeVar("_Item")
 
@@ -85,6 +86,8 @@ class _Reader:
 
         def argument() -> None:
             if name := self.take(NAME + "="):
+                if name[:-1] in keywords:
+                    self.fail(f"{name[:-1]} only once")
                 keywords[name[:-1]] = self.value()
             else:
                 given.append(positional())
@@ -158,12 +161,21 @@ class _Reader:
         shape = self.items(self.count, ",", r"\]")
         if math.prod(max(extent, 1) for extent in shape) > MOST_ELEMENTS:
             self.fail(f"an input of at most {MOST_ELEMENTS} elements")
-        fill = self.value() if self.take(":") else "position"
+        fills = [self.fill(shape) if self.take(f":(?!{'|'.join(MARKS)})") else "position"]
+        while self.take(r"\+"):
+            fills.append(self.fill(shape))
+        if len(fills) > _MAX_CALLS or len(fills) * math.prod(shape) > MOST_ELEMENTS:
+            self.fail(f"at most {_MAX_CALLS} calls, of {MOST_ELEMENTS} elements in all")
+        sharding = self.sharding() if self.take(r"@P\(") else None
+        marks = {mark: bool(self.take(f":{mark}")) for mark in MARKS}
+        return Operand(DTYPES[dtype], shape, sharding, fills[0], tuple(fills[1:]), **marks)
+
+    def fill(self, shape: tuple[int, ...]) -> Fill:
+        fill: Fill = self.value()
         literal = isinstance(fill, tuple) and len(fill) == math.prod(shape)
         if not literal and not (isinstance(fill, str) and fill in FILLS):
             self.fail(f"{math.prod(shape)} values, or a fill ({', '.join(FILLS)})")
-        sharding = self.sharding() if self.take(r"@P\(") else None
-        return Operand(DTYPES[dtype], shape, sharding, fill)
+        return fill
 
     def case(self) -> Case:
         family = self.need(NAME + "/", "a family and '/'")[:-1]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import ml_dtypes
@@ -10,6 +12,8 @@ import numpy as np
 
 from refshard._internals import Array, kind_of
 from refshard_backends._protocol.timing import scrambled
+
+Fill = str | tuple[Any, ...]  # a name in `FILLS`, or the values in row-major order
 
 MOST_ELEMENTS = 2**28  # in an input or a result
 
@@ -77,12 +81,90 @@ def _edge(count: int, dtype: np.dtype[Any], number: int) -> Array:
     return values
 
 
-FILLS = {"position": _position, "small": _small, "shuffled": _shuffled, "edge": _edge}
+def _one_in(share: int, count: int, salt: int) -> Array:
+    """The places of one element in ``share``, and of at least one, in no pattern."""
+    return np.argsort(scrambled(count, salt), kind="stable")[: max(1, count // share)]
 
 
-def make_values(
-    dtype: str, shape: tuple[int, ...], fill: str | tuple[Any, ...], number: int
-) -> Array:
+def _positive(count: int, dtype: np.dtype[Any], number: int) -> Array:
+    """From 1 to 3, so that a stray zero shows in a minimum or a product."""
+    return _cast(scrambled(count, number + 16) % 3 + 1, dtype)
+
+
+def _negative(count: int, dtype: np.dtype[Any], number: int) -> Array:
+    """From -7 to -1, so that a stray zero shows in a maximum. Unsigned integers wrap."""
+    return _cast(-1 - scrambled(count, number + 24) % 7, dtype)
+
+
+def _ties(count: int, dtype: np.dtype[Any], number: int) -> Array:
+    """Only 1 and 2; or, of booleans, both."""
+    return _cast(scrambled(count, number + 32) % 2 + int(kind_of(dtype) != "b"), dtype)
+
+
+def _fraction(count: int, dtype: np.dtype[Any], number: int) -> Array:
+    """Between -4 and 4, with every bit of the significand in use. Other dtypes get `small`."""
+    if kind_of(dtype) not in "fc":
+        return _small(count, dtype, number)
+    return _cast((scrambled(count, number + 40) % 2000 - 999.5) / 251, dtype)
+
+
+def _strewn(special: tuple[float, ...], count: int, dtype: np.dtype[Any], number: int) -> Array:
+    """The `small` values less their zeros, with one in six special if the dtype is real."""
+    values = _small(count, dtype, number + 48)
+    values[values == 0] = 1
+    if kind_of(dtype) == "f":
+        places = _one_in(6, count, number + 56)
+        values[places] = np.resize(np.array(special, dtype), len(places))
+    return values
+
+
+def _extreme(end: int, count: int, dtype: np.dtype[Any], number: int) -> Array:
+    """The dtype's least (``end`` 0) or greatest value, but for one in eight, which is ordinary."""
+    kind = kind_of(dtype)
+    ends = (0, 1) if kind == "b" else (-math.inf, math.inf)
+    if kind in "iu":
+        ends = ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max
+    values, places = np.array([ends[end]], dtype).repeat(count), _one_in(8, count, number + 64)
+    values[places] = not end if kind == "b" else _positive(count, dtype, number)[places]
+    return values
+
+
+def _wide(count: int, dtype: np.dtype[Any], number: int) -> Array:
+    """Integers with every bit in use. Half differ only in their last bits."""
+    if kind_of(dtype) not in "iu":
+        return _position(count, dtype, number)
+    high, middle, low = (scrambled(count, number + salt).astype(np.uint64) for salt in (72, 80, 88))
+    bits = high << np.uint64(33) | middle << np.uint64(2) | low & np.uint64(3)
+    bits = np.where(low & np.uint64(4), bits, np.uint64(0x7567_7567_7567_7570) + (low >> 3 & 7))
+    return np.asarray(bits.astype(dtype))
+
+
+def _spike(count: int, dtype: np.dtype[Any], number: int) -> Array:
+    """Ones, and an integer that needs its top and bottom bits but leaves sums room to grow."""
+    values = np.ones(count, dtype)
+    values[_one_in(count + 1, count, number + 96)] = exact_limit(dtype) // 16 + 2
+    return values
+
+
+FILLS: dict[str, Callable[[int, np.dtype[Any], int], Array]] = {
+    "position": _position,
+    "small": _small,
+    "shuffled": _shuffled,
+    "edge": _edge,
+    "positive": _positive,
+    "negative": _negative,
+    "ties": _ties,
+    "fraction": _fraction,
+    "nans": partial(_strewn, (math.nan,)),
+    "infinities": partial(_strewn, (math.inf, -math.inf)),
+    "lowest": partial(_extreme, 0),
+    "highest": partial(_extreme, 1),
+    "wide": _wide,
+    "spike": _spike,
+}
+
+
+def make_values(dtype: str, shape: tuple[int, ...], fill: Fill, number: int) -> Array:
     """Input ``number`` of a case: a named fill, or literal values in row-major order."""
     if isinstance(fill, tuple):
         return np.array(fill, dtype).reshape(shape)

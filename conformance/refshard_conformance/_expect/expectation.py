@@ -11,6 +11,7 @@ from refshard._internals import Array
 from refshard_backends import Description
 from refshard_conformance._case.case import Case
 from refshard_conformance._case.errors import InvalidCase, MalformedCase, ModelError
+from refshard_conformance._case.features import RAGGED_AXES, has_ragged_axes
 from refshard_conformance._case.rules import rules
 from refshard_conformance._expect.notes import Notes
 from refshard_conformance._expect.run import Run, input_values
@@ -73,6 +74,8 @@ class Expectation:
             for name, value in self.case.config.items()
             if value not in backend.settings.get(name, [value])
         ]
+        if RAGGED_AXES in backend.limits and any(map(has_ragged_axes, self.case.meshes)):
+            missing.append("meshes whose axes lack a name, a size or a type")
         if self.case.devices_needed > len(backend.devices):
             missing.append(f"{self.case.devices_needed} devices")
         return missing
@@ -101,9 +104,9 @@ def _evaluating(case: Case) -> Iterator[None]:
         raise ModelError(f"refshard's own model failed ({cause}) on {case.id}") from error
 
 
-def _inputs(case: Case) -> list[Value]:
+def _inputs(case: Case, call: int = 0) -> list[Value]:
     with _reading():
-        return input_values(case.question)
+        return input_values(case.question, call)
 
 
 def _checked(case: Case, processes: Sequence[int]) -> Run:
@@ -122,7 +125,7 @@ def types_of(case: Case, processes: Sequence[int] = ()) -> list[ValueType]:
 
 
 def values_of(case: Case, processes: Sequence[int] = ()) -> list[Bounded | None]:
-    """Like `types_of`, for the whole values. A query's is None."""
+    """Like `types_of`, for the whole values in the first call. A query's is None."""
     run, inputs = _checked(case, processes), _inputs(case)
     with _evaluating(case):
         return [each.whole if each.blocks else None for each in run.all_values(inputs)]
@@ -155,9 +158,10 @@ def expect(case: Case, processes: Sequence[int] = ()) -> Expectation:
     else:
         try:
             with _evaluating(case):
-                results = list(zip(types, run.evaluate(_inputs(case)), strict=True))
+                for call in range(case.outline.calls):
+                    results += zip(types, run.evaluate(_inputs(case, call)), strict=True)
         except rs.ShardingError as error:
-            refusal = error.with_traceback(None)
+            results, refusal = [], error.with_traceback(None)
     with _reading() if refusal else _evaluating(case):
         steps = tuple(run.notes())
     if refusal is not None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from refshard_backends import Question, Step
 from refshard_conformance._case import features
+from refshard_conformance._case.errors import MalformedCase
 from refshard_conformance._expect.notes import Notes
 from refshard_conformance._expect.program import Definition, Function, Site, numbered
 from refshard_conformance._expect.steps import load_steps
@@ -36,8 +37,9 @@ class Run:
         return result
 
     def check(self) -> list[ValueType]:
-        """The outputs' types."""
+        """The types of what one call reports: its outputs, then the inputs that it keeps."""
         question = self.question
+        _check_calls(question)
         meshes = tuple(model_mesh(mesh, self.processes) for mesh in question.meshes)
         self.function.scope = Scope(question, meshes, self.processes)
         arguments = []
@@ -54,17 +56,18 @@ class Run:
                 numbered(self.types, each.value),
             )
             for each in question.wanted
-        ]
+        ] + [arguments[number] for number in question.kept]
 
     def all_values(self, inputs: Sequence[Value]) -> list[Value]:
         placed = [site.evaluate([x])[0] for site, x in zip(self.inputs, inputs, strict=True)]
         return self.function.all_values(placed)
 
     def evaluate(self, inputs: Sequence[Value]) -> list[Value]:
-        """The outputs' values, after `check`."""
+        """The values that one call reports, after `check`."""
         values = self.all_values(inputs)
         pairs = zip(self.outputs, self.question.wanted, strict=True)
-        return [site.evaluate([values[each.value]])[0] for site, each in pairs]
+        outputs = [site.evaluate([values[each.value]])[0] for site, each in pairs]
+        return outputs + [values[number] for number in self.question.kept]
 
     def notes(self) -> Iterator[Notes]:
         """Those of the question as a whole, then of each step that `check` reached."""
@@ -76,21 +79,41 @@ class Run:
             yield from site.notes((number,))
 
 
-def input_values(question: Question) -> list[Value]:
-    return [Value.exactly(each.value.numpy()) for each in question.inputs]
+def _check_calls(question: Question) -> None:
+    for each in question.inputs:
+        if each.later and len(each.later) + 1 != question.calls:
+            raise MalformedCase(f"an input has one fill, or one for each of {question.calls} calls")
+        if (each.donated or each.kept) and each.sharding is None:
+            raise MalformedCase("an input that is donated or kept has a sharding")
+        if each.donated and (each.kept or not question.jit):
+            raise MalformedCase("an input that is donated needs jit, and cannot be kept")
+
+
+def input_values(question: Question, call: int = 0) -> list[Value]:
+    return [Value.exactly(each.in_call(call).value.numpy()) for each in question.inputs]
 
 
 def model_outputs(question: Question, processes: Sequence[int] = ()) -> list[ModelValue]:
     """What the model answers. It refuses by raising `ShardingError`."""
     run = Run(question, processes)
     run.check()
-    values = run.evaluate(input_values(question))
-    return [in_model(site.results[0], x) for site, x in zip(run.outputs, values, strict=True)]
+    outputs: list[ModelValue] = []
+    for call in range(question.calls):
+        values = run.evaluate(input_values(question, call))
+        kinds = [
+            site.results[0] for site in (*run.outputs, *(run.inputs[n] for n in question.kept))
+        ]
+        outputs += map(in_model, kinds, values)
+    return outputs
 
 
 def _question_notes(question: Question) -> Notes:
     notes = Notes("question", needs=features.needs_of(question))
     notes.tag("jit" if question.jit else "eager")
+    if "program:calls" in notes.needs:
+        notes.cite("CALL-1")
+    if "program:donation" in notes.needs:
+        notes.cite("CALL-2")
     if len(question.steps) > 1:
         notes.tag("chain")
     if question.jit and len({mesh.devices for mesh in question.meshes}) > 1:

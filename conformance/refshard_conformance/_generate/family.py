@@ -18,6 +18,7 @@ from refshard_conformance._expect.expectation import Expectation, expect
 Profile = Literal["smoke", "quick", "full"]
 Sampler = Callable[[Random, "Target"], Case | None]
 
+HUNT_ONLY_SETTINGS = ("enzyme_comms_opt",)  # the profiles leave them at their defaults
 POOL = 3  # candidates drawn for each case that `smoke` or `quick` keeps
 _DRAWS = 600  # further draws in search of a feature that the pool lacks
 
@@ -39,7 +40,11 @@ class Target:
     def config(self, rng: Random) -> dict[str, str]:
         """For one case in three, values other than the default for the backend's settings."""
         draw = rng.random()  # one draw whatever the settings, so that later ones stay the same
-        others = {name: values[1:] for name, values in self.settings.items() if len(values) > 1}
+        others = {
+            name: values[1:]
+            for name, values in self.settings.items()
+            if len(values) > 1 and name not in HUNT_ONLY_SETTINGS
+        }
         if draw >= 1 / 3:
             return {}
         return {name: values[int(3 * draw * len(values))] for name, values in others.items()}

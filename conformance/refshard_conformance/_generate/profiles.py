@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 
+from refshard_conformance._case.case import Case
 from refshard_conformance._case.discovery import import_all
-from refshard_conformance._case.errors import InvalidCase, SetupError
+from refshard_conformance._case.errors import InvalidCase, ModelError, SetupError
+from refshard_conformance._case.features import SETTINGS
 from refshard_conformance._case.ids import parse_id
 from refshard_conformance._expect.expectation import Expectation, expect
 from refshard_conformance._generate import families as _families
@@ -41,10 +42,23 @@ def _may_select(pattern: str, family: str) -> bool:
     return f"{family}/".startswith(head) or head.startswith(f"{family}/")
 
 
+def _check_options(case: Case, target: Target) -> None:
+    """Refuses a setting that neither this backend nor a built-in one has: it would be ignored."""
+    for name, value in case.config.items():
+        if name not in (*target.settings, *SETTINGS):
+            options = ", ".join(sorted({"jit", "out", *target.settings, *SETTINGS}))
+            raise SetupError(f"a case has no option {name!r}; the options are {options}")
+        values = {*target.settings.get(name, ()), *SETTINGS.get(name, ())}
+        if value not in values:
+            raise SetupError(f"{name} is one of {', '.join(sorted(values))}, not {value!r}")
+
+
 def expect_id(case_id: str, target: Target) -> Expectation:
     """The expectation for an id that a user gave."""
+    case = parse_id(case_id)
+    _check_options(case, target)
     try:
-        return expect(parse_id(case_id), target.processes)
+        return expect(case, target.processes)
     except InvalidCase as error:
         raise SetupError(f"the model has no answer for {case_id}: {error}") from None
 
@@ -83,10 +97,12 @@ def plan(target: Target, seed: int = 0, select: Sequence[str] = ()) -> list[Expe
         return list(distinct(every_case(target, seed)))
     cases, patterns = [], []
     for pattern in select:
-        with contextlib.suppress(SetupError):
+        try:
             cases.append(expect_id(pattern, target))
-            continue
-        patterns.append(pattern.strip())
+        except ModelError:
+            raise
+        except SetupError:
+            patterns.append(pattern.strip())
     for family in families().values():
         if any(_may_select(pattern, family.name) for pattern in patterns):
             every = family.cases(target, seed)

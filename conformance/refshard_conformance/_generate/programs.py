@@ -1,4 +1,4 @@
-"""Building a program of random ops, one step at a time, that is exact by construction."""
+"""Building a program of random ops, one step at a time, that is exact wherever it can be."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from refshard_conformance._case.errors import InvalidCase
 from refshard_conformance._case.values import make_values
 from refshard_conformance._generate.sampling import divides, random_sharding, sharding_for
 from refshard_conformance._ops import DESCRIPTIONS, draw
-from refshard_conformance._ops.bounds import Bounded, Params
+from refshard_conformance._ops.bounds import Bounded, Params, is_exact
 from refshard_conformance._ops.description import Wanted
 
 _ATTEMPTS = 4
@@ -29,16 +29,23 @@ class Variable:
 
     array: Array
     is_input: bool = False
+    error: Array | None = None  # the bound on each element's error; None if it is exact
+
+
+def results_of(name: str, operands: Sequence[Variable], params: Params) -> Sequence[Bounded]:
+    """The op's results; or nothing, if there are none or rounding could have been avoided."""
+    description, given = DESCRIPTIONS[name], [Bounded(x.array, x.error) for x in operands]
+    try:
+        results = description.evaluate(given, params)
+    except InvalidCase:
+        return ()
+    return results if description.rounds or not is_exact(given) or is_exact(results) else ()
 
 
 def exact_results(name: str, operands: Sequence[Variable], params: Params) -> list[Array] | None:
     """The op's results, unless they might be rounded or there are none."""
-    try:
-        results = DESCRIPTIONS[name].evaluate([Bounded(each.array) for each in operands], params)
-    except InvalidCase:
-        return None
-    exact = all(each.error is None for each in results)
-    return [each.value for each in results] if exact else None
+    results = results_of(name, operands, params)
+    return [each.value for each in results] if results and is_exact(results) else None
 
 
 def vjp_params(op: str, operands: int, wrt: int, **params: Any) -> dict[str, Any]:
@@ -101,21 +108,27 @@ class ProgramBuilder:
         return self.add_input(Operand(dtype, tuple(shape), sharding, fill))
 
     def add_step(
-        self, op: str, args: Sequence[Variable], results: Sequence[Array], /, **params: Any
+        self,
+        op: str,
+        args: Sequence[Variable],
+        results: Sequence[Array | Bounded],
+        /,
+        **params: Any,
     ) -> list[Variable]:
         """Any step, given the whole arrays that it yields."""
-        added = [Variable(each) for each in results]
+        bounded = (each if isinstance(each, Bounded) else Bounded(each) for each in results)
+        added = [Variable(each.value, error=each.error) for each in bounded]
         self.variables += added
         self._steps.append((op, args, params, len(added)))
         return added
 
     def apply(self, name: str, *operands: Variable, **params: Any) -> list[Variable]:
-        """Appends this use of an op and gives its results; or, if they are not exact, nothing."""
-        results = exact_results(name, operands, params)
+        """Appends this use of an op and gives its results, if `results_of` has any."""
+        results = results_of(name, operands, params)
         return self.add_step(name, operands, results, **params) if results else []
 
     def draw_use(self, name: str, x: Variable) -> tuple[list[Variable], dict[str, Any]] | None:
-        """Operands and parameters for an exact use of the op on ``x``, adding the inputs needed."""
+        """Operands and parameters for a valid use of the op on ``x``, adding the inputs needed."""
         for attempt in range(_ATTEMPTS):
             use = DESCRIPTIONS[name].sample(self.rng, x.array.shape, x.array.dtype)
             if use is None:
@@ -132,7 +145,7 @@ class ProgramBuilder:
                     new[variable] = operand
                 further.append(variable)
             operands = use.arrange(x, further)
-            if exact_results(name, operands, use.params):
+            if results_of(name, operands, use.params):
                 self.variables += new.keys()
                 self.inputs += new.values()
                 return operands, use.params
@@ -172,7 +185,7 @@ class ProgramBuilder:
         fill = self.rng.choice(("position", "small"))
         cotangent = self.add_input(Operand(x.array.dtype.name, shape, self.sharding(shape), fill))
         try:
-            primals = [Bounded(each.array) for each in operands]
+            primals = [Bounded(each.array, each.error) for each in operands]
             gradient = description.transpose(Bounded(cotangent.array), primals, wrt, params)
         except InvalidCase:
             return []
@@ -184,7 +197,7 @@ class ProgramBuilder:
         if to is None:
             shape, even = x.array.shape, self.rng.random() < 0.5
             to = self.sharding(shape) if even else random_sharding(self.rng, self.mesh, len(shape))
-        return self.add_step("with_sharding_constraint", [x], [x.array], to=to)
+        return self.add_step("with_sharding_constraint", [x], [Bounded(x.array, x.error)], to=to)
 
     def case(self, outputs: Sequence[Variable], shardings: Sequence[Sharding | None] = ()) -> Case:
         """The compiled program with these outputs. The backend places those without a sharding."""

@@ -52,7 +52,7 @@ class Typed:
     shape: tuple[int, ...]
     dtype: str
     sharding: Sharding | None = None  # if the question states it
-    given: NDArray[Any] | None = None  # the elements of an input
+    given: NDArray[Any] | None = None  # the elements of an input that is the same in every call
 
     @property
     def rank(self) -> int:
@@ -104,7 +104,8 @@ class Program(BaseProgram):
         if sharding is not None:
             tensor = self.dtensor.relayout(tensor, self.layout(sharding, len(given.value.shape)))
         tensor = self.stage.let(f"v{number}", tensor)
-        return Typed(tensor, given.value.shape, given.value.dtype, sharding, given.value.numpy())
+        elements = None if given.later else given.value.numpy()
+        return Typed(tensor, given.value.shape, given.value.dtype, sharding, elements)
 
     def apply(self, step: Step, operands: Sequence[Typed], names: Sequence[str]) -> list[Typed]:
         return self._typed(super().apply(step, operands, names), step, operands)

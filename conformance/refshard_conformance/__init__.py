@@ -17,6 +17,8 @@ from refshard_conformance._report.html.reports import matrix_html
 from refshard_conformance._report.report import Report, load_report
 from refshard_conformance._report.scoreboard import scoreboard
 from refshard_conformance._report.vectors import write_vectors
+from refshard_conformance._run.issue import issue_report
+from refshard_conformance._run.module import case_module
 from refshard_conformance._run.page import report_html
 from refshard_conformance._run.runner import conform, replay
 from refshard_conformance._run.script import standalone_script
@@ -43,10 +45,12 @@ __all__ = [
     "bench",
     "bench_html",
     "bench_markdown",
+    "case_module",
     "compare_reports",
     "conform",
     "hlo_collectives",
     "hunt",
+    "issue_report",
     "known_failures_text",
     "load_bench",
     "load_known_failures",

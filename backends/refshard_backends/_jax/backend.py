@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import warnings
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
 from refshard_backends._jax import ops, placement, special_ops  # noqa: F401  (they fill STEPS)
+from refshard_backends._jax.compiler import JaxCompiler
 from refshard_backends._jax.large import decline_if_held
 from refshard_backends._jax.per_device import declared
 from refshard_backends._jax.processes import join_processes, taking_part
@@ -96,6 +98,7 @@ class JaxBackend(Backend):
         owners = tuple(device.process_index for device in self._devices)
         self._owners = owners if self.group_size(options) > 1 else ()
         self._partitioners = self._find_partitioners()
+        self.compiler = None if self._owners else JaxCompiler(self, self._devices)
 
     def _set_up(self, stage: Stage) -> None:
         update = stage.module("jax").config.update
@@ -140,16 +143,24 @@ class JaxBackend(Backend):
             mode="multi-process" if self._owners else "",
         )
 
-    def _configure(self, stage: Stage, question: Question) -> None:
+    def configure(self, stage: Stage, question: Question) -> None:
         shardy = question.config.get("partitioner", self._partitioners[0]) == "shardy"
         stage.do(stage.module("jax").config.update("jax_use_shardy_partitioner", shardy))
+
+    def partitioned(self, module: Any, dump: Path | None = None) -> Any:
+        """The MLIR module to hand to XLA. A backend with a partitioner of its own runs it here."""
+        return module
+
+    def preamble(self) -> str:
+        """What a script must do first, to compile as this backend does."""
+        return ""
 
     def _stands_by(self, question: Question) -> bool:
         owners = self._owners
         return bool(owners) and self.options.process not in taking_part(question, owners)
 
     def run(self, question: Question) -> Answer:
-        self._configure(Stage(), question)
+        self.configure(Stage(), question)
         if self._stands_by(question):
             return Answer()
         try:
@@ -165,11 +176,11 @@ class JaxBackend(Backend):
     def prepare(self, question: Question, phase: Phase) -> Trial:
         if self._stands_by(question) or (phase == "steps" and not question.jit):
             return super().prepare(question, phase)
-        self._configure(Stage(), question)
+        self.configure(Stage(), question)
         return trial(Program(Stage(), question, self._devices, self._owners), phase)
 
     def hlo(self, question: Question) -> str:
-        self._configure(Stage(), question)
+        self.configure(Stage(), question)
         return str(compiled(Program(Stage(), question, self._devices)).as_text())
 
     def script(self, question: Question) -> Script:
@@ -181,7 +192,7 @@ class JaxBackend(Backend):
             process, port = (Expression(recorder, name) for name in ("process", "port"))
             join_processes(recorder, self.options, process, "127.0.0.1", port)
         if "partitioner" in question.config:
-            self._configure(recorder, question)
+            self.configure(recorder, question)
         platform = () if self.options.platform == "cpu" else (self.options.platform,)
         devices = recorder.let("devices", recorder.module("jax").devices(*platform))
         if not self._owners:
@@ -199,4 +210,4 @@ class JaxBackend(Backend):
         if self._owners:
             count = self.group_size(self.options)
             source = in_processes(source, count, question, facts=program.is_query)
-        return Script(source, "Exception", _IS_REFUSAL)
+        return Script(self.preamble() + source, "Exception", _IS_REFUSAL)

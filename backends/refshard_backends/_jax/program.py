@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -27,6 +28,25 @@ _LIMITS = {
 
 STEPS = Steps(_LIMITS)
 step, query = STEPS.step, STEPS.query
+
+ENZYME_SETTING, ENZYME_OPTION = "enzyme_comms_opt", "xla_enable_enzyme_comms_opt"
+
+
+@functools.cache
+def knows_option(name: str) -> bool:
+    """Whether this release of XLA has a boolean option of this name."""
+    try:
+        installed_jax.jit(lambda: 0).lower().compile({name: False})
+    except installed_jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def compiler_options(question: Question) -> dict[str, bool]:
+    """The XLA options that the question's settings stand for."""
+    if ENZYME_SETTING in question.config and knows_option(ENZYME_OPTION):
+        return {ENZYME_OPTION: question.config[ENZYME_SETTING] == "on"}
+    return {}
 
 
 class Program(BaseProgram):
@@ -147,6 +167,8 @@ class Program(BaseProgram):
             options["out_shardings"] = packed([each and self.sharding(each) for each in targets])
         if donated := tuple(at for at, each in enumerate(question.inputs) if each.donated):
             options["donate_argnums"] = donated
+        if chosen := compiler_options(question):
+            options["compiler_options"] = chosen
         return self.jax.jit(function, **options)
 
     def jit_context(self) -> Any:

@@ -47,7 +47,8 @@ class Description:
     A case that needs a feature outside ``features`` is not sent. ``limits`` names and explains
     the narrower gaps for which `Backend.run` may raise `Unsupported`. ``settings`` gives the
     values of each setting that cases may vary, the default first. ``mode`` tells apart ways to
-    run one backend.
+    run one backend. ``environment`` has the variables that change what the framework compiles,
+    which the worker fills in.
     """
 
     name: str
@@ -58,6 +59,7 @@ class Description:
     limits: Mapping[str, str] = field(default_factory=dict)
     settings: Mapping[str, Sequence[str]] = field(default_factory=dict)
     mode: str = ""
+    environment: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

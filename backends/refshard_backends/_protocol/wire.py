@@ -48,6 +48,8 @@ def to_json(value: Any) -> Any:
     if isinstance(value, Input):
         always = ("value", "sharding")
         value = {name: each for name, each in vars(value).items() if each or name in always}
+    if isinstance(value, Description) and not value.environment:
+        value = {name: each for name, each in vars(value).items() if name != "environment"}
     if isinstance(value, tuple | list):
         return [to_json(each) for each in value]
     if isinstance(value, bytes):
@@ -238,4 +240,8 @@ def description_from_json(data: Message) -> Description:
             n: _each(each, str, f"the setting {n!r}") for n, each in settings.items() if each
         },
         mode=field("mode", str, ""),
+        environment={
+            name: _typed(value, str, f"the variable {name!r}")
+            for name, value in field("environment", dict, {}).items()
+        },
     )

@@ -12,6 +12,7 @@ from refshard_backends._protocol.backend import Backend, Unavailable
 
 _BUILT_IN = {
     "jax": "refshard_backends._jax.backend:JaxBackend",
+    "shardy": "refshard_backends._jax.shardy:ShardyBackend",
     "tensorflow": "refshard_backends._tensorflow.backend:TensorFlowBackend",
     "torch": "refshard_backends._torch.backend:TorchBackend",
     "reference": "refshard_conformance._expect.reference:ReferenceBackend",

@@ -10,6 +10,7 @@ import traceback
 from typing import BinaryIO
 
 from refshard_backends._protocol.backend import Answer, Backend, Rejected, Unavailable, Unsupported
+from refshard_backends._protocol.compiler import REQUESTS
 from refshard_backends._protocol.timing import Schedule
 from refshard_backends._protocol.wire import (
     PROTOCOL,
@@ -19,6 +20,8 @@ from refshard_backends._protocol.wire import (
     question_from_json,
     to_json,
 )
+from refshard_backends._serve.compiler import serve_compiler
+from refshard_backends._serve.environment import described, in_environment
 from refshard_backends._serve.hosts import placed, this_host
 from refshard_backends._serve.ranks import Turns, fork_ranks
 from refshard_backends._serve.registry import load_backend
@@ -62,11 +65,13 @@ def _unavailable(error: Exception) -> Message:
 
 def _served(backend: Backend, request: Message) -> Message:
     kind = request["type"]
+    if kind in REQUESTS:
+        return serve_compiler(backend, request)
     if kind not in ("run", "script", "hlo", "time"):
         return {"type": "unavailable", "message": f"the worker knows no request {kind!r}"}
     question = question_from_json(request["question"])
     if kind == "script":
-        return {"type": "script", "script": backend.script(question)}
+        return {"type": "script", "script": in_environment(backend.script(question))}
     if kind == "hlo":
         return {"type": "hlo", "hlo": backend.hlo(question)}
     if kind == "time":
@@ -138,7 +143,7 @@ def serve() -> None:
         return
     try:
         backend = worker.start()
-        worker.send({"type": "ready", "protocol": PROTOCOL, "description": backend.describe()})
+        worker.send({"type": "ready", "protocol": PROTOCOL, "description": described(backend)})
     except Exception as error:
         worker.send(_unavailable(error))
         return

@@ -1,0 +1,273 @@
+"""Running a module on several partitions as the StableHLO specification says, without XLA.
+
+Each ordinary op goes to StableHLO's reference interpreter. Control flow, collectives and manual
+computations are done here, since that interpreter needs a core for each partition.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax._src.interpreters import mlir
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import func, stablehlo
+from numpy.typing import NDArray
+
+from refshard_backends._protocol.question import numpy_dtype
+
+# One value of the program: what each partition holds.
+Held = list[Any]
+
+_DTYPES = {"i1": "bool", "bf16": "bfloat16", "f8E4M3FN": "float8_e4m3fn", "f8E5M2": "float8_e5m2"}
+_DTYPES |= {"complex<f32>": "complex64", "complex<f64>": "complex128"}
+_KINDS = {"i": "int", "ui": "uint", "f": "float"}
+_REDUCERS = {
+    "add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum,
+    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
+}
+# Ops and custom calls that say where a value lies, and leave it as it is.
+_MARKS = re.compile(
+    r"sdy\.(?!manual_computation|constant|named_computation).*|mhlo\.copy|"
+    r"stablehlo\.optimization_barrier|@(Sharding|xla\.sdy\.FuncResultSharding|"
+    r"annotate_device_placement)"
+)
+# The reference interpreter ends the process on these.
+_UNKNOWN = re.compile(r"stablehlo\.(custom_call|rng.*|fft|cholesky|triangular_solve|dot|.*einsum)")
+_AXIS = re.compile(r'"([^"]*)"(?:(?::|, sub_axis_info = )\((\d+)\)(\d+))?')
+_MOST_ITERATIONS = 10_000
+
+
+def dtype_of(tensor: Any) -> np.dtype[Any]:
+    name = str(tensor.element_type)
+    return numpy_dtype(_DTYPES.get(name) or re.sub(r"^\D+", lambda m: _KINDS[m[0]], name))
+
+
+def _array(attribute: Any) -> NDArray[Any]:
+    tensor = ir.RankedTensorType(attribute.type)
+    dtype, shape = dtype_of(tensor), tuple(tensor.shape)
+    if 0 in shape:
+        return np.zeros(shape, dtype)
+    if dtype.kind in "iuf" and dtype.itemsize >= 4:
+        return np.array(ir.DenseElementsAttr(attribute)).astype(dtype).reshape(shape)
+
+    def through(op: str, element: str) -> NDArray[Any]:  # MLIR hands few types to NumPy
+        to = f"tensor<{'x'.join([*map(str, shape), element])}>"
+        module = ir.Module.parse(
+            f"func.func @main(%x: {tensor}) -> {to} {{ "
+            f"%y = stablehlo.{op} %x : ({tensor}) -> {to} return %y : {to} }}"
+        )
+        return _array(stablehlo.eval_module(module, [attribute])[0])
+
+    if dtype.kind != "c":
+        return through("convert", "f64").astype(dtype)
+    array, part = np.empty(shape, dtype), f"f{4 * dtype.itemsize}"
+    array.real, array.imag = through("real", part), through("imag", part)
+    return array
+
+
+def _is_reshape(bitcast: Any) -> bool:
+    """Whether it keeps the dtype, and both of its sides are row-major."""
+    sides = [name for name in ("source_layout", "result_layout") if name in bitcast.attributes]
+    orders = [list(ir.DenseIntElementsAttr(bitcast.attributes[name])) for name in sides]
+    same = bitcast.operands[0].type.element_type == bitcast.result.type.element_type
+    return same and all(order == sorted(order, reverse=True) for order in orders)
+
+
+class _Grid:
+    """A mesh, read from its text in Shardy's form or StableHLO's."""
+
+    def __init__(self, text: str) -> None:
+        self.sizes = {
+            n: int(size) for n, size in re.findall(r'"([^"]*)"(?:=|, size = )(\d+)', text)
+        }
+        listed = re.search(r"device_ids ?= ?(?:dense<)?\[(.*?)\]", text)
+        count = math.prod(self.sizes.values())
+        self.partitions = list(map(int, listed[1].split(",") if listed else range(count)))
+
+    def groups(self, axes: Sequence[tuple[str, str, str]]) -> list[list[int]]:
+        """The partitions that differ only along these axes or sub-axes, the first axis major."""
+        found: dict[int, dict[int, int]] = {}
+        for position, partition in enumerate(self.partitions):
+            rest, rank = position, 0
+            for name, before, part in axes:
+                size, later = int(part or self.sizes[name]), list(self.sizes).index(name)
+                stride = math.prod(list(self.sizes.values())[later:]) // (int(before or 1) * size)
+                coordinate = position // stride % size
+                rest, rank = rest - coordinate * stride, rank * size + coordinate
+            found.setdefault(rest, {})[rank] = partition
+        return [[group[rank] for rank in sorted(group)] for group in found.values()]
+
+
+class Interpreter:
+    """Raises `NotImplementedError` for an op whose meaning it does not know."""
+
+    def __init__(self, module: Any, partitions: int) -> None:
+        self.symbols = ir.SymbolTable(module.operation)
+        self.partitions = range(partitions)
+        self.values: dict[Any, Held] = {}
+
+    def call(self, name: str, arguments: Sequence[Held]) -> list[Held]:
+        return self.region(self.symbols[name].regions[0], arguments)
+
+    def region(self, region: Any, arguments: Sequence[Held]) -> list[Held]:
+        block = region.blocks[0]
+        self.values.update(zip(block.arguments, arguments, strict=True))
+        *ops, last = (each.operation for each in block.operations)
+        for op in ops:
+            results = self.apply(op, [self.values[each] for each in op.operands])
+            self.values.update(zip(op.results, results, strict=False))
+        return [self.values[each] for each in last.operands]
+
+    def apply(self, op: Any, operands: list[Held]) -> list[Held]:
+        name, attributes = op.name, op.attributes
+        target = attributes["call_target_name"].value if "call_target_name" in attributes else ""
+        if _MARKS.fullmatch(f"@{target}" if target else name):
+            return operands
+        short = name.partition(".")[2]
+        if short in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all"):
+            return [self.collective(op, short, each) for each in operands]
+        match short:
+            case "call":
+                return self.call(attributes["callee"].value, operands)
+            case "composite":
+                return self.call(attributes["decomposition"].value, operands)
+            case "fusion" | "named_computation":
+                return self.region(op.regions[0], operands)
+            case "constant":
+                return [[_array(attributes["value"])] * len(self.partitions)]
+            case "partition_id":
+                return [[np.array(each, np.uint32) for each in self.partitions]]
+            case "replica_id":
+                return [[np.array(0, np.uint32)] * len(self.partitions)]
+            case "bitcast" if _is_reshape(op):
+                return [[each.reshape(op.result.type.shape) for each in operands[0]]]
+            case "tuple":
+                return [[tuple(x[each] for x in operands) for each in self.partitions]]
+            case "get_tuple_element":
+                return [[each[attributes["index"].value] for each in operands[0]]]
+            case "while":
+                return self.loop(op, operands)
+            case "case" | "if":
+                return self.branch(op, operands[0])
+            case "collective_permute":
+                pairs = _array(attributes["source_target_pairs"]).tolist()
+                received = {to: operands[0][source] for source, to in pairs}
+                return [[received.get(at, np.zeros_like(x)) for at, x in enumerate(operands[0])]]
+            case "manual_computation":
+                return self.manual(op, operands)
+        return self.ordinary(op, operands)
+
+    def ordinary(self, op: Any, operands: list[Held]) -> list[Held]:
+        module = ir.Module.create()
+        types = [[each.type for each in side] for side in (op.operands, op.results)]
+        main = func.FuncOp("main", tuple(types), ip=ir.InsertionPoint(module.body))
+        with ir.InsertionPoint(main.add_entry_block()):
+            copy = op.clone().operation
+            for number, argument in enumerate(main.arguments):
+                copy.operands[number] = argument
+            func.ReturnOp(list(copy.results))
+        if "sdy.sharding" in copy.attributes:  # it names a mesh that this module lacks
+            del copy.attributes["sdy.sharding"]
+        module.operation.verify()  # which also refuses a region that uses outer values
+        for name in re.findall(r'"(\w+\.\w+)"\(', copy.get_asm(print_generic_op_form=True)):
+            if not name.startswith("stablehlo.") or _UNKNOWN.fullmatch(name):
+                raise NotImplementedError(f"the interpreter lacks {name}")
+        if all(0 in each.shape for each in types[1]):
+            return [[np.zeros(t.shape, dtype_of(t))] * len(self.partitions) for t in types[1]]
+
+        @functools.cache  # before partitioning, all partitions hold the same
+        def results(*given: Any) -> list[NDArray[Any]]:
+            return list(map(_array, stablehlo.eval_module(module, list(given))))
+
+        rows = [
+            results(*(mlir.ir_attribute(np.array(x[at], order="C")) for x in operands))
+            for at in self.partitions
+        ]
+        return list(map(list, zip(*rows, strict=True)))
+
+    def loop(self, op: Any, state: list[Held]) -> list[Held]:
+        for _ in range(_MOST_ITERATIONS):
+            going = set(map(bool, self.region(op.regions[0], state)[0]))
+            if going == {False}:
+                return state
+            if going != {True}:
+                raise NotImplementedError("the partitions leave a loop at different times")
+            state = self.region(op.regions[1], state)
+        raise NotImplementedError("a loop does not end")
+
+    def branch(self, op: Any, selector: Held) -> list[Held]:
+        count = len(op.regions)
+        if op.name.endswith("if"):
+            chosen = [int(not each) for each in selector]
+        else:
+            chosen = [int(each) if 0 <= each < count else count - 1 for each in selector]
+        taken = {number: self.region(op.regions[number], ()) for number in set(chosen)}
+        return [
+            [taken[number][result][at] for at, number in enumerate(chosen)]
+            for result in range(len(op.results))
+        ]
+
+    def grid(self, text: str) -> _Grid:
+        named = re.search(r"@(\w+)", text)
+        return _Grid(str(self.symbols[named[1]].attributes["mesh"]) if named else text)
+
+    def groups(self, op: Any) -> list[list[int]]:
+        given = op.attributes["replica_groups"]
+        if "replica_group_mesh_axes" in str(given):
+            mesh, _, axes = str(given).rpartition(", axes = ")
+            return self.grid(mesh).groups(_AXIS.findall(axes))
+        groups = [[each for each in group if each >= 0] for group in _array(given).tolist()]
+        # Otherwise they number the one replica, whose partitions all take part.
+        return groups if sum(map(len, groups)) > 1 else [list(self.partitions)]
+
+    def collective(self, op: Any, kind: str, x: Held) -> Held:
+        def dimension(name: str) -> int:
+            return int(op.attributes[name].value)
+
+        result = list(x)
+        for group in self.groups(op):
+            blocks, count = [x[each] for each in group], len(group)
+            if kind == "all_gather":
+                given = [np.concatenate(blocks, dimension("all_gather_dim"))] * count
+            elif kind == "all_to_all":
+                parts = [np.split(each, count, dimension("split_dimension")) for each in blocks]
+                joined = dimension("concat_dimension")
+                given = [np.concatenate(each, joined) for each in zip(*parts, strict=True)]
+            else:
+                reducer, *others = (each.name for each in op.regions[0].blocks[0].operations)
+                if len(others) > 1 or reducer.partition(".")[2] not in _REDUCERS:
+                    raise NotImplementedError("the interpreter lacks this reduction")
+                total = functools.reduce(_REDUCERS[reducer.partition(".")[2]], blocks)
+                given = [total] * count
+                if kind == "reduce_scatter":
+                    given = np.split(total, count, dimension("scatter_dimension"))
+            for partition, block in zip(group, given, strict=True):
+                result[partition] = block
+        return result
+
+    def manual(self, op: Any, operands: list[Held]) -> list[Held]:
+        manual = {name for name, _, _ in _AXIS.findall(str(op.attributes["manual_axes"]))}
+
+        def moved(values: list[Held], side: str) -> list[Held]:
+            shardings = re.findall(r"<(@\w+|mesh<.*?>), (.*?)>", str(op.attributes[side]))
+            values = list(map(list, values))
+            for x, (mesh, spec) in zip(values, shardings, strict=True):
+                if "unreduced" in spec:
+                    raise NotImplementedError("the interpreter lacks pending reductions")
+                for dimension, entry in enumerate(re.findall(r"\{.*?\}", spec[: spec.find("]")])):
+                    axes = [each for each in _AXIS.findall(entry) if each[0] in manual]
+                    for group in self.grid(mesh).groups(axes):
+                        blocks = [x[each] for each in group]
+                        for rank, at in enumerate(group):
+                            if side == "in_shardings":
+                                x[at] = np.split(blocks[rank], len(group), dimension)[rank]
+                            else:
+                                x[at] = np.concatenate(blocks, dimension)
+            return values
+
+        return moved(self.region(op.regions[0], moved(operands, "in_shardings")), "out_shardings")

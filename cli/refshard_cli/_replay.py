@@ -14,7 +14,8 @@ from refshard_cli._run_options import starts_backend
 
 
 def _named(name: str, known: list[suite.KnownFailure]) -> suite.KnownFailure:
-    entries = {entry.name: entry for entry in known}
+    entries = {name: entry for entry in known for name in entry.former_names}
+    entries |= {entry.name: entry for entry in known}
     if name in entries:
         return entries[name]
     close = difflib.get_close_matches(name, entries, n=1)

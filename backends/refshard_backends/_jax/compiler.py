@@ -21,7 +21,7 @@ from refshard_backends._jax.modules import (
 from refshard_backends._jax.program import Program, compiler_options
 from refshard_backends._protocol.backend import Options, Shard
 from refshard_backends._protocol.compiler import Compiler, Module, ShortScript, Snapshot
-from refshard_backends._protocol.question import Buffer, Question
+from refshard_backends._protocol.question import Buffer, Mesh, Question
 from refshard_backends._record.program import packed
 from refshard_backends._record.stage import Recorder, Stage
 
@@ -36,6 +36,13 @@ class _Owner(Protocol):
     def partitioned(self, module: Any, dump: Path | None = None) -> Any: ...
 
     def preamble(self) -> str: ...
+
+
+def _on_one_device(name: str, mesh: Mesh) -> str:
+    """Source for a mesh like the one of this name, on its first device alone."""
+    first = ", ".join([":1"] * len(mesh.sizes)) or "..."
+    types = f", axis_types={name}.axis_types" if set(mesh.types) - {"auto"} else ""
+    return f"Mesh({name}.devices[{first}], {name}.axis_names{types})"
 
 
 class JaxCompiler(Compiler):
@@ -97,12 +104,7 @@ class JaxCompiler(Compiler):
         recorder.line("")
         recorder.open_block(f"def run({meshes}):")
         recorder.line(f"return {recorder.source_of(packed(program.outputs()))}")
-        # Each mesh again, on its first device alone.
-        small = (
-            f"Mesh({name}.devices[{', '.join([':1'] * len(mesh.sizes)) or '...'}], {name}.axis_names"
-            + (f", axis_types={name}.axis_types)" if set(mesh.types) - {"auto"} else ")")
-            for name, mesh in zip(meshes.split(", "), question.meshes, strict=True)
-        )
+        small = map(_on_one_device, meshes.split(", "), question.meshes)
         if program.is_query:
             return None
         source = self._backend.preamble() + recorder.source()

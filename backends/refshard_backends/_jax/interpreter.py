@@ -27,8 +27,13 @@ _DTYPES = {"i1": "bool", "bf16": "bfloat16", "f8E4M3FN": "float8_e4m3fn", "f8E5M
 _DTYPES |= {"complex<f32>": "complex64", "complex<f64>": "complex128"}
 _KINDS = {"i": "int", "ui": "uint", "f": "float"}
 _REDUCERS = {
-    "add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum,
-    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
+    "add": np.add,
+    "multiply": np.multiply,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
 }
 # Ops and custom calls that say where a value lies, and leave it as it is.
 _MARKS = re.compile(

@@ -18,6 +18,7 @@ from refshard_conformance._case.errors import SetupError
 from refshard_conformance._case.saved import save_text
 from refshard_conformance._judge.verdict import Result
 from refshard_conformance._report.html.reports import run_page
+from refshard_conformance._report.issue import assignments
 from refshard_conformance._report.report import INTERRUPTED, Report, _result_json
 from refshard_conformance._report.scoreboard import tally
 
@@ -89,11 +90,14 @@ class HuntReport:
 
     def replay_command(self, finding: Finding) -> str:
         earlier = [word for case in finding.result.history for word in ("--after", case)]
-        return shlex.join(["refshard", "replay", finding.result.id, *earlier, *self.flags])
+        words = ["refshard", "replay", finding.result.id, *earlier, *self.flags]
+        return assignments(self.backend) + shlex.join(words)
 
     def _header(self) -> dict[str, Any]:
         names = ("name", "version", "platform", "mode")
         backend = {name: getattr(self.backend, name) for name in names}
+        if self.backend.environment:
+            backend["environment"] = dict(self.backend.environment)
         return {
             "schema": SCHEMA,
             "refshard": __version__,

@@ -20,6 +20,7 @@ from refshard_conformance._case.rules import rules
 from refshard_conformance._case.saved import load_saved
 from refshard_conformance._judge.known import KnownFailure
 from refshard_conformance._judge.verdict import Result, Verdict
+from refshard_conformance._report.issue import assignments
 
 SCHEMA = 1
 INTERRUPTED = "interrupted"
@@ -90,7 +91,8 @@ class Report:
 
     def replay_command(self, result: Result) -> str:
         earlier = [word for case in result.history for word in ("--after", case)]
-        return shlex.join(["refshard", "replay", result.id, *earlier, *self.flags])
+        words = ["refshard", "replay", result.id, *earlier, *self.flags]
+        return assignments(self.backend) + shlex.join(words)
 
     def explanation(self, result: Result, *, log: bool = False) -> list[tuple[str, str]]:
         """A failure as labelled lines, ending with the command that replays it.

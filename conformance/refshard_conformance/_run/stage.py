@@ -299,6 +299,6 @@ def blame_case(session: Session, expectation: Expectation, seen: Outcome) -> Bla
         return Blame(LOWERING, "JAX fails while it traces or lowers the program, before XLA runs.")
     if seen.verdict is Verdict.ACCEPTED:
         return Blame(LOWERING, _NOT_REFUSED, module=module.text)
-    if seen.verdict is Verdict.TIMEOUT or not expectation.outputs:
-        return Blame(UNKNOWN, "There is no result to compare.", module=module.text)
+    if seen.verdict is Verdict.TIMEOUT:
+        return Blame(UNKNOWN, "A hang is not looked into.", module=module.text)
     return blame_module(session, module, expectation.outputs, seen.verdict)

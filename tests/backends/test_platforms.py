@@ -6,7 +6,9 @@ import pytest
 
 from refshard_backends import Options, Unavailable
 from refshard_backends._jax import platforms as jax_platforms
+from refshard_backends._jax.processes import join_processes
 from refshard_backends._protocol.wire import to_json
+from refshard_backends._record.stage import Expression, Recorder
 from refshard_backends._record.steps import Steps
 from refshard_backends._serve.hosts import placed
 from refshard_backends._torch import platforms as torch_platforms
@@ -97,6 +99,16 @@ def test_each_rank_has_its_own_gpu_or_is_refused():
 def test_jax_processes_on_one_machine_get_different_gpus(machines, devices, gpus):
     processes = group(machines, devices=devices)
     assert [jax_platforms.gpu_shares(each)[each.local_process] for each in processes] == gpus
+
+
+@pytest.mark.parametrize("platform", ["gpu", "cpu"])
+def test_jax_is_told_of_a_share_of_gpus_as_it_joins(platform, monkeypatch):
+    monkeypatch.setenv("no_grpc_proxy", "")
+    recorder, options = Recorder(), Options(platform, 4, 2, local_processes=2)
+    process = Expression(recorder, "process")
+    join_processes(recorder, options, process, process, "127.0.0.1", 1)
+    for words in ("gpus = [[0, 1], [2, 3]]", "local_device_ids=gpus[process]"):
+        assert (words in recorder.source()) == (platform == "gpu"), recorder.source()
 
 
 def test_a_jax_process_that_shares_no_gpu_is_left_alone():

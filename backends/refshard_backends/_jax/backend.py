@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import os
 import warnings
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from refshard_backends._jax import ops, placement, special_ops  # noqa: F401  (t
 from refshard_backends._jax.compiler import JaxCompiler
 from refshard_backends._jax.large import decline_if_held
 from refshard_backends._jax.per_device import declared
+from refshard_backends._jax.platforms import gpu_shares, lacking_dtypes, limit_behind, limits
 from refshard_backends._jax.processes import join_processes, taking_part
 from refshard_backends._jax.program import STEPS, VERSION, Program
 from refshard_backends._jax.timing import compiled, trial
@@ -27,6 +30,7 @@ from refshard_backends._protocol.backend import (
     Script,
     Trial,
     Unavailable,
+    Unsupported,
 )
 from refshard_backends._protocol.question import Question
 from refshard_backends._record.address import host_and_port
@@ -79,7 +83,7 @@ class JaxBackend(Backend):
     @classmethod
     def group_size(cls, options: Options) -> int:
         processes, devices = options.processes or 1, options.devices or 8
-        if options.platform == "cpu" and devices % processes:
+        if (options.platform == "cpu" or options.devices) and devices % processes:
             raise Unavailable(f"{processes} processes cannot share {devices} devices equally")
         return processes
 
@@ -88,13 +92,19 @@ class JaxBackend(Backend):
         if VERSION < (0, 6, 2):
             raise Unavailable(f"JAX {jax.__version__} is too old; 0.6.2 or later is needed")
         warnings.simplefilter("ignore")
+        # Or else the first worker would take most of each GPU's memory, and leave others none.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         self._set_up(Stage())
         if options.coordinator and self.group_size(options) > 1:
-            join_processes(Stage(), options, options.process, *host_and_port(options.coordinator))
+            address = host_and_port(options.coordinator)
+            join_processes(Stage(), options, options.process, options.local_process, *address)
         try:
             self._devices = jax.devices(options.platform)[: options.devices]
         except RuntimeError as error:
-            raise Unavailable(f"JAX has no platform {options.platform!r}: {error}") from None
+            lacking = f"platform {options.platform!r}"
+            if shares := gpu_shares(options):
+                lacking = f"GPUs {shares[options.local_process]} for process {options.process}"
+            raise Unavailable(f"JAX has no {lacking}: {error}") from None
         owners = tuple(device.process_index for device in self._devices)
         self._owners = owners if self.group_size(options) > 1 else ()
         self._partitioners = self._find_partitioners()
@@ -124,7 +134,7 @@ class JaxBackend(Backend):
     def describe(self) -> Description:
         own = jax.local_devices(backend=self.options.platform)[0]
         features = {
-            *STEPS.features(),
+            *STEPS.features(lacking_dtypes(self.options.platform)),
             *(f"memory:{memory.kind}" for memory in own.addressable_memories()),
             *("axis:explicit", "axis:manual", "meshes:several", "uneven:reject"),
             *("spec:tuple", "spec:open", "spec:logical-ids", "spec:memory"),
@@ -138,7 +148,7 @@ class JaxBackend(Backend):
             platform=self.options.platform,
             devices=tuple(Device(device.id, device.process_index) for device in self._devices),
             features=frozenset(declared(features, self.options.platform)),
-            limits=STEPS.limits,
+            limits={**STEPS.limits, **limits(self.options.platform)},
             settings={"partitioner": self._partitioners},
             mode="multi-process" if self._owners else "",
         )
@@ -168,6 +178,10 @@ class JaxBackend(Backend):
             decline_if_held(program)
             outputs = jax.block_until_ready(program.outputs())
         except Exception as error:
+            if isinstance(error, jax.errors.JaxRuntimeError):
+                platform = self.options.platform
+                if limit := limit_behind(str(error), question, platform, jax.device_count()):
+                    raise Unsupported(limit) from None
             if _is_refusal(error):
                 raise Rejected(f"{type(error).__name__}: {error}") from None
             raise
@@ -190,7 +204,8 @@ class JaxBackend(Backend):
         self._set_up(recorder)
         if self._owners:
             process, port = (Expression(recorder, name) for name in ("process", "port"))
-            join_processes(recorder, self.options, process, "127.0.0.1", port)
+            together = dataclasses.replace(self.options, local_processes=len(set(self._owners)))
+            join_processes(recorder, together, process, process, "127.0.0.1", port)
         if "partitioner" in question.config:
             self.configure(recorder, question)
         platform = () if self.options.platform == "cpu" else (self.options.platform,)

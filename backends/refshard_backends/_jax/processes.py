@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from refshard_backends._jax.platforms import gpu_shares
 from refshard_backends._jax.program import Program, query, step
 from refshard_backends._protocol.backend import Options
 from refshard_backends._protocol.question import Question, Sharding
@@ -14,7 +15,9 @@ from refshard_backends._record.stage import Stage
 from refshard_backends._record.steps import within
 
 
-def join_processes(stage: Stage, options: Options, process: Any, host: str, port: Any) -> None:
+def join_processes(
+    stage: Stage, options: Options, process: Any, local_process: Any, host: str, port: Any
+) -> None:
     jax = stage.module("jax")
     host = f"[{host}]" if ":" in host else host
     address = stage.let("address", f"{host}:" + stage.member("builtins", "str")(port))
@@ -25,6 +28,8 @@ def join_processes(stage: Stage, options: Options, process: Any, host: str, port
         bound = stage.member("functools", "partial")(getattr(library, name), hostname="127.0.0.1")
         stage.do(stage.member("builtins", "setattr")(library, name, bound))
     stage.do(jax.config.update("jax_cpu_collectives_implementation", "gloo"))
+    shares = gpu_shares(options)
+    own_gpus = {"local_device_ids": stage.let("gpus", shares)[local_process]} if shares else {}
     stage.do(
         jax.distributed.initialize(
             address,
@@ -32,6 +37,7 @@ def join_processes(stage: Stage, options: Options, process: Any, host: str, port
             process,
             coordinator_bind_address=address,
             cluster_detection_method="deactivate",
+            **own_gpus,
         )
     )
 

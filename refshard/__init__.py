@@ -40,6 +40,7 @@ from refshard._core.spec import (
 )
 from refshard._notation.find import parse, parse_mesh
 from refshard._notation.hlo import parse_replica_groups
+from refshard._notation.hlo_calls import Bounds
 from refshard._notation.parsed import ParsedSharding, ShardingList
 from refshard._notation.values import parse_dtype, parse_shape
 from refshard._ops.apply import apply_op, explicit_sharding
@@ -50,6 +51,9 @@ from refshard._oracle.explain import picture_in_notebook as _picture_in_notebook
 from refshard._oracle.explain_reshard import ReshardExplanation, explain_reshard
 from refshard._oracle.listing import Listing
 from refshard._oracle.picture import layout_svg
+from refshard._oracle.rematerializations import RematerializationLog, rank_rematerializations
+from refshard._oracle.traffic import ModuleCollective, ModuleTraffic, module_traffic
+from refshard._oracle.traffic_checks import BudgetCheck, TrafficComparison, check_budget
 from refshard._per_device.lockstep import DisagreementError
 from refshard._per_device.pmap import PmapFunction, PmapLowering, pmap
 from refshard._per_device.shard_map import shard_map
@@ -82,6 +86,8 @@ __all__ = [
     "UNSPECIFIED",
     "AbstractMesh",
     "AxisType",
+    "Bounds",
+    "BudgetCheck",
     "Chunked",
     "Collective",
     "CollectiveRecord",
@@ -96,6 +102,8 @@ __all__ = [
     "Layout",
     "Listing",
     "Mesh",
+    "ModuleCollective",
+    "ModuleTraffic",
     "NamedSharding",
     "NoSharding",
     "P",
@@ -103,6 +111,7 @@ __all__ = [
     "PartitionSpec",
     "PmapFunction",
     "PmapLowering",
+    "RematerializationLog",
     "Replicated",
     "ReshardExplanation",
     "ReshardPlan",
@@ -116,11 +125,13 @@ __all__ = [
     "ShardingError",
     "ShardingList",
     "ShardingSpec",
+    "TrafficComparison",
     "Transfer",
     "Unstacked",
     "apply_op",
     "array_mapping_to_axis_resources",
     "as_process",
+    "check_budget",
     "convert",
     "device_get",
     "device_put",
@@ -139,6 +150,7 @@ __all__ = [
     "make_array_from_callback",
     "make_array_from_single_device_arrays",
     "make_mesh",
+    "module_traffic",
     "parse",
     "parse_dtype",
     "parse_mesh",
@@ -147,6 +159,7 @@ __all__ = [
     "plan_reshard",
     "pmap",
     "process_index",
+    "rank_rematerializations",
     "replica",
     "reshard",
     "set_mesh",

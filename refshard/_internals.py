@@ -10,10 +10,12 @@ from refshard._core.placement import as_sharding
 from refshard._core.reduction import combine, filler
 from refshard._core.sharding import MEMORY_KINDS
 from refshard._notation.find import parse, parse_mesh
-from refshard._notation.hlo import parse_replica_groups
+from refshard._notation.hlo_calls import CallGraph
+from refshard._notation.hlo_collectives import Exchanges
+from refshard._notation.hlo_module import HloModule, is_module
 from refshard._notation.parsed import ParsedSharding
 from refshard._notation.transport import MAX_TEXT, decoded
-from refshard._notation.values import parse_dtype, parse_hlo_shape, parse_shape
+from refshard._notation.values import parse_dtype, parse_shape
 from refshard._ops import OPS, Op
 from refshard._ops.apply import explicit_ruling, type_of
 from refshard._ops.contractions import dot_as_einsum
@@ -30,6 +32,7 @@ from refshard._ops.windows import (
     pool_slides,
     window_slides,
 )
+from refshard._oracle.rematerializations import count_warnings
 from refshard._per_device import collectives
 from refshard._per_device.collective_types import collective_type
 from refshard._per_device.collectives import KERNELS, REDUCTIONS, CollectiveCall, Grid
@@ -46,9 +49,12 @@ __all__ = [
     "Array",
     "ArrayType",
     "Axes",
+    "CallGraph",
     "CollectiveCall",
     "Dims",
+    "Exchanges",
     "Grid",
+    "HloModule",
     "HostLocal",
     "Layout",
     "Op",
@@ -67,6 +73,7 @@ __all__ = [
     "collectives",
     "combine",
     "conv_slides",
+    "count_warnings",
     "decoded",
     "dilated",
     "dot_as_einsum",
@@ -74,13 +81,12 @@ __all__ = [
     "filler",
     "given_starts",
     "hermitian_part",
+    "is_module",
     "itemsize",
     "kind_of",
     "parse",
     "parse_dtype",
-    "parse_hlo_shape",
     "parse_mesh",
-    "parse_replica_groups",
     "parse_shape",
     "pool_extremes",
     "pool_slides",

@@ -7,6 +7,7 @@ from typing import Annotated, Any, cast
 import typer
 
 import refshard as rs
+from refshard._internals import count_warnings
 from refshard_cli import _pasted
 from refshard_cli._errors import CommandError
 
@@ -33,18 +34,34 @@ def plan(
     """Say who must send what to whom to reshard an array.
 
     FROM and TO are text in any notation, files, or - for standard input. XLA's warning of an
-    involuntary full rematerialization holds both: give it alone, as FROM.
+    involuntary full rematerialization holds both: give it alone, as FROM. A log with several
+    such warnings gets one row for each, the costliest first.
 
     \b
     Examples:
       refshard plan "P('x', None)" "P(None, 'x')" --mesh x=4 --shape 8x16 --dtype bf16
       refshard plan "P('x')" "P('d')" --mesh x=4 --to-mesh d=8 --shape 1024
       refshard plan warning.txt
+      refshard plan train.log
     """
     if source == target == "-":
         raise CommandError("standard input can be only one of FROM and TO")
+    text = _pasted.text_of(source)
+    if target is None and count_warnings(text) > 1:
+        if any(each is not None for each in (shape, to_mesh, device, transfers)):
+            raise CommandError(
+                "--shape, --to-mesh, --device and --transfers go with one warning, not with a log"
+            )
+        log = rs.rank_rematerializations(text, mesh, dtype, uneven=cast(Any, uneven))
+        if all(each.error for each in log.warnings):
+            raise CommandError(f"no warning of the log can be read: {log.warnings[0].error}")
+        if as_json:
+            _pasted.show_json(log.to_json())
+        else:
+            print(log.text(_pasted.width(), _pasted.colour()))
+        return
     answer = rs.explain_reshard(
-        _pasted.text_of(source),
+        text,
         None if target is None else _pasted.text_of(target),
         mesh,
         shape,

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import gzip
 import html
+import io
 import math
 import re
+import zlib
 from itertools import pairwise
 
 from refshard._core.errors import ShardingError, wrong_type
@@ -20,7 +23,7 @@ _LOOKALIKES = str.maketrans(
     | {"\u2264": "<=", "\u21d0": "<=", "\u2192": "->", "\u00d7": "x", "\uff0c": ","}
 )
 _UNDECODED = re.compile("[\udc80-\udcff]+")  # bytes of a command line that its locale lacks
-_COLOUR = re.compile(r"(?:\x1b|\\x1b|\\033)\[[0-9;]{0,40}[mK]")
+_COLOUR = re.compile(r"(?:\x1b|\\x1b|\\033)(?:\[[0-9;:]{0,40}[mK]|\(B)")
 _ENTITY = re.compile(r"&(?:quot|apos|lt|gt|amp|nbsp|#\d{2,3}|#x[0-9a-fA-F]{2});")
 _JSON_ESCAPE = re.compile(r"\\u((?![dD][89a-fA-F])[0-9a-fA-F]{4})")
 _ESCAPED_BREAK = re.compile(r"\\(?:\\{0,3}+r\\)?\\{0,3}+n")
@@ -45,14 +48,30 @@ _WRAP = re.compile(
 )
 
 
+def _check_size(given: str | bytes) -> None:
+    if len(given) > MAX_TEXT:
+        raise ShardingError(
+            "PARSE-12", "the text is past the limit of 256 MiB; cut out the part that matters"
+        )
+
+
+def _unzipped(data: bytes) -> bytes:
+    try:
+        data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_TEXT + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise ShardingError("PARSE-1", f"the gzip file is damaged: {error}") from None
+    _check_size(data)
+    return data
+
+
 def decoded(data: bytes) -> str:
-    """Bytes as text: what a byte-order mark says, else UTF-8, else a Western code page."""
+    """Bytes, gzipped or not, as text: by a byte-order mark, else UTF-8, else a Western page."""
     from charset_normalizer import from_bytes  # late: importing the model needs NumPy alone
 
     # The library favours whatever reads most like prose, and a sharding never does: left to
     # itself, it takes P('x') for Big5. So it gets few encodings and no sample worth judging.
     matches = from_bytes(
-        data,
+        _unzipped(data) if data.startswith(b"\x1f\x8b") else data,
         cp_isolation=["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"],
         steps=1,
         chunk_size=1,
@@ -74,10 +93,7 @@ def cleaned(given: str | bytes) -> str:
     """The text as it was printed, but for any wrapping of its lines."""
     if not isinstance(given, str | bytes):
         raise wrong_type("the text", "a string", given)
-    if len(given) > MAX_TEXT:
-        raise ShardingError(
-            "PARSE-12", "the text is past the limit of 256 MiB; cut out the part that matters"
-        )
+    _check_size(given)
     text = decoded(given) if isinstance(given, bytes) else given
     text = text.replace("\0", "")  # shows as nothing, and pads UTF-16 that has lost its mark
     text = _unescaped(text) if "\\" in text else text

@@ -57,6 +57,13 @@ class ReshardExplanation:
         before, after = laid_out(source), laid_out(target)
         self.plan = plan_reshard(before.shape, before, after, self.dtype)
 
+    @property
+    def replicating_bytes(self) -> int:
+        """What it moves to give every device the whole array, as a full rematerialization does."""
+        source = self.plan.source
+        held = np.prod(source.stops - source.starts, axis=1, dtype=object).sum()
+        return (math.prod(source.shape) * source.num_devices - int(held)) * itemsize(self.dtype)
+
     def _transfers(self, most: int, device: int | None) -> tuple[list[Transfer], bool]:
         """The first transfers, to or from ``device`` if given, and whether they are all."""
         if most < 0:
@@ -95,8 +102,7 @@ class ReshardExplanation:
             shown = (f"{{{first_numbers(group, 8, ',')}}}" for group in groups[:8])
             yield "Collective", " ".join([*shown, "..."] if len(groups) > 8 else shown)
         if self._from_warning and not plan.source.reduction:
-            held = np.prod(plan.source.stops - plan.source.starts, axis=1, dtype=object).sum()
-            gathered = whole * plan.source.num_devices - int(held) * itemsize(self.dtype)
+            gathered = self.replicating_bytes
             times = (
                 f", {gathered / plan.total_bytes:,.1f} times as much" if plan.total_bytes else ""
             )

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 from refshard._core.dtype_names import itemsize
 from refshard._notation.hlo import parse_replica_groups
@@ -19,8 +19,8 @@ from refshard._notation.hlo_module import (
     malformed,
     number_after,
 )
-from refshard._notation.scanner import Scanner, shortened
-from refshard._notation.values import read_hlo_shape
+from refshard._notation.scanner import shortened
+from refshard._notation.values import parse_hlo_shape
 
 Groups = tuple[tuple[int, ...], ...]
 
@@ -76,13 +76,15 @@ def arrays_of(shape: str) -> list[str]:
     return _ARRAY.findall(shape)
 
 
+@lru_cache
 def elements_of(array: str) -> int | None:
-    (written,) = read_hlo_shape(Scanner(array))
+    (written,) = parse_hlo_shape(array)
     return None if written.shape is None else math.prod(written.shape)
 
 
+@lru_cache
 def _bytes_of(array: str) -> int | None:
-    ((shape, dtype),) = read_hlo_shape(Scanner(array))
+    ((shape, dtype),) = parse_hlo_shape(array)
     return None if shape is None or dtype is None else math.prod(shape) * itemsize(dtype)
 
 

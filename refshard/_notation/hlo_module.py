@@ -98,6 +98,14 @@ class Instruction:
         # Some dumps print each operand's shape before its name.
         return [name for each in self.arguments for name in _NAME.findall(each)[-1:]]
 
+    @cached_property
+    def places(self) -> dict[str, list[int]]:
+        """Where each name stands among the operands, of which a tuple may have thousands."""
+        places: dict[str, list[int]] = {}
+        for at, name in enumerate(self.operands):
+            places.setdefault(name, []).append(at)
+        return places
+
     def number(self, attribute: str) -> int | None:
         return number_after(attribute, self.code)
 

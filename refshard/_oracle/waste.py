@@ -107,12 +107,12 @@ class WasteFinder:
 
     def _passed_on(self, value: _Value, user: Instruction) -> list[_Value | None]:
         """Where ``user`` puts the value. None stands for a use that may need all of it."""
-        places = [at for at, name in enumerate(user.operands) if name == value.instruction.name]
         if user.opcode in _ELEMENTWISE or user.opcode.endswith(("-done", "-update")):
             return [value._replace(instruction=user)]
         if user.opcode == "get-tuple-element":
             is_ours = value.element in (None, user.number("index"))
             return [value._replace(instruction=user, element=None)] if is_ours else []
+        places = user.places[value.instruction.name]
         if user.opcode == "tuple" and value.element is None:
             return [value._replace(instruction=user, element=at) for at in places]
         if user.opcode in PLAIN_CALLS and (callees := user.callees()):

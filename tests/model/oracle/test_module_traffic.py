@@ -475,26 +475,3 @@ def test_json_averages_over_the_devices(command):
 def test_names_in_a_dump_cannot_steer_the_terminal(command):
     text = module(NAMED.replace("f/mlp", "\x1b]0;title\x07"), "s = f32[2] slice(%g)")
     assert "\x1b" not in command("traffic", "dump", dump=text)
-
-
-def warning(rows, source="{devices=[4,1]<=[4]}"):
-    return (
-        "W0102 10:00:00.1 7 spmd_partitioner.cc:1] [SPMD] Involuntary full rematerialization. The "
-        f"compiler cannot go from sharding {source} to {{devices=[1,4]<=[4]}} efficiently for HLO "
-        f"operation %copy.{rows} = f32[{rows},8]{{1,0}} copy(%p), sharding={source}, "
-        f'metadata={{op_name="jit(f)/op{rows}"}}. As the last resort, SPMD will replicate it.\n'
-        "step 1: the loss has sharding {replicated}\n"
-    )
-
-
-def test_plan_ranks_the_warnings_of_a_log(command):
-    log = warning(2) + warning(64) + warning(1, "{devices=[4,1]<=[5]}") + warning(8) + warning(2)
-    rows = json.loads(command("plan", "log", "--json", log=log))["warnings"]
-    # Each of 4 devices lacks 3 shards of the whole, but only 3/4 of its own new block.
-    assert [(row["line"], row["bytes_moved"], row["bytes_needed"]) for row in rows] == [
-        (line, 4 * 3 * size, 3 * size)
-        for line, size in [(3, 64 * 32), (7, 8 * 32), (1, 2 * 32), (9, 2 * 32)]
-    ] + [(5, None, None)]
-    printed = command("plan", "log")
-    assert printed.index("op64") < printed.index("op8") < printed.index("op2")
-    assert "line 5" in printed

@@ -1,0 +1,147 @@
+"""A traced JAX function as a subject."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+
+from refshard_backends._jax.backend import _is_refusal
+from refshard_backends._jax.check.arrays import Input, enable_x64, held, on_one_device, to_host
+from refshard_backends._jax.check.rewriting import (
+    Rewriter,
+    Value,
+    all_eqns,
+    coarsest_epsilon,
+    given_shardings,
+)
+from refshard_backends._jax.program import VERSION
+from refshard_backends._protocol.backend import Rejected
+from refshard_backends._protocol.subject import Held, Outline, Subject, Way, nudged
+
+# Most of a compile is code generation, which has nothing to do with sharding. Only the user's own
+# sharded run keeps the default settings.
+_QUICK_CODE: dict[str, Any] = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
+if VERSION[:2] == (0, 10):
+    _QUICK_CODE["xla_cpu_use_fusion_emitters"] = False
+
+_BODY_RAN_TWICE = (
+    "The body of each shard_map ran on both sides, so a slip inside one, such as a missing psum, "
+    "shows only if replicas disagree. A reference function finds the rest."
+)
+
+
+def quick_jit(fn: Callable[..., Any], **options: Any) -> Any:
+    quick = _QUICK_CODE if jax.default_backend() == "cpu" else None
+    return jax.jit(fn, compiler_options=quick, **options)
+
+
+@contextlib.contextmanager
+def running(way: Way) -> Iterator[None]:
+    """The settings under which a way is traced and run."""
+    with enable_x64(way.wide), contextlib.nullcontext() if way.side == "sharded" else on_one_device():
+        yield
+
+
+def _splits(sharding: Any) -> bool:
+    spec = getattr(sharding, "spec", None)
+    if spec is None:
+        return isinstance(sharding, jax.sharding.Sharding) and not sharding.is_fully_replicated
+    named = jax.tree.leaves([*getattr(spec, "partitions", spec), *spec.unreduced])
+    return any(sharding.mesh.shape.get(axis, 1) > 1 for axis in named)
+
+
+@dataclass(eq=False)
+class Traced(Subject):
+    """A closed jaxpr, its inputs, and a path for each of its outputs.
+
+    ``native`` is the user's own function on the flat inputs, if the sharded side is to call that.
+    ``out_shardings`` has None for each output that is left to the compiler.
+    """
+
+    jaxpr: Any
+    inputs: Sequence[Input]
+    paths: Sequence[str]
+    out_shardings: Sequence[Any] | None = None
+    native: Callable[..., Sequence[Any]] | None = None
+    reference: Traced | None = None
+    notes: tuple[str, ...] = ()
+    edit: Any = None  # as for `Rewriter`, on the sharded side
+    _compiled: dict[tuple[str, bool], Any] = field(default_factory=dict, init=False)
+
+    @functools.cached_property
+    def epsilon(self) -> float:
+        own = coarsest_epsilon(self.jaxpr)
+        return max(own, self.reference.epsilon) if self.reference else own
+
+    def _shardings(self) -> Iterator[Any]:
+        yield from (each.sharding for each in self.inputs)
+        yield from self.out_shardings or ()
+        for eqn in all_eqns(self.jaxpr):
+            for param in eqn.params.values():
+                yield from given_shardings(param if isinstance(param, tuple) else [param])
+
+    def outline(self) -> Outline:
+        maps = [eqn for eqn in all_eqns(self.jaxpr) if eqn.primitive.name == "shard_map"]
+        is_split = any(eqn.params["mesh"].size > 1 for eqn in maps)
+        notes = (_BODY_RAN_TWICE,) if maps and not self.reference else ()
+        return Outline(
+            epsilon=self.epsilon,
+            is_split=is_split or any(map(_splits, self._shardings())),
+            has_reference=self.reference is not None,
+            notes=self.notes + notes,
+        )
+
+    def arguments(self, way: Way) -> list[Any]:
+        inputs = [each.widened() if way.wide else each for each in self.inputs]
+        inputs = [replace(each, value=nudged(each.value, way, self.epsilon)) for each in inputs]
+        return [each.placed() if way.side == "sharded" else each.unplaced() for each in inputs]
+
+    def rewriter(self, way: Way) -> Rewriter:
+        sharded = way.side == "sharded"
+        return Rewriter(plain=not sharded, wide=way.wide, edit=self.edit if sharded else None)
+
+    def _function(self, way: Way) -> Callable[..., Sequence[Any]]:
+        def rewritten(*arrays: Any) -> list[Any]:
+            results = self.rewriter(way).evaluate(self.jaxpr, list(map(Value, arrays)))
+            return [each.array for each in results]
+
+        if way.side != "sharded":
+            return quick_jit(rewritten)  # type: ignore[no-any-return]
+        if self.native is not None and not way.wide:
+            return self.native
+        asked = None if self.out_shardings is None else list(self.out_shardings)
+        return (quick_jit if way.wide else jax.jit)(rewritten, out_shardings=asked)  # type: ignore[no-any-return]
+
+    def results(self, way: Way) -> Sequence[Any]:
+        """The outputs as JAX's arrays. Call it under `running`."""
+        if (way.side, way.wide) not in self._compiled:
+            self._compiled[way.side, way.wide] = self._function(way)
+        results = self._compiled[way.side, way.wide](*self.arguments(way))
+        return list(jax.block_until_ready(results))
+
+    def run(self, way: Way) -> Sequence[Held]:
+        if way.side == "reference" and self.reference is not None:
+            return replace_side(self.reference, way)
+        with running(way):
+            try:
+                pairs = list(zip(self.paths, self.results(way), strict=True))
+            except Exception as error:
+                if _is_refusal(error):
+                    raise Rejected(f"{type(error).__name__}: {error}") from None
+                raise
+            if way.side == "sharded":
+                return [held(path, array) for path, array in pairs]
+            return [Held.whole(path, to_host(array)) for path, array in pairs]
+
+
+def replace_side(subject: Traced, way: Way) -> Sequence[Held]:
+    return subject.run(replace(way, side="plain"))

@@ -1,0 +1,1 @@
+"""`check`: a program that the model cannot compute, held to its own run on one device."""

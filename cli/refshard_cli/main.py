@@ -18,6 +18,7 @@ __all__ = ["main"]
 
 # Command `name` is the function `name` of the module `refshard_cli._name`.
 _COMMANDS: tuple[str, ...] = (
+    "check",
     "conform",
     "hunt",
     "replay",

@@ -7,6 +7,8 @@ from refshard_conformance._bench.results import BenchReport, Measurement, Timing
 from refshard_conformance._bench.runner import bench
 from refshard_conformance._bench.traffic import Traffic, TrafficReport, traffic
 from refshard_conformance._case.errors import SetupError
+from refshard_conformance._check.checking import CheckFailed, check, check_target
+from refshard_conformance._check.report import CheckReport
 from refshard_conformance._hunt.findings import Finding, HuntReport
 from refshard_conformance._hunt.hunter import hunt
 from refshard_conformance._judge.assertion import assert_sharded_equal
@@ -27,6 +29,8 @@ from refshard_conformance._workers.session import Launch, probe_backends
 __all__ = [
     "BenchReport",
     "Changes",
+    "CheckFailed",
+    "CheckReport",
     "Finding",
     "HloCollective",
     "HuntReport",
@@ -46,6 +50,8 @@ __all__ = [
     "bench_html",
     "bench_markdown",
     "case_module",
+    "check",
+    "check_target",
     "compare_reports",
     "conform",
     "hlo_collectives",

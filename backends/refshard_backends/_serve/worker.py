@@ -7,6 +7,7 @@ import os
 import resource
 import sys
 import traceback
+from collections.abc import Callable
 from typing import BinaryIO
 
 from refshard_backends._protocol.backend import Answer, Backend, Rejected, Unavailable, Unsupported
@@ -20,6 +21,7 @@ from refshard_backends._protocol.wire import (
     question_from_json,
     to_json,
 )
+from refshard_backends._serve.check import server_of
 from refshard_backends._serve.compiler import serve_compiler
 from refshard_backends._serve.environment import described, in_environment
 from refshard_backends._serve.hosts import placed, this_host
@@ -67,6 +69,8 @@ def _served(backend: Backend, request: Message) -> Message:
     kind = request["type"]
     if kind in REQUESTS:
         return serve_compiler(backend, request)
+    if kind == "check":
+        return server_of(backend).serve(request)
     if kind not in ("run", "script", "hlo", "time"):
         return {"type": "unavailable", "message": f"the worker knows no request {kind!r}"}
     question = question_from_json(request["question"])
@@ -84,8 +88,13 @@ def _served(backend: Backend, request: Message) -> Message:
 
 def reply_to(backend: Backend, request: Message) -> Message:
     """The reply to one request, as JSON data. It raises nothing that the backend raised."""
+    return reply_of(lambda: _served(backend, request))
+
+
+def reply_of(serve: Callable[[], Message]) -> Message:
+    """What ``serve`` returns, as JSON data; or the reply that stands for what it raises."""
     try:
-        return dict(to_json(_served(backend, request)))
+        return dict(to_json(serve()))
     except Rejected as error:
         return {"type": "rejected", "message": str(error)}
     except Unsupported as error:

@@ -109,7 +109,10 @@ class CheckReport:
         yield from (("note", each) for each in self.ruling.notes)
 
     def __str__(self) -> str:
-        lines = (f"  {label:<10} " + text.replace("\n", "\n" + " " * 13) for label, text in self.details())
+        lines = (
+            f"  {label:<10} " + text.replace("\n", "\n" + " " * 13)
+            for label, text in self.details()
+        )
         return "\n".join([f"{self.verdict.upper()}: {self.summary}", *lines])
 
     def to_json(self) -> str:

@@ -45,7 +45,7 @@ def file_of(target: dict[str, Any]) -> Path | None:
 
 
 def launch_for(target: dict[str, Any], launch: Launch) -> Launch:
-    """Where flags were left at their defaults: the framework and devices that a program asks for."""
+    """The framework and devices that a program asks for, where flags left the default."""
     file = file_of(target)
     if file is None or target["kind"] != "program":
         return launch

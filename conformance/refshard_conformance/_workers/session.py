@@ -75,8 +75,9 @@ def _last_complaint(log: str) -> list[str]:
 class Session:
     """Asks one question at a time. Only `stop` may be called from another thread."""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, memory_growth: int = _MEMORY_GROWTH) -> None:
         self.launch = launch
+        self._memory_growth = memory_growth
         self.history: list[Expectation] = []  # what the present worker has run, in order
         self._group: Group | None = None
         self._description: Description | None = None
@@ -109,7 +110,7 @@ class Session:
             log = error.incident.log if isinstance(error, WorkerLost) else ""
             cause = " ".join(": ".join([str(error), *_last_complaint(log)]).split())
             raise SetupError(f"cannot start backend {self.launch.backend}: {cause}") from None
-        self._memory_limit = sum(reply["memory"] for reply in replies) + _MEMORY_GROWTH
+        self._memory_limit = sum(reply["memory"] for reply in replies) + self._memory_growth
         return self._description
 
     def _spawn(self, process: int, processes: int) -> Group:

@@ -35,7 +35,7 @@ def wide_dtype(dtype: Any) -> Any:
 
 def enable_x64(wanted: bool) -> Any:
     """A context with 64-bit types if they are ``wanted``, and otherwise as the user set it."""
-    enable = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64
+    enable = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
     return enable(True) if wanted else contextlib.nullcontext()
 
 

@@ -116,7 +116,9 @@ def assembled(blocks: Any, spec: Any, sizes: Sizes) -> Any:
         for dimension, entry in enumerate(entries)
         for at in (*map(kept.index, entry), len(kept) + dimension)
     ]
-    shape = [n * math.prod(sizes[a] for a in entry) for n, entry in zip(block, entries, strict=True)]
+    shape = [
+        n * math.prod(sizes[a] for a in entry) for n, entry in zip(block, entries, strict=True)
+    ]
     return blocks.transpose(order).reshape(shape)
 
 

@@ -328,7 +328,10 @@ class Rewriter:
             return lambda: _arrays(inner.evaluate(branches[number], rest, (*at, number)))
 
         if platforms := eqn.params.get("branches_platforms"):
-            ours = {jax.default_backend(), *(["cuda", "rocm"] if jax.default_backend() == "gpu" else [])}
+            ours = {
+                jax.default_backend(),
+                *(["cuda", "rocm"] if jax.default_backend() == "gpu" else []),
+            }
             fitting = (n for n, names in enumerate(platforms) if names is None or ours & {*names})
             return branch(next(fitting))()
         if not self.watching:
@@ -344,7 +347,9 @@ class Rewriter:
 
         def body(*blocks: Any) -> Any:
             inner = self._body(at, eqn)
-            results = inner.evaluate(params["jaxpr"], inner.watch((*at, -1), eqn, operands, blocks), at)
+            results = inner.evaluate(
+                params["jaxpr"], inner.watch((*at, -1), eqn, operands, blocks), at
+            )
             return tuple(_arrays(results)), {key: x[None] for key, x in inner.watched.items()}
 
         stacked = PartitionSpec(tuple(sizes))
@@ -353,7 +358,9 @@ class Rewriter:
             blocks, watched = emulation.on_each_device(
                 lambda: body(*(emulation.block_of(x, spec, sizes) for x, spec in pairs)), sizes
             )
-            results = [emulation.assembled(*each, sizes) for each in zip(blocks, out_specs, strict=True)]
+            results = [
+                emulation.assembled(*each, sizes) for each in zip(blocks, out_specs, strict=True)
+            ]
             watched = {key: emulation.assembled(x, stacked, sizes) for key, x in watched.items()}
         else:
             results, watched = jax.shard_map(

@@ -47,7 +47,10 @@ def quick_jit(fn: Callable[..., Any], **options: Any) -> Any:
 @contextlib.contextmanager
 def running(way: Way) -> Iterator[None]:
     """The settings under which a way is traced and run."""
-    with enable_x64(way.wide), contextlib.nullcontext() if way.side == "sharded" else on_one_device():
+    with (
+        enable_x64(way.wide),
+        contextlib.nullcontext() if way.side == "sharded" else on_one_device(),
+    ):
         yield
 
 
@@ -130,7 +133,7 @@ class Traced(Subject):
 
     def run(self, way: Way) -> Sequence[Held]:
         if way.side == "reference" and self.reference is not None:
-            return replace_side(self.reference, way)
+            return self.reference.run(replace(way, side="plain"))
         with running(way):
             try:
                 pairs = list(zip(self.paths, self.results(way), strict=True))
@@ -141,7 +144,3 @@ class Traced(Subject):
             if way.side == "sharded":
                 return [held(path, array) for path, array in pairs]
             return [Held.whole(path, to_host(array)) for path, array in pairs]
-
-
-def replace_side(subject: Traced, way: Way) -> Sequence[Held]:
-    return subject.run(replace(way, side="plain"))

@@ -106,8 +106,9 @@ def test_scripts_for_jax_in_two_processes(tmp_path):
 
 
 @pytest.mark.environments
-def test_torch_on_real_ranks(interpreter, tmp_path):
-    with Session(Launch("torch", interpreter("torch"), Options(devices=4))) as session:
+@pytest.mark.parametrize("name", ["torch", "torch-2.16"])
+def test_torch_on_real_ranks(name, interpreter, tmp_path):
+    with Session(Launch("torch", interpreter(name), Options(devices=4))) as session:
         assert session.description.mode == "gloo"
         assert verdict(session, GATHER) == "pass"
         assert verdict(session, "t/x=2,y=2/bf16[4,3]@P((y,x))//out=P(_,x,uneven=nested)") == "pass"
@@ -138,8 +139,9 @@ def test_torch_ranks_from_a_launcher(interpreter):
 
 
 @pytest.mark.environments
-def test_torch_with_simulated_ranks(interpreter, tmp_path):
-    with Session(Launch("torch", interpreter("torch"), Options(mode="local"))) as session:
+@pytest.mark.parametrize("name", ["torch", "torch-2.16"])
+def test_torch_with_simulated_ranks(name, interpreter, tmp_path):
+    with Session(Launch("torch", interpreter(name), Options(mode="local"))) as session:
         assert session.description.mode == "local"
         assert len(members(session)) == 1
         sparse = "t/x=3@1,4,6/f32[4,3]@P(_,x)//out=P(x,uneven=nested)"

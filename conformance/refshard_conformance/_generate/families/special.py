@@ -102,6 +102,14 @@ def _distributed_fft(rng: Random, target: Target) -> Case | None:
     return Case((mesh,), (x,), (Step(name, (0,), use.params),), out, jit=True)
 
 
+def _fft_then_reshard(name: str, rng: Random, target: Target) -> Case | None:
+    """The collectives of a reshard want a layout in memory that a transform's kernel may not."""
+    if not (drawn := _plain_op(name, rng, target)):
+        return None
+    case, to = drawn
+    return _then(case, "with_sharding_constraint", to=to).replace(out=Sharding())
+
+
 def _with_op(rng: Random, case: Case, name: str, operand: Operand) -> tuple[Case, Shape] | None:
     """A use of the op on a value like ``operand``, the case's last, and the shape of its result.
 
@@ -161,7 +169,8 @@ def _plain_op(name: str, rng: Random, target: Target) -> tuple[Case, Sharding] |
     """One op on sharded inputs, and a sharding that fits its result."""
     mesh, rank = random_split_mesh(rng, target.devices), rng.choice(DESCRIPTIONS[name].ranks)
     split = random_sharding(rng, mesh, rank)
-    x = Operand("float32", shape_for(rng, rank, [mesh], [split], empty=0), split)
+    dtype = "float32" if "f" in DESCRIPTIONS[name].op.kinds else "complex64"
+    x = Operand(dtype, shape_for(rng, rank, [mesh], [split], empty=0), split)
     applied = _with_op(rng, Case((mesh,), (x,), jit=True), name, x)
     return applied and (applied[0], sharding_for(rng, mesh, applied[1]))
 
@@ -211,6 +220,7 @@ FAMILIES = [
         covers=frozenset({"op:fft", "op:ifft", "op:rfft", "op:irfft", "dtype:complex128"}),
         pooled=True,
     ),
+    _one_each("fft-reshard", _fft_then_reshard, ("fft", "rfft", "irfft"), 2),
     _one_each("pending-operand", _on_pending, _ON_PENDING, 2),
     _one_each("host-memory", _beside_host_memory, _BESIDE_HOST, 2),
     _one_each("abstract-mesh", _abstract_constraint, ("add", "transpose", "reduce_sum", "slice")),

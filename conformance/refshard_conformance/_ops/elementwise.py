@@ -51,6 +51,16 @@ def _generate_convert(rng: Random, shape: Shape, dtype: DType) -> Use:
     return Use({"new_dtype": rng.choice([name for name in targets if name != dtype.name])})
 
 
+def _convert_edges(x: Array, *, new_dtype: str) -> set[str]:
+    new = np.dtype(new_dtype)
+    integers = kind_of(x.dtype) in "iu" and kind_of(new) in "iu"
+    return named(
+        wraps=integers and x.astype(new).tolist() != x.tolist(),
+        from_bool=kind_of(x.dtype) == "b",
+        to_bool=kind_of(new) == "b",
+    )
+
+
 def _generate_unary(rng: Random, shape: Shape, dtype: DType) -> Use:
     return Use({})
 
@@ -123,7 +133,13 @@ DESCRIPTIONS = (
         moves=True,
         explicit="EXPL-3",
     ),
-    _any_rank("convert_element_type", _generate_convert, bounds.converted, explicit="EXPL-1"),
+    _any_rank(
+        "convert_element_type",
+        _generate_convert,
+        bounds.converted,
+        edges=_convert_edges,
+        explicit="EXPL-1",
+    ),
     _binary("div", bound=bounds.approximated, settled=_has_reciprocal, rounds=True),
     _approximated("exp", fills=("small",)),
     _approximated("log"),

@@ -24,6 +24,7 @@ from refshard_conformance._ops import DESCRIPTIONS, draw
 from refshard_conformance._ops.description import Shape
 
 _UNEVEN = "with_sharding_constraint:uneven"
+_SMALL_MESHES = ((2,), (2,), (3,), (2, 2))  # on larger ones, torch plans an op for too long
 
 
 class _Layers:
@@ -137,7 +138,7 @@ def _then(case: Case, op: str, **params: Any) -> Case:
 
 def _on_pending(name: str, rng: Random, target: Target) -> Case | None:
     """An op whose operand still awaits a reduction, with which few ops commute."""
-    mesh, rank = random_split_mesh(rng, min(target.devices, 4), "explicit"), rng.choice((1, 2))
+    mesh, rank = mesh_of(rng.choice(_SMALL_MESHES), "explicit"), rng.choice((1, 2))
     axis = max(mesh.shape, key=mesh.shape.__getitem__)
     reduction = draw.seldom(rng, "sum", "max", "min")
     pending = replace(

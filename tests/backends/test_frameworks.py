@@ -147,6 +147,8 @@ def test_torch_with_simulated_ranks(name, interpreter, tmp_path):
         sparse = "t/x=3@1,4,6/f32[4,3]@P(_,x)//out=P(x,uneven=nested)"
         assert (verdict(session, GATHER), verdict(session, sparse)) == ("pass", "pass")
         assert verdict(session, "t/x=2@1,0/s32[2]@P(x)") == "unsupported"
+        refused = "t/x=2:e/f32[]@P()/reshard(v0,to=P(unreduced=(x)))/jit"  # in each release's words
+        assert verdict(session, refused) == "pass"
         assert run_script(session, sparse, tmp_path).returncode == 0
 
 

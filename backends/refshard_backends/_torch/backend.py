@@ -41,6 +41,7 @@ _PLATFORMS = {"cpu": ("cpu", "gloo"), "gpu": ("cuda", "nccl")}
 # torch refuses and fails with the same classes, so only the words tell them apart.
 _REFUSALS = (
     "redistributing to Partial is for internal use",
+    "only Shard to Partial(sum) redistribution is supported",
     "conversion is not supported",
     "Dimension out of range",
     "Expected tensor.dim",

@@ -11,7 +11,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from refshard_backends._jax import ops, placement, special_ops  # noqa: F401  (they fill STEPS)
+from refshard_backends._jax import (  # noqa: F401  (they fill STEPS)
+    ops,
+    placement,
+    special_ops,
+    transforms,
+)
 from refshard_backends._jax.compiler import JaxCompiler
 from refshard_backends._jax.large import decline_if_held
 from refshard_backends._jax.per_device import declared
@@ -140,6 +145,8 @@ class JaxBackend(Backend):
             *("spec:tuple", "spec:open", "spec:logical-ids", "spec:memory"),
             "program:donation",
         }
+        if self.options.platform == "cpu":
+            features.add("screening")
         if VERSION >= (0, 8):  # earlier releases have the type, but no sum can be left pending
             features |= {"spec:unreduced", "spec:reduced"}
         return Description(

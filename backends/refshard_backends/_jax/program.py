@@ -10,6 +10,7 @@ from typing import Any
 
 import jax as installed_jax
 
+from refshard_backends._jax.screening import CHEAP_CODE
 from refshard_backends._jax.shards import local_shards
 from refshard_backends._protocol.backend import Shard
 from refshard_backends._protocol.question import Body, Input, Mesh, Question, Sharding
@@ -33,20 +34,23 @@ ENZYME_SETTING, ENZYME_OPTION = "enzyme_comms_opt", "xla_enable_enzyme_comms_opt
 
 
 @functools.cache
-def knows_option(name: str) -> bool:
-    """Whether this release of XLA has a boolean option of this name."""
+def knows_option(name: str, value: bool | int = False) -> bool:
+    """Whether this release of XLA has an option of this name that takes this value."""
     try:
-        installed_jax.jit(lambda: 0).lower().compile({name: False})
+        installed_jax.jit(lambda: 0).lower().compile({name: value})
     except installed_jax.errors.JaxRuntimeError:
         return False
     return True
 
 
-def compiler_options(question: Question) -> dict[str, bool]:
+def compiler_options(question: Question) -> dict[str, bool | int]:
     """The XLA options that the question's settings stand for."""
+    options: dict[str, bool | int] = {}
+    if "screening" in question.config:
+        options |= {name: value for name, value in CHEAP_CODE.items() if knows_option(name, value)}
     if ENZYME_SETTING in question.config and knows_option(ENZYME_OPTION):
-        return {ENZYME_OPTION: question.config[ENZYME_SETTING] == "on"}
-    return {}
+        options[ENZYME_OPTION] = question.config[ENZYME_SETTING] == "on"
+    return options
 
 
 class Program(BaseProgram):

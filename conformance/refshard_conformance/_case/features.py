@@ -51,6 +51,7 @@ DECLARED = {
     "program:bodies": "Bodies that declare their arguments and results, and hold any step, nested",
     "program:calls": "Further calls of one program, and inputs that are reported after a call",
     "program:donation": "Inputs whose memory a compiled function may reuse",
+    "screening": "Cheap code generation when `config` has `screening`. A hunt then joins programs",
 }
 
 # The settings of the built-in backends, which any other backend ignores.

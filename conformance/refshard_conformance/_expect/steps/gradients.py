@@ -1,20 +1,27 @@
-"""Gradients of a body."""
+"""Derivatives of a body, in reverse and forward mode."""
 
 from __future__ import annotations
 
-from refshard._internals import UNSETTLED, kind_of
+from collections.abc import Sequence
+
+from refshard._internals import kind_of
 from refshard_backends import Body, Sharding
 from refshard_conformance._case.errors import InvalidCase
 from refshard_conformance._expect.notes import Notes
-from refshard_conformance._expect.probing import probed_gradient
+from refshard_conformance._expect.probing import probed_gradient, probed_tangents
 from refshard_conformance._expect.program import Definition, Site
 from refshard_conformance._expect.steps.ops import (
     TableOp,
     explicit_dims,
-    note_computation,
     sharding_of,
 )
 from refshard_conformance._expect.steps.placement import note_blocks, note_layout
+from refshard_conformance._expect.steps.transform import (
+    note_rewriting,
+    note_transform,
+    passed_on,
+    require_alike,
+)
 from refshard_conformance._expect.types import ValueType
 from refshard_conformance._expect.values import Value
 from refshard_conformance._ops import DESCRIPTIONS
@@ -28,18 +35,73 @@ def _gradient_sharding(x: ValueType) -> Sharding:
     return sharding_of(explicit_dims(x), tuple(map(str, reduced)))
 
 
-class Vjp(Definition, ops="vjp"):
-    """The gradients of ``body`` in its arguments number ``wrt``: one number, or several.
+def _may_lack_derivative(site: Site, reverse: bool) -> bool:
+    """Whether TRANS-9 lets a backend decline to differentiate this step."""
+    op, params = site.step.op, site.step.params
+    if op == "reduce_window" and params["computation"] != "add":
+        dilated = {*params["base_dilation"], *params["window_dilation"]} - {1}
+        return bool(dilated) or any(n < 0 for pair in params["padding"] for n in pair)
+    return op in ("pmax", "pmin", "scatter_mul") or (reverse and op == "while_loop")
 
-    The operands are a cotangent for each result of the body, then the body's arguments.
-    """
 
+class _Derivative(Definition):
     body: Body
     wrt: int | tuple[int, ...]
 
     @property
     def chosen(self) -> tuple[int, ...]:
         return (self.wrt,) if isinstance(self.wrt, int) else self.wrt
+
+    def primals(self, site: Site, arguments: Sequence[ValueType]) -> list[ValueType]:
+        """The arguments that ``wrt`` numbers. The body must have been checked."""
+        numbers = set(self.chosen)
+        if not numbers or len(numbers.intersection(range(len(arguments)))) < len(self.chosen):
+            raise InvalidCase(f"wrt must number distinct arguments of the body, not {self.wrt}")
+        primals = [arguments[number] for number in self.chosen]
+        if any(kind_of(x.dtype) != "f" for x in (*primals, *site.bodies[0].results)):
+            raise InvalidCase("a derivative is of real floats, in real floats")
+        return primals
+
+    def note_derivative(self, site: Site, notes: Notes, rule: str) -> None:
+        note_transform(site, notes, rule)
+        note_rewriting(site, notes)
+        op = site.step.op
+        inner = [each for function in site.bodies for each in function.all_sites()]
+        if any(_may_lack_derivative(each, op == "vjp") for each in inner):
+            notes.allow_refusal("TRANS-9")
+        for each in inner:
+            if each.step.op == "reduce_window" and each.step.params["computation"] != "add":
+                notes.tag(f"{op}:max-pool")
+
+
+class Jvp(_Derivative, ops="jvp"):
+    """The tangents of the results of ``body``, given those of its arguments number ``wrt``.
+
+    The operands are a tangent for each of those arguments, then all the body's arguments.
+    """
+
+    def types(self, site: Site, *operands: ValueType) -> list[ValueType]:
+        given, count = passed_on(site, operands), len(self.chosen)
+        results = site.check_body(self.body, given[count:])
+        primals = self.primals(site, given[count:])
+        require_alike(site.scope, given[:count], primals, "tangents and their arguments")
+        return passed_on(site, results)
+
+    def values(self, site: Site, *operands: Value) -> list[Value]:
+        count, (function,) = len(self.chosen), site.bodies
+        function(*operands[count:])  # the results must have an answer too
+        tangents = dict(zip(self.chosen, operands, strict=False))
+        return probed_tangents(function, site.operands[count:], operands[count:], tangents)
+
+    def note(self, site: Site, notes: Notes) -> None:
+        self.note_derivative(site, notes, "TRANS-8")
+
+
+class Vjp(_Derivative, ops="vjp"):
+    """The gradients of ``body`` in its arguments number ``wrt``: one number, or several.
+
+    The operands are a cotangent for each result of the body, then the body's arguments.
+    """
 
     @property
     def cotangents(self) -> int:
@@ -53,17 +115,11 @@ class Vjp(Definition, ops="vjp"):
                 raise InvalidCase(
                     "a cotangent has its result's shape and dtype, and no pending sum"
                 )
-            if scope.is_explicit and (given.layout is None or given.layout != result.layout):
+            if scope.is_explicit and result.layout not in (None, given.layout):
                 raise InvalidCase("on Explicit axes, a cotangent must be sharded as its result is")
             if scope.checked and given.varying != result.varying:
                 raise InvalidCase("under check_vma, a cotangent must vary as its result does")
-        if not set(self.chosen) <= set(range(len(arguments))) or len(set(self.chosen)) < len(
-            self.chosen
-        ):
-            raise InvalidCase(f"wrt must number distinct arguments of the body, not {self.wrt}")
-        chosen = [arguments[number] for number in self.chosen]
-        if any(kind_of(x.dtype) != "f" for x in (*chosen, *cotangents)):
-            raise InvalidCase("a gradient is of real floats, in real floats")
+        chosen = self.primals(site, arguments)
         if scope.is_explicit:
             return [scope.placed(x, _gradient_sharding(x)) for x in chosen]
         return [x.unplaced() for x in chosen]
@@ -72,7 +128,8 @@ class Vjp(Definition, ops="vjp"):
         """The body's step, if it is one linear op on all the arguments in order."""
         steps, count = self.body.steps, len(site.operands) - self.cotangents
         whole_body = len(steps) == 1 and self.body.returned(count) == (count,)
-        if not whole_body or steps[0].args != tuple(range(count)) or site.scope.per_device:
+        plain = not (site.scope.per_device or site.scope.probing)
+        if not (whole_body and plain) or steps[0].args != tuple(range(count)):
             return None
         only = site.bodies[0].sites[0].definition
         linear = isinstance(only, TableOp) and DESCRIPTIONS[steps[0].op].is_linear(only.params)
@@ -90,12 +147,9 @@ class Vjp(Definition, ops="vjp"):
         return [Value([transpose(operands[0].whole, arrays, n, only.params)]) for n in self.chosen]
 
     def note(self, site: Site, notes: Notes) -> None:
-        note_computation(notes, "OP-17")
+        self.note_derivative(site, notes, "OP-17")
         if not (site.scope.is_explicit and site.results):
             return
-        only = self._only_linear_op(site)
-        if only is None or only.out_sharding is None:  # a transposed op may have no rule
-            notes.allow_refusal(UNSETTLED)
         for number, result in zip(self.chosen, site.results, strict=True):
             to = _gradient_sharding(site.operands[self.cotangents + number])
             note_layout(notes, site.scope, result.shape, to)

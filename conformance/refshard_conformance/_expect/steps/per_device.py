@@ -64,6 +64,11 @@ def _note_body(site: Site, notes: Notes, rule: str) -> None:
         notes.define_by(rule)
 
 
+def _is_nested(scope: Scope) -> bool:
+    """Whether some axis of the mesh is manual already. That of a `vmap` does not count."""
+    return len(scope.free_axes) < len(scope.meshes[scope.mesh].axis_names)
+
+
 def _lies_as_asked(mesh: rs.Mesh, x: ValueType, spec: Sharding, manual: Iterable[Any]) -> bool:
     """Whether ``x`` is on the mesh, and along its Explicit manual axes as the spec says."""
     if x.sharding is not None and x.sharding.mesh != mesh:
@@ -103,7 +108,7 @@ class ShardMap(Definition, ops="shard_map"):
         mesh = self.outs[0].mesh
         if any(spec.mesh != mesh for spec in (*self.in_specs, *self.outs)):
             raise InvalidCase("the specs of a shard_map are on one mesh")
-        if outer.per_device and not (
+        if _is_nested(outer) and not (
             (mesh, self.check_vma) == (outer.mesh, outer.checked)
             and set(dict(region.grid)) <= set(outer.free_axes)
         ):
@@ -158,11 +163,11 @@ class ShardMap(Definition, ops="shard_map"):
         manual = set(self.axis_names or mesh.axis_names)
         if not manual <= set(mesh.axis_names):
             return
-        partial = len(manual) < len(mesh.axis_names)
+        partial, nested = len(manual) < len(mesh.axis_names), _is_nested(scope)
         notes.cite("SMAP-1")
-        _note_body(site, notes, "SMAP-8" if scope.per_device else "SMAP-7" if partial else "SMAP-2")
+        _note_body(site, notes, "SMAP-8" if nested else "SMAP-7" if partial else "SMAP-2")
         notes.tag("shard_map:checked" if self.check_vma else "shard_map:unchecked")
-        notes.tag_traits({"nested": scope.per_device, "several-results": len(self.outs) > 1})
+        notes.tag_traits({"nested": nested, "several-results": len(self.outs) > 1})
         if partial:
             notes.needs.add("shard_map:partial")
         pairs = list(zip(site.operands, self.in_specs, strict=True))

@@ -45,6 +45,7 @@ _MARKS = re.compile(
 _UNKNOWN = re.compile(r"stablehlo\.(custom_call|rng.*|fft|cholesky|triangular_solve|dot|.*einsum)")
 _AXIS = re.compile(r'"([^"]*)"(?:(?::|, sub_axis_info = )\((\d+)\)(\d+))?')
 _MOST_ITERATIONS = 10_000
+_MOST_ELEMENTS = 2**18
 
 
 def dtype_of(tensor: Any) -> np.dtype[Any]:
@@ -168,8 +169,10 @@ class Interpreter:
         return self.ordinary(op, operands)
 
     def ordinary(self, op: Any, operands: list[Held]) -> list[Held]:
-        module = ir.Module.create()
         types = [[each.type for each in side] for side in (op.operands, op.results)]
+        if any(math.prod(each.shape) > _MOST_ELEMENTS for each in types[1]):
+            raise NotImplementedError("a value is too large to interpret")
+        module = ir.Module.create()
         main = func.FuncOp("main", tuple(types), ip=ir.InsertionPoint(module.body))
         with ir.InsertionPoint(main.add_entry_block()):
             copy = op.clone().operation

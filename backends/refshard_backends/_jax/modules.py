@@ -22,6 +22,7 @@ from refshard_backends._protocol.backend import Shard
 from refshard_backends._protocol.compiler import Argument, Module, Snapshot
 from refshard_backends._protocol.question import Buffer
 
+_MOST_TEMPORARY_BYTES = 2**28
 _DUMPED = re.compile(r"\.\d{4}\.(?P<pipeline>.*)\.after_(?P<after>.*)\.before_(?P<before>.*)\.txt")
 # What HLO says of the source that it came from.
 _PROVENANCE = re.compile(
@@ -91,6 +92,8 @@ def compile_module(code: Any, devices: Sequence[Any], options: Mapping[str, bool
 
 def run_module(executable: Any, code: Any, module: Module, devices: Sequence[Any]) -> list[Shard]:
     """Each partition's outputs, with the boxes that the executable claims for them."""
+    if executable.get_compiled_memory_stats().temp_size_in_bytes > _MOST_TEMPORARY_BYTES:
+        raise MemoryError("the module would take too much memory")  # as without fusion
     anywhere = GSPMDSharding.get_replicated(tuple(devices))  # the blocks are taken as they are
 
     def placed(blocks: Sequence[Buffer]) -> Any:

@@ -13,6 +13,7 @@ from refshard_backends._protocol.backend import Shard
 from refshard_backends._protocol.question import Buffer, Question
 from refshard_backends._protocol.wire import Message, buffer_from_json
 
+FEATURE = "compiler:stablehlo"  # which a backend declares if it takes these requests
 REQUESTS = ("lower", "execute", "snapshots", "interpret", "short_script")
 
 

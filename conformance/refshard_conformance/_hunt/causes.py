@@ -15,6 +15,7 @@ from refshard_conformance._hunt.findings import Finding
 from refshard_conformance._judge.verdict import Outcome, Result, Verdict
 from refshard_conformance._ops import DESCRIPTIONS
 from refshard_conformance._shrink.shrinker import Shrinker, Size, size_of
+from refshard_conformance._run.stage import UNKNOWN
 
 # Steps that only carry a value to the op that is at fault.
 _PLUMBING = (
@@ -116,6 +117,17 @@ class Cause:
         # A verifier says what is inconsistent, but not the handling of which op made it so.
         ops = {f"op:{name}" for name in DESCRIPTIONS} & trigger
         return "verifier" not in own.outcome.signature or ops <= other
+
+    def is_same_as(self, other: Cause) -> bool:
+        """Whether two shrunk failures are one defect. Their guilty stages overrule their looks."""
+        mine, theirs = self.finding.blame, other.finding.blame
+        if mine and theirs and UNKNOWN not in (mine.stage, theirs.stage):
+            if mine.label != theirs.label:
+                return False
+            # A check in a header is a library's, which any handler may fail.
+            if mine.line.partition(":")[0].endswith(".cc") and theirs.line:
+                return mine.line == theirs.line
+        return self.explains(other.expectation, other.finding.result)
 
     def absorb(self, hits: int, common: frozenset[str]) -> None:
         self.hits += hits

@@ -21,6 +21,7 @@ from refshard_conformance._report.html.reports import run_page
 from refshard_conformance._report.issue import assignments
 from refshard_conformance._report.report import INTERRUPTED, Report, _result_json
 from refshard_conformance._report.scoreboard import tally
+from refshard_conformance._run.stage import Blame
 
 SCHEMA = 1
 
@@ -30,7 +31,8 @@ class Finding:
     """One defect, as the smallest failing case that was reached.
 
     It was first met as ``original``, case ``number`` of the seed's sequence, and ``hits`` times
-    in all. ``shrunk`` is False if the hunt ended before shrinking did.
+    in all. ``shrunk`` is False if the hunt ended before shrinking did. A new finding has an
+    ``issue``, its report for upstream, and ``blame`` if the backend compiles to StableHLO.
     """
 
     result: Result
@@ -40,15 +42,24 @@ class Finding:
     number: int
     hits: int = 1
     shrunk: bool = False
+    blame: Blame | None = None
+    issue: str | None = None
+
+    @property
+    def _stem(self) -> str:
+        ops = re.sub(r"\W", "", "_".join(self.ops[:3]))
+        digest = hashlib.sha256(self.result.id.encode()).hexdigest()[:8]
+        return f"{self.result.verdict}_{ops or 'placement'}_{digest}"
 
     @property
     def reproducer(self) -> str | None:
         """The script's file name."""
-        if self.script is None:
-            return None
-        ops = re.sub(r"\W", "", "_".join(self.ops[:3]))
-        digest = hashlib.sha256(self.result.id.encode()).hexdigest()[:8]
-        return f"{self.result.verdict}_{ops or 'placement'}_{digest}.py"
+        return None if self.script is None else f"{self._stem}.py"
+
+    @property
+    def issue_file(self) -> str | None:
+        """The file name of its report for upstream."""
+        return None if self.issue is None else f"{self._stem}.md"
 
 
 @dataclass(frozen=True)
@@ -113,7 +124,8 @@ class HuntReport:
             self._header()
             | _result_json(each.result)
             | {name: getattr(each, name) for name in names}
-            | {"replay": self.replay_command(each)}
+            | {"replay": self.replay_command(each), "issue": each.issue_file}
+            | {"stage": each.blame and each.blame.label}
             for each in self.findings
         ]
         return json.dumps(entries, indent=1) + "\n"
@@ -134,15 +146,16 @@ class HuntReport:
             return sorted(set(findings[result.id].ops)) or ["placement"]
 
         extras = {"findings": findings, "ops_of": ops_of, "by_op": tally(results, ops_of)}
-        return run_page("hunt.html", report, scripts, hunt=self, **extras)
+        blames = {name: each.blame for name, each in findings.items() if each.blame}
+        return run_page("hunt.html", report, scripts, blames, hunt=self, **extras)
 
 
 class Directory:
-    """At every moment it holds a whole ``findings.json``, and each script that that names."""
+    """At every moment it holds a whole ``findings.json``, and each file that that names."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._scripts: set[str] = set()  # those that this hunt wrote
+        self._files: set[str] = set()  # those that this hunt wrote
         self._begun = False
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -163,14 +176,19 @@ class Directory:
         if not self._begun:
             self._set_aside(("findings.json", "hunt.json", "report.html"))
             self._begun = True
-        scripts = {f.reproducer: f.script for f in report.findings if f.reproducer and f.script}
-        for name, script in scripts.items():
+        files = {
+            name: text
+            for each in report.findings
+            for name, text in ((each.reproducer, each.script), (each.issue_file, each.issue))
+            if name and text
+        }
+        for name, text in files.items():
             if not (self.path / name).exists():
-                save_text(self.path / name, script)
-                self._scripts.add(name)
+                save_text(self.path / name, text)
+                self._files.add(name)
         save_text(self.path / "findings.json", report.findings_json())
         save_text(self.path / "hunt.json", report.summary_json())
         save_text(self.path / "report.html", report.to_html())
-        for name in self._scripts - scripts.keys():  # a smaller case has taken its place
+        for name in self._files - files.keys():  # a smaller case has taken its place
             (self.path / name).unlink(missing_ok=True)
-            self._scripts.remove(name)
+            self._files.remove(name)

@@ -12,16 +12,21 @@ import numpy as np
 
 import refshard as rs
 from refshard._internals import Array, buffers_of
-from refshard_backends import Buffer
+from refshard_backends import Buffer, Options, Output, Sharding
+from refshard_backends._protocol.compiler import Module
 from refshard_backends._protocol.wire import to_json
-from refshard_conformance._case.errors import SetupError
+from refshard_conformance._case.case import Case
+from refshard_conformance._case.errors import InvalidCase, SetupError
 from refshard_conformance._case.saved import save_text
-from refshard_conformance._expect.expectation import Expectation, ExpectedOutput
+from refshard_conformance._expect.expectation import Expectation, ExpectedOutput, expect
 from refshard_conformance._expect.values import whole
 from refshard_conformance._generate.family import Profile, Target
 from refshard_conformance._generate.profiles import plan
 from refshard_conformance._judge.judge import reduction_groups
 from refshard_conformance._ops.bounds import ulps
+from refshard_conformance._report.vectors_schema import vectors_schema
+from refshard_conformance._workers.compiler import lowered
+from refshard_conformance._workers.session import Launch, Session
 
 SCHEMA = 1
 
@@ -86,6 +91,57 @@ def _vector(expectation: Expectation) -> dict[str, Any]:
     }
 
 
+def _sharding_of(value: object, case: Case) -> Sharding:
+    """An output's sharding by the model; replicated, where the model leaves it to the backend."""
+    if not isinstance(value, rs.ShardedArray) or len(case.meshes) > 1:
+        return Sharding()
+    spec = value.sharding.spec
+    axes = tuple((each,) if isinstance(each, str) else tuple(each or ()) for each in spec)
+    return Sharding(axes, tuple(sorted(spec.unreduced)), tuple(sorted(spec.reduced)))
+
+
+def _with_shardings(expectation: Expectation) -> Expectation:
+    """The first call, with a sharding for every output, so that each device's block is settled."""
+    case = expectation.case.plain_call(0)
+    outputs = tuple(
+        Output(wanted.value, wanted.sharding or _sharding_of(output.value, case))
+        for wanted, output in zip(case.outline.wanted, expectation.outputs, strict=False)
+    )
+    return expect(case.replace(out=None, outputs=outputs))
+
+
+def _module(expectation: Expectation, session: Session) -> dict[str, Any] | None:
+    """None unless the case is compiled, has a result, and is one that JAX lowers."""
+    if not (expectation.case.jit and expectation.outputs):
+        return None
+    try:
+        settled = _with_shardings(expectation)
+    except InvalidCase:
+        return None
+    if settled.missing_from(session.description) or not settled.outputs:
+        return None
+    module = lowered(session, settled.case.question)
+    if not isinstance(module, Module):
+        return None
+    inputs = [
+        {
+            "input": each.input,
+            "shards": [
+                {"device": device, "data": block}
+                for device, block in zip(module.devices, each.blocks, strict=True)
+            ],
+        }
+        for each in module.arguments
+    ]
+    outputs = list(map(_output, settled.outputs))
+    return {
+        "stablehlo": module.text,
+        "devices": module.devices,
+        "inputs": inputs,
+        "outputs": outputs,
+    }
+
+
 def _earlier_files(directory: Path) -> list[Path]:
     """The cases of earlier vectors, which alone may be replaced."""
     if not directory.exists() or (directory.is_dir() and not any(directory.iterdir())):
@@ -110,13 +166,26 @@ def write_vectors(
     select: Sequence[str] = (),
     seed: int = 0,
     devices: int = 8,
+    stablehlo: bool = False,
+    python: str | None = None,
 ) -> dict[str, Any]:
-    """Writes a file for each family, ``schema.json`` and ``index.json``; returns the index."""
+    """Writes a file for each family, ``schema.json`` and ``index.json``; returns the index.
+
+    With ``stablehlo``, the JAX of this interpreter or of ``python`` lowers each compiled case.
+    """
     directory = Path(directory)
     earlier = _earlier_files(directory)
     by_family = defaultdict(list)
-    for expectation in plan(Target(devices, profile), seed, select):
-        by_family[expectation.case.family].append(_vector(expectation))
+    lowering = {"compiled": 0, "modules": 0}
+    with Session(Launch("jax", python, Options(devices=devices))) as session:
+        for expectation in plan(Target(devices, profile), seed, select):
+            vector = _vector(expectation)
+            if stablehlo and (module := _module(expectation, session)):
+                vector["module"] = module
+            lowering["compiled"] += expectation.case.jit and bool(expectation.outputs)
+            lowering["modules"] += "module" in vector
+            by_family[expectation.case.family].append(vector)
+        about = {"stablehlo": {"jax": session.description.version, **lowering}} if stablehlo else {}
 
     (directory / "cases").mkdir(parents=True, exist_ok=True)
     for path in earlier:
@@ -131,9 +200,9 @@ def write_vectors(
         "profile": profile,
         "seed": seed,
         "devices": devices,
+        **about,
         "files": {f"cases/{family}.json": len(vectors) for family, vectors in by_family.items()},
     }
     save_text(directory / "index.json", json.dumps(index, indent=1) + "\n")
-    schema = Path(__file__).with_name("vectors.schema.json")
-    (directory / "schema.json").write_bytes(schema.read_bytes())
+    save_text(directory / "schema.json", json.dumps(vectors_schema(), indent=1) + "\n")
     return index

@@ -29,7 +29,7 @@ from refshard_conformance._report.issue import Issue
 from refshard_conformance._run.checker import Checker
 from refshard_conformance._run.script import complete_script
 from refshard_conformance._run.stage import Blame, blame_case, blame_module
-from refshard_conformance._workers.process import WorkerLost
+from refshard_conformance._workers.compiler import ask_compiler
 from refshard_conformance._workers.session import Launch, Session
 
 _MOST_TRIES = 4  # for a workaround; each may cost a worker
@@ -83,10 +83,7 @@ def _short_check_shows(session: Session, expectation: Expectation, seen: Outcome
 def _short_script(
     session: Session, expectation: Expectation, seen: Outcome, one_device: bool
 ) -> str | None:
-    try:
-        given = session.ask("short_script", question=expectation.case.question).get("script")
-    except WorkerLost:
-        return None
+    given = ask_compiler(session, "short_script", question=expectation.case.question).get("script")
     if not given or not _short_check_shows(session, expectation, seen):
         return None
     script, outputs = ShortScript(**given), expectation.outputs
@@ -147,8 +144,8 @@ def _disabling(blame: Blame | None) -> str:
     return f"The result is right with `XLA_FLAGS=--xla_disable_hlo_passes={blame.pass_name}`."
 
 
-def _workaround(session: Session, expectation: Expectation) -> str:
-    if expectation.outputs:
+def _workaround(session: Session, expectation: Expectation, seen: Outcome) -> str:
+    if expectation.outputs and seen.verdict is not Verdict.TIMEOUT:  # each try could hang too
         for how, case in list(_alternatives(expectation, session.description))[:_MOST_TRIES]:
             if _passes(session, case):
                 return f"The result is right {how}."
@@ -240,7 +237,7 @@ def issue_of(
         log=_log(seen),
         settings=_settings(backend, expectation.case),
         releases=releases,
-        workaround=_disabling(blame) or _workaround(session, expectation),
+        workaround=_disabling(blame) or _workaround(session, expectation, seen),
         origin=expectation.case.id,
         **_compiler_parts(blame),
     ).markdown()

@@ -9,7 +9,8 @@ from refshard_conformance._case.errors import SetupError
 from refshard_conformance._case.ids import parse_id
 from refshard_conformance._generate.family import Target
 from refshard_conformance._generate.profiles import expect_id
-from refshard_conformance._run.stage import hlo_before_partitioning, lowered
+from refshard_conformance._run.stage import hlo_before_partitioning
+from refshard_conformance._workers.compiler import lowered
 from refshard_conformance._workers.session import Launch, Session
 
 

@@ -10,14 +10,18 @@ from refshard_conformance._generate.profiles import expect_id
 from refshard_conformance._report.html.reports import failures_of, run_page
 from refshard_conformance._report.report import Report
 from refshard_conformance._run.script import complete_script
+from refshard_conformance._run.stage import Blame, blame_case, recorded_blame
 from refshard_conformance._workers.session import Launch, Session
 
 _MOST_SCRIPTS = 500
+_MOST_BISECTED = 10  # kinds of new failure; one that aborts costs a worker
 
 
-def _scripts(report: Report, launch: Launch) -> dict[str, str]:
-    """Standalone scripts for the failures, by id. A page can do without them."""
-    scripts = {}
+def _evidence(report: Report, launch: Launch) -> tuple[dict[str, str], dict[str, Blame]]:
+    """The failures' standalone scripts and guilty stages, by id. A page can do without them."""
+    scripts, blames = {}, {}
+    stages = {entry.name: entry.stage for entry in report.known_failures}
+    bisected: set[tuple[str, str]] = set()
     with Session(launch) as session, contextlib.suppress(SetupError, KeyboardInterrupt):
         for result in failures_of(report)[:_MOST_SCRIPTS]:
             if result.history:  # a script runs one case, so it would pass
@@ -25,9 +29,18 @@ def _scripts(report: Report, launch: Launch) -> dict[str, str]:
             expectation = expect_id(result.id, Target.of(report.backend))
             if script := session.script(expectation.case.question):
                 scripts[result.id] = complete_script(expectation, script, seen=result.outcome)
-    return scripts
+            kind = result.family, result.outcome.signature
+            if result.is_new_failure and kind not in bisected and len(bisected) < _MOST_BISECTED:
+                bisected.add(kind)
+                blame = blame_case(session, expectation, result.outcome)
+            else:
+                blame = recorded_blame(session, expectation, stages.get(result.known_as or "", ""))
+            if blame:
+                blames[result.id] = blame
+    return scripts, blames
 
 
 def report_html(report: Report, launch: Launch | None = None) -> str:
-    """One self-contained page. With ``launch``, that backend writes a script for each failure."""
-    return run_page("report.html", report, _scripts(report, launch) if launch else {})
+    """One self-contained page. With ``launch``, failures have their scripts, modules and stages."""
+    scripts, blames = _evidence(report, launch) if launch else ({}, {})
+    return run_page("report.html", report, scripts, blames)

@@ -7,21 +7,23 @@ interpreter runs each, and the guilty pass is the first after which it gives a w
 
 from __future__ import annotations
 
+import contextlib
 import re
-import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import refshard as rs
-from refshard_backends import Question, Shard
-from refshard_backends._protocol.compiler import Module, Snapshot, module_from_json
+from refshard_backends import Shard
+from refshard_backends._protocol.compiler import FEATURE, Module, Snapshot
 from refshard_backends._protocol.wire import Message, answer_from_json
-from refshard_conformance._expect.expectation import Expectation, ExpectedOutput
+from refshard_conformance._case.case import Case
+from refshard_conformance._case.errors import InvalidCase
+from refshard_conformance._expect.expectation import Expectation, ExpectedOutput, expect
 from refshard_conformance._expect.values import whole
 from refshard_conformance._judge.judge import judge_shards
 from refshard_conformance._judge.verdict import PASSED, Outcome, Verdict
-from refshard_conformance._workers.process import WorkerLost
+from refshard_conformance._workers.compiler import ask_compiler, compiled_with_snapshots, lowered
 from refshard_conformance._workers.session import Session
 
 LOWERING, PROPAGATION, PARTITIONER = "lowering", "propagation", "partitioner"
@@ -83,27 +85,6 @@ class _Point:
     partitioned: bool
 
 
-def _ask(session: Session, kind: str, **fields: Any) -> Message:
-    """The reply. If the worker is lost, one of type ``lost`` stands for it."""
-    try:
-        return session.ask(kind, **fields)
-    except WorkerLost as lost:
-        return {"type": "lost", "message": lost.incident.account, "log": lost.incident.log}
-
-
-def lowered(session: Session, question: Question) -> Module | Message:
-    """The question as one module, or else the reply that says why there is none."""
-    reply = _ask(session, "lower", question=replace(question, jit=True))
-    return module_from_json(reply["module"]) if reply["type"] == "module" else reply
-
-
-def _compile(session: Session, module: Module) -> tuple[Message, list[Snapshot]]:
-    dump = secrets.token_hex(8)
-    reply = _ask(session, "execute", module=module, dump=dump, run=False)
-    found = _ask(session, "snapshots", dump=dump).get("snapshots", ())
-    return reply, [Snapshot(**each) for each in found]
-
-
 def _stage_of(pipeline: str, name: str, partitioned: bool) -> tuple[str, str]:
     """The stage of a pass, and its name. XLA's partitioner runs a pipeline of its own."""
     if name in _PROPAGATORS:
@@ -143,7 +124,7 @@ def _before_partitioning(snapshots: Sequence[Snapshot]) -> str:
 
 def hlo_before_partitioning(session: Session, module: Module) -> str:
     """What the partitioner gets; empty if the compiler does not get so far."""
-    return _before_partitioning(_compile(session, module)[1])
+    return _before_partitioning(compiled_with_snapshots(session, module)[1])
 
 
 def _source_line(reply: Message) -> str:
@@ -188,13 +169,13 @@ class _Bisection:
         )
 
     def _run(self, module: Module) -> Sequence[Shard] | None:
-        reply = _ask(self._session, "execute", module=module, dump="", run=True)
+        reply = ask_compiler(self._session, "execute", module=module, dump="", run=True)
         return answer_from_json(reply).shards if reply["type"] == "answer" else None
 
     def _is_right(self, point: _Point) -> bool | None:
         """By the reference interpreter. None if that cannot run it."""
         fields = {"module": self._module, "text": point.text, "partitioned": point.partitioned}
-        reply = _ask(self._session, "interpret", **fields)
+        reply = ask_compiler(self._session, "interpret", **fields)
         if reply["type"] != "answer":
             return None
         shards = answer_from_json(reply).shards
@@ -214,7 +195,7 @@ class _Bisection:
         return any(isinstance(x, rs.ShardedArray) and x.layout.reduction for x in values)
 
     def _cures(self, name: str) -> bool:
-        shards = self._run(without_pass(self._module, name))
+        shards = self._run(_without_pass(self._module, name))
         return shards is not None and self._agrees(self._right, shards)
 
     def blame(self, points: list[_Point], verdict: Verdict) -> Blame:
@@ -268,7 +249,7 @@ class _Bisection:
         return Blame(RUN_TIME, f"{reference} still right after {points[good].name}, {rest}.")
 
 
-def without_pass(module: Module, name: str) -> Module:
+def _without_pass(module: Module, name: str) -> Module:
     return replace(module, options={**module.options, "xla_disable_hlo_passes": name})
 
 
@@ -276,7 +257,7 @@ def blame_module(
     session: Session, module: Module, right: Sequence[ExpectedOutput], verdict: Verdict
 ) -> Blame:
     """The guilty stage of a module that should give ``right``, and has failed with ``verdict``."""
-    reply, snapshots = _compile(session, module)
+    reply, snapshots = compiled_with_snapshots(session, module)
     if reply["type"] == "answer":
         blame = _Bisection(session, module, right).blame(_points(snapshots), verdict)
     else:
@@ -284,21 +265,40 @@ def blame_module(
     return replace(blame, module=module.text, hlo=_before_partitioning(snapshots))
 
 
+def _failing_call(session: Session, case: Case, seen: Outcome) -> Expectation | None:
+    """One jitted call of the case, with nothing donated or kept, that fails as the case did."""
+    for call in range(case.outline.calls):
+        with contextlib.suppress(InvalidCase):
+            single = expect(case.plain_call(call).replace(jit=True))
+            outcome = seen if single.case == case else session.run(single)
+            if (outcome.verdict, outcome.signature) == (seen.verdict, seen.signature):
+                return single
+    return None
+
+
 def blame_case(session: Session, expectation: Expectation, seen: Outcome) -> Blame | None:
     """The guilty stage of a failure. None if the backend does not compile to StableHLO."""
-    question = expectation.case.question
-    module = lowered(session, question)
-    if not isinstance(module, Module) and module["type"] == "unavailable":
+    if FEATURE not in session.description.features:
         return None
-    if not question.jit:  # the same steps may fail alike when they are compiled as one function
-        jitted = replace(expectation, case=expectation.case.replace(jit=True))
-        again = session.run(jitted) if isinstance(module, Module) else PASSED
-        if (again.verdict, again.signature) != (seen.verdict, seen.signature):
-            return Blame(UNKNOWN, "It fails only outside jit, where no one module is compiled.")
+    if seen.verdict is Verdict.TIMEOUT:
+        return Blame(UNKNOWN, "A hang is not looked into.")
+    single = _failing_call(session, expectation.case, seen)
+    if single is None and expectation.case.jit:
+        return Blame(RUN_TIME, "No one call fails alone: it takes a donation, or several calls.")
+    if single is None:
+        return Blame(UNKNOWN, "It fails only outside jit, where no one module is compiled.")
+    module = lowered(session, single.case.question)
     if not isinstance(module, Module):
         return Blame(LOWERING, "JAX fails while it traces or lowers the program, before XLA runs.")
     if seen.verdict is Verdict.ACCEPTED:
         return Blame(LOWERING, _NOT_REFUSED, module=module.text)
-    if seen.verdict is Verdict.TIMEOUT:
-        return Blame(UNKNOWN, "A hang is not looked into.", module=module.text)
-    return blame_module(session, module, expectation.outputs, seen.verdict)
+    return blame_module(session, module, single.outputs, seen.verdict)
+
+
+def recorded_blame(session: Session, expectation: Expectation, stage: str) -> Blame | None:
+    """A case's module, beside a ``stage`` that is on record or else empty. Nothing is compiled."""
+    module = lowered(session, expectation.case.question) if expectation.case.jit else None
+    text = module.text if isinstance(module, Module) else ""
+    return (
+        Blame(stage, "As recorded for the known failure.", module=text) if text or stage else None
+    )

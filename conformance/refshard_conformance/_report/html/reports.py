@@ -43,8 +43,17 @@ def _by_rule(report: Report) -> dict[str, Counter[str]]:
     return {name: counts[name] for name in (*rules(), *counts) if name in counts}
 
 
-def run_page(template: str, report: Report, scripts: Mapping[str, str], **extras: Any) -> str:
-    """The page of a report. ``extras`` are for a template that extends ``report.html``."""
+def run_page(
+    template: str,
+    report: Report,
+    scripts: Mapping[str, str],
+    blames: Mapping[str, Any],
+    **extras: Any,
+) -> str:
+    """The page of a report, with the scripts and guilty stages of its failures, by id.
+
+    ``extras`` are for a template that extends ``report.html``.
+    """
     return render(
         template,
         report=report,
@@ -58,6 +67,7 @@ def run_page(template: str, report: Report, scripts: Mapping[str, str], **extras
         defects=defects_hit(report),
         failures=failures_of(report),
         scripts=scripts,
+        blames=blames,
         status_of=status_of,
         draw=draw,
         **extras,

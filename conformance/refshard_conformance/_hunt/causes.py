@@ -14,8 +14,8 @@ from refshard_conformance._expect.expectation import Expectation
 from refshard_conformance._hunt.findings import Finding
 from refshard_conformance._judge.verdict import Outcome, Result, Verdict
 from refshard_conformance._ops import DESCRIPTIONS
-from refshard_conformance._shrink.shrinker import Shrinker, Size, size_of
 from refshard_conformance._run.stage import UNKNOWN
+from refshard_conformance._shrink.shrinker import Shrinker, Size, size_of
 
 # Steps that only carry a value to the op that is at fault.
 _PLUMBING = (

@@ -11,7 +11,6 @@ import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import refshard as rs
 from refshard_backends import Shard
@@ -160,7 +159,11 @@ class _Bisection:
 
     def __init__(self, session: Session, module: Module, right: Sequence[ExpectedOutput]) -> None:
         self._session, self._module, self._right = session, module, right
-        self._boxes: dict[tuple[int, int], Any] = {}
+        self._shards = self._run(module)  # None if it fails to run
+        self._boxes = {(each.output, each.device): each.index for each in self._shards or ()}
+
+    def ran_rightly(self) -> bool:
+        return self._shards is not None and self._agrees(self._right, self._shards)
 
     def _agrees(self, right: Sequence[ExpectedOutput], shards: Sequence[Shard]) -> bool:
         return all(
@@ -172,7 +175,7 @@ class _Bisection:
         reply = ask_compiler(self._session, "execute", module=module, dump="", run=True)
         return answer_from_json(reply).shards if reply["type"] == "answer" else None
 
-    def _is_right(self, point: _Point) -> bool | None:
+    def is_right(self, point: _Point) -> bool | None:
         """By the reference interpreter. None if that cannot run it."""
         fields = {"module": self._module, "text": point.text, "partitioned": point.partitioned}
         reply = ask_compiler(self._session, "interpret", **fields)
@@ -199,18 +202,16 @@ class _Bisection:
         return shards is not None and self._agrees(self._right, shards)
 
     def blame(self, points: list[_Point], verdict: Verdict) -> Blame:
-        shards = self._run(self._module)
-        if shards is None:
+        if self._shards is None:
             evidence = "The module compiles, and fails when it runs."
             return Blame(RUN_TIME, evidence, shown=verdict is not Verdict.WRONG)
-        if self._agrees(self._right, shards):
+        if self.ran_rightly():
             return Blame(RUN_TIME, _HOW_JAX_CALLS_IT)
-        if self._agrees(self._values(), shards):
+        if self._agrees(self._values(), self._shards):
             stage = PROPAGATION if len(self._module.devices) > 1 else LOWERING
             return Blame(
                 stage, "The values are right, but the result's sharding is not.", shown=True
             )
-        self._boxes = {(each.output, each.device): each.index for each in shards}
         start = _Point("lowering", LOWERING, self._module.text, False)
         return replace(self._search([start, *points]), shown=verdict is Verdict.WRONG)
 
@@ -223,7 +224,7 @@ class _Bisection:
             choices = likely or untried
             at = choices[0 if good < 0 else len(choices) // 2]
             untried.remove(at)
-            is_right = self._is_right(points[at])
+            is_right = self.is_right(points[at])
             good, bad = (at, bad) if is_right else (good, bad if is_right is None else at)
         suspects = points[good + 1 : bad + 1]
         reference = "Under StableHLO's reference interpreter, the program is"

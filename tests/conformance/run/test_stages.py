@@ -4,11 +4,13 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from command import refshard
+from refshard_cli._replay import _named
 from refshard_conformance import Launch, Verdict, load_known_failures
 from refshard_conformance._case.ids import parse_id
 from refshard_conformance._expect.expectation import expect
@@ -50,7 +52,7 @@ def run_script(report, tmp_path, python=sys.executable):
         ("jax-ppermute-axis-order", "lowering"),
         ("jax-update-slice-not-clamped", "partitioner"),
         ("jax-pad-negative-verifier", "partitioner"),
-        ("jax-nested-slices-merged", "later pass: algsimp"),
+        ("jax-dynamic-slice-not-clamped", "later pass: algsimp"),
         ("jax-pmax-drops-nan", "run time"),
     ],
 )
@@ -96,7 +98,7 @@ def test_the_interpreter_blames_no_pass_of_a_right_program(session, case):
 
 
 def test_a_report_has_a_short_script_that_fails_and_a_workaround_that_works(session, tmp_path):
-    expectation, result, blame = failure(session, "jax-nested-slices-merged")
+    expectation, result, blame = failure(session, "jax-dynamic-slice-not-clamped")
     report = issue_of(session, expectation, result, blame, list(KNOWN.values()))
     for part in (session.description.version, "stablehlo.dynamic_slice", "Later pass: algsimp"):
         assert part in report
@@ -164,8 +166,8 @@ def test_what_cannot_be_printed_is_refused_in_one_line(flags, message):
 
 
 def test_a_renamed_defect_keeps_its_old_name():
-    done = refshard("replay", "jax-dynamic-slice-not-clamped", "--backend", "reference")
-    assert KNOWN["jax-nested-slices-merged"].witness in done.stdout
+    entry = replace(KNOWN["jax-pmax-drops-nan"], former_names=("jax-old-name",))
+    assert _named("jax-old-name", [entry]) is entry
 
 
 @pytest.mark.environments

@@ -7,6 +7,7 @@ computations are done here, since that interpreter needs a core for each partiti
 from __future__ import annotations
 
 import functools
+import json
 import math
 import re
 from collections.abc import Sequence
@@ -42,7 +43,7 @@ _MARKS = re.compile(
     r"annotate_device_placement)"
 )
 # The reference interpreter ends the process on these.
-_UNKNOWN = re.compile(r"stablehlo\.(custom_call|rng.*|fft|cholesky|triangular_solve|dot|.*einsum)")
+_UNKNOWN = re.compile(r"stablehlo\.(custom_call|rng.*|fft|cholesky|triangular_solve|.*einsum)")
 _AXIS = re.compile(r'"([^"]*)"(?:(?::|, sub_axis_info = )\((\d+)\)(\d+))?')
 _MOST_ITERATIONS = 10_000
 _MOST_ELEMENTS = 2**18
@@ -74,6 +75,14 @@ def _array(attribute: Any) -> NDArray[Any]:
     array, part = np.empty(shape, dtype), f"f{4 * dtype.itemsize}"
     array.real, array.imag = through("real", part), through("imag", part)
     return array
+
+
+def _attribute(value: Any) -> Any:
+    array = np.array(value, order="C")
+    if array.dtype != bool or array.size == 0:
+        return mlir.ir_attribute(array)
+    tensor = "x".join([*map(str, array.shape), "i1"])  # older releases pack bits wrongly
+    return ir.Attribute.parse(f"dense<{json.dumps(array.tolist())}> : tensor<{tensor}>")
 
 
 def _is_reshape(bitcast: Any) -> bool:
@@ -152,6 +161,11 @@ class Interpreter:
                 return [[np.array(0, np.uint32)] * len(self.partitions)]
             case "bitcast" if _is_reshape(op):
                 return [[each.reshape(op.result.type.shape) for each in operands[0]]]
+            case "dot":
+                dtype = dtype_of(op.result.type)
+                return [
+                    [np.dot(*(x.astype(dtype) for x in xs)) for xs in zip(*operands, strict=True)]
+                ]
             case "tuple":
                 return [[tuple(x[each] for x in operands) for each in self.partitions]]
             case "get_tuple_element":
@@ -192,10 +206,7 @@ class Interpreter:
         def results(*given: Any) -> list[NDArray[Any]]:
             return list(map(_array, stablehlo.eval_module(module, list(given))))
 
-        rows = [
-            results(*(mlir.ir_attribute(np.array(x[at], order="C")) for x in operands))
-            for at in self.partitions
-        ]
+        rows = [results(*(_attribute(x[at]) for x in operands)) for at in self.partitions]
         return list(map(list, zip(*rows, strict=True)))
 
     def loop(self, op: Any, state: list[Held]) -> list[Held]:

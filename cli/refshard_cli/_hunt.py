@@ -73,8 +73,10 @@ def _show_finding(
         "expected": outcome.expected,
         "actual": outcome.actual,
         "diagnosis": outcome.diagnosis.partition("\n")[0][:400],
+        "stage": finding.blame and finding.blame.stage and finding.blame,
         "met": "; ".join(notes),
         "script": finding.reproducer and out / finding.reproducer,
+        "report": finding.issue_file and out / finding.issue_file,
         "replay": report.replay_command(finding),
     }
     console.print(_headline(finding))
@@ -90,7 +92,8 @@ def hunt(
     minutes: Annotated[float, typer.Option(metavar="M", help="How long to hunt.")] = 10.0,
     seed: Annotated[int, typer.Option(metavar="N", help="Fixes the sequence of cases.")] = 0,
     out: Annotated[
-        Path, typer.Option(metavar="DIR", help="For findings.json, report.html and the scripts.")
+        Path,
+        typer.Option(metavar="DIR", help="For findings.json, report.html, scripts and reports."),
     ] = Path("findings"),
     cases: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Stop sooner, after this many cases.")

@@ -24,6 +24,12 @@ def vectors(
     devices: Annotated[
         int, typer.Option(metavar="N", min=1, max=4096, help="The most that a case may use.")
     ] = 8,
+    stablehlo: Annotated[
+        bool, typer.Option("--stablehlo", help="Add to each compiled case its module. Needs JAX.")
+    ] = False,
+    python: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Lower with this environment's JAX.")
+    ] = None,
     json: Annotated[bool, typer.Option("--json", help="Print the index as JSON.")] = False,
 ) -> None:
     """Write the cases with their expected results as JSON, for tests with no Python.
@@ -32,11 +38,26 @@ def vectors(
     Examples:
       refshard vectors --out vectors
       refshard vectors --out vectors --select placement --select 'reshard*' --devices 4
+      refshard vectors --out vectors --stablehlo
     """
+    if python and not stablehlo:
+        raise CommandError("--python goes with --stablehlo")
     try:
-        index = write_vectors(out, profile=profile, select=select or (), seed=seed, devices=devices)
+        index = write_vectors(
+            out,
+            profile=profile,
+            select=select or (),
+            seed=seed,
+            devices=devices,
+            stablehlo=stablehlo,
+            python=python,
+        )
     except SetupError as error:
         raise CommandError(str(error)) from None
     count = sum(index["files"].values())
-    summary = f"Wrote {counted(count, 'case')}; {out / 'index.json'} lists their files"
+    modules = ""
+    if stablehlo:
+        modules = ", with modules for {modules} of the {compiled} that are compiled"
+        modules = modules.format(**index["stablehlo"])
+    summary = f"Wrote {counted(count, 'case')}{modules}; {out / 'index.json'} lists their files"
     print(dumps(index, indent=1) if json else printable(summary))

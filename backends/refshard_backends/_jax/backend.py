@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,14 @@ from refshard_backends._jax.large import decline_if_held
 from refshard_backends._jax.per_device import declared
 from refshard_backends._jax.platforms import gpu_shares, lacking_dtypes, limit_behind, limits
 from refshard_backends._jax.processes import join_processes, taking_part
-from refshard_backends._jax.program import STEPS, VERSION, Program
+from refshard_backends._jax.program import (
+    ENZYME_OPTION,
+    ENZYME_SETTING,
+    STEPS,
+    VERSION,
+    Program,
+    knows_option,
+)
 from refshard_backends._jax.timing import compiled, trial
 from refshard_backends._protocol.backend import (
     Answer,
@@ -37,6 +45,7 @@ from refshard_backends._protocol.backend import (
     Unavailable,
     Unsupported,
 )
+from refshard_backends._protocol.compiler import FEATURE
 from refshard_backends._protocol.question import Question
 from refshard_backends._record.address import host_and_port
 from refshard_backends._record.script import in_processes, record_return
@@ -136,6 +145,13 @@ class JaxBackend(Backend):
         obeyed = "sdy." not in jax.jit(jax.numpy.negative).lower(value).as_text()
         return ("shardy", "gspmd") if obeyed else ("shardy",)
 
+    def _enzyme_setting(self) -> dict[str, tuple[str, str]]:
+        """Where the release has it. It is off by default, unless XLA_FLAGS turns it on."""
+        if self._owners or not knows_option(ENZYME_OPTION):
+            return {}
+        is_on = re.search(rf"--{ENZYME_OPTION}(=true|=1)?(\s|$)", os.environ.get("XLA_FLAGS", ""))
+        return {ENZYME_SETTING: ("on", "off") if is_on else ("off", "on")}
+
     def describe(self) -> Description:
         own = jax.local_devices(backend=self.options.platform)[0]
         features = {
@@ -147,6 +163,8 @@ class JaxBackend(Backend):
         }
         if self.options.platform == "cpu":
             features.add("screening")
+        if self.compiler:
+            features.add(FEATURE)
         if VERSION >= (0, 8):  # earlier releases have the type, but no sum can be left pending
             features |= {"spec:unreduced", "spec:reduced"}
         return Description(
@@ -156,7 +174,7 @@ class JaxBackend(Backend):
             devices=tuple(Device(device.id, device.process_index) for device in self._devices),
             features=frozenset(declared(features, self.options.platform)),
             limits={**STEPS.limits, **limits(self.options.platform)},
-            settings={"partitioner": self._partitioners},
+            settings={"partitioner": self._partitioners, **self._enzyme_setting()},
             mode="multi-process" if self._owners else "",
         )
 

@@ -86,6 +86,12 @@ class Case:
 
         return self.replace(inputs=tuple(narrowed(x) if x.later else x for x in self.inputs))
 
+    def plain_call(self, call: int) -> Case:
+        """One call alone, which neither donates nor reports an input."""
+        inputs = self.only_calls(call).inputs
+        plain = (dataclasses.replace(each, donated=False, kept=False) for each in inputs)
+        return self.replace(inputs=tuple(plain))
+
     @property
     def devices_needed(self) -> int:
         return 1 + max((device for mesh in self.meshes for device in mesh.devices), default=0)

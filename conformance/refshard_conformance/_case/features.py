@@ -46,6 +46,7 @@ DECLARED = {
     "uneven:nested": "Such an extent is chunked axis by axis, as PyTorch does",
     "collective:groups": "Collectives within `groups` of an axis's indices",
     "shard_map:partial": "A `shard_map` that leaves some axes automatic",
+    "compiler:stablehlo": "It takes the requests for modules and passes. No case needs this",
     "program:results": "Steps and bodies of several results, and a question's list of `outputs`",
     "program:pending": "Ops whose operand is unreduced, which the backend computes or refuses",
     "program:bodies": "Bodies that declare their arguments and results, and hold any step, nested",

@@ -16,7 +16,7 @@ PYTHON_312 ?= $(shell for python in $(NEWER_PYTHONS); do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null \
 	&& echo $$python && break; done)
 
-.PHONY: conform test lint docs bench environments test-all clean
+.PHONY: conform test lint docs records bench environments test-all clean
 
 conform: .venv/installed
 	$(BIN)/refshard conform $(ARGS)
@@ -32,6 +32,12 @@ lint: .venv/installed
 
 docs: .venv/installed
 	$(BIN)/python -m tools.reference
+
+# One environment at a time, as in: make records RECORDED=torch ARGS=--resume
+# Each run's `quick` report goes to build/reports.
+RECORDED ?= words dev $(ENVIRONMENTS)
+records: .venv/installed environments
+	$(BIN)/python -m tools.records $(ARGS) $(RECORDED)
 
 bench: .venv/installed
 	$(BIN)/pytest -q benchmarks $(ARGS)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,7 +10,7 @@ import typer
 
 import refshard_conformance as suite
 from refshard_cli._errors import CommandError
-from refshard_cli._report_view import Terminal, progress_bar, show_report
+from refshard_cli._report_view import Details, Terminal, progress_bar, show_report
 from refshard_cli._run_options import (
     Html,
     Jobs,
@@ -19,6 +20,14 @@ from refshard_cli._run_options import (
     saving,
     starts_backend,
 )
+from refshard_conformance._case.saved import save_text
+
+
+def _saver(path: Path | None) -> Callable[[suite.Report], None] | None:
+    """Keeps the report's file up to date. A pipe or a device gets only the whole report."""
+    if path is None or (path.exists() and not path.is_file()) or path.is_relative_to("/dev"):
+        return None
+    return lambda report: save_text(path, report.to_json())
 
 
 @starts_backend
@@ -39,6 +48,10 @@ def conform(
         Path | None,
         typer.Option(metavar="FILE", help="Write the new failures as a new known-failures file."),
     ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from what the --json file holds, if it exists.")
+    ] = False,
+    details: Details = False,
 ) -> int:
     """Check a backend against the model, device by device.
 
@@ -49,11 +62,14 @@ def conform(
       refshard conform --platform gpu --select 'reshard*'
 
     Exits with 0 if nothing new failed, 1 on a new failure or a stale known failure, and 2 if the
-    run shows nothing.
+    run is undecided or refshard itself failed.
     """
     check_writable(json, junit, html, write_known_failures)
     if write_known_failures and write_known_failures.exists():
         raise CommandError(f"{write_known_failures} exists; name a new file, so no entry is lost")
+    if resume and not json:
+        raise CommandError("--resume goes on from a saved report; name its file with --json")
+    saved = suite.load_report(json) if resume and json and json.exists() else None
     with progress_bar() as progress:
         report = suite.conform(
             launch,
@@ -63,6 +79,8 @@ def conform(
             jobs=jobs,
             known=known,
             progress=progress,
+            save=_saver(json),
+            resume=saved,
         )
     console = Terminal()
     with saving(
@@ -71,10 +89,10 @@ def conform(
         (write_known_failures, lambda: suite.known_failures_text(report)),
         (html, lambda: suite.report_html(report, None if report.stopped else launch)),
     ):
-        show_report(console, report)
+        show_report(console, report, details=details)
     if report.interrupted:
         console.print(f"Interrupted after {len(report.results)} of {report.planned} cases.")
         return 130
     if report.stopped or report.exit_status == 2:
-        raise CommandError(report.stopped or "no case passed or failed, so the run shows nothing")
+        raise CommandError(report.stopped or report.undecided[0])
     return report.exit_status

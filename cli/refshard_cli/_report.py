@@ -9,7 +9,7 @@ import typer
 
 import refshard_conformance as suite
 from refshard_cli._errors import CommandError, printable
-from refshard_cli._report_view import Terminal, show_report
+from refshard_cli._report_view import Details, Terminal, show_report
 from refshard_cli._run_options import Html, check_writable, saving
 from refshard_conformance._case.saved import load_saved
 
@@ -57,6 +57,7 @@ def report(
     full: Annotated[
         bool, typer.Option("--full", help="Of a benchmark, print every measurement.")
     ] = False,
+    details: Details = False,
 ) -> None:
     """Show a saved report, or combine several into a matrix of backends and versions.
 
@@ -86,6 +87,6 @@ def report(
             print(suite.scoreboard(reports, defects=defects), end="")
             return
         if not html:
-            show_report(Terminal(), reports[0])
+            show_report(Terminal(), reports[0], details=details)
             return
     print(printable(f"Wrote {html}"))

@@ -21,6 +21,7 @@ from refshard_backends._protocol.wire import (
     question_from_json,
     to_json,
 )
+from refshard_backends._serve.blame import foreign_traceback, own_mistake
 from refshard_backends._serve.check import server_of
 from refshard_backends._serve.compiler import serve_compiler
 from refshard_backends._serve.environment import described, in_environment
@@ -95,13 +96,15 @@ def reply_of(serve: Callable[[], Message]) -> Message:
     """What ``serve`` returns, as JSON data; or the reply that stands for what it raises."""
     try:
         return dict(to_json(serve()))
-    except Rejected as error:
-        return {"type": "rejected", "message": str(error)}
     except Unsupported as error:
         return {"type": "unsupported", "limit": str(error)}
     except Exception as error:
-        message = f"{type(error).__name__}: {error}"
-        return {"type": "error", "message": message, "log": traceback.format_exc()}
+        failed = {"type": "error", "message": f"{type(error).__name__}: {error}"}
+        if mistake := own_mistake(error):
+            return {**failed, "log": traceback.format_exc(), "ours": mistake}
+        if isinstance(error, Rejected):
+            return {"type": "rejected", "message": str(error)}
+        return {**failed, "log": foreign_traceback(error)}
 
 
 class _Worker:

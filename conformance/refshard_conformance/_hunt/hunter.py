@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import itertools
 import math
+import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,7 +21,8 @@ from refshard_conformance._hunt.causes import Cause, Steering, names_its_cause, 
 from refshard_conformance._hunt.findings import Directory, Finding, HuntReport
 from refshard_conformance._hunt.generator import Generator
 from refshard_conformance._judge.known import KnownFailure, load_known_failures
-from refshard_conformance._judge.verdict import Outcome, Result, Verdict
+from refshard_conformance._judge.undecided import undecided_hunt
+from refshard_conformance._judge.verdict import OWN_ERROR, Outcome, Result, Verdict
 from refshard_conformance._run.checker import Checker, second_opinion
 from refshard_conformance._run.runner import check_devices, default_jobs, run_on_sessions
 from refshard_conformance._run.script import complete_script
@@ -153,8 +157,11 @@ class _Hunt:
                 self._skipped += 1
                 return
         outcome, old, new = session.run(expectation, self._patience), None, None
+        if outcome.signature == OWN_ERROR:
+            raise SetupError(f"{outcome.diagnosis}, on {expectation.case.id}")
         if outcome.verdict.is_failure:
-            old = self._explained_by(expectation, self._result(session, expectation, outcome))
+            guess = Checker(session, self._known).looks_like(expectation, outcome)
+            old = self._explained_by(expectation, Result("", outcome, known_as=guess))
             if old and not self._doubts(outcome):
                 self._count_repeat(session, old, expectation, outcome)
             else:
@@ -191,7 +198,7 @@ class _Hunt:
     def _second_look(self, session: Session, expectation: Expectation, outcome: Outcome) -> Outcome:
         if outcome.verdict is Verdict.TIMEOUT and self._patience < self._launch.timeout:
             outcome = session.run(expectation)
-        return second_opinion(session, expectation, outcome)
+        return second_opinion(session, expectation, outcome, self._known)
 
     def _cause(
         self, session: Session, number: int, expectation: Expectation, outcome: Outcome
@@ -236,6 +243,10 @@ class _Hunt:
             candidate = shrinker.propose()
             if candidate is not None:
                 tried = session.run(candidate, self._patience)
+                if same_symptom(
+                    tried, outcome
+                ):  # but not if it has slipped into an unsharded fault
+                    tried = second_opinion(session, candidate, tried, self._known)
                 if same_symptom(tried, outcome):
                     outcome = tried
                     shrinker.accept(candidate)
@@ -264,7 +275,9 @@ class _Hunt:
                 shrinker.best, outcome = shrinker.first, session.run(shrinker.first)
         best = shrinker.best
         if done or best is not cause.expectation or finding.script is None:
-            result = self._result(session, best, second_opinion(session, best, outcome))
+            result = self._result(
+                session, best, second_opinion(session, best, outcome, self._known)
+            )
             script = self._script(session, best, outcome)
             finding = replace(finding, result=result, ops=ops_of(best.case), script=script)
         if done and finding.result.is_new_failure:
@@ -299,6 +312,24 @@ class _Hunt:
                     self._search(session, number)
 
 
+@contextlib.contextmanager
+def _sole_use(directory: Directory | None) -> Iterator[None]:
+    """Keeps a second hunt from overwriting this one's findings. The lock ends with the process."""
+    with contextlib.ExitStack() as held:
+        if directory is not None:
+            handle = os.open(directory.path, os.O_RDONLY)
+            held.callback(os.close, handle)
+            try:
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise SetupError(
+                    f"another hunt is writing in {directory.path}; give another"
+                ) from None
+            except OSError:
+                pass  # some network file systems have no locks
+        yield
+
+
 def hunt(
     launch: Launch | None = None,
     *,
@@ -321,7 +352,7 @@ def hunt(
         raise SetupError(f"a hunt takes a positive number of minutes, not {minutes:g}")
     directory = None if out is None else Directory(Path(out))
     save = directory.save if directory else lambda report: None
-    with Session(launch) as first:
+    with _sole_use(directory), Session(launch) as first:
         backend = first.description
         check_devices(launch, backend)
         state = _Hunt(
@@ -347,6 +378,7 @@ def hunt(
             stopped = run_on_sessions(sessions, state.work)
         finally:
             alarm.cancel()
-    report = replace(state.report(), stopped=stopped)
-    save(report)
+        report = state.report()
+        report = replace(report, stopped=stopped or undecided_hunt(report.summary))
+        save(report)
     return report

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from fractions import Fraction
 
@@ -13,6 +14,17 @@ from refshard._internals import Array, kind_of, widened
 from refshard_conformance._judge.comparison import agree
 
 _MOST_TERMS = 4096
+# XLA lists the Python frames that made an op, one a line, and MLIR nests them in one line.
+_OWN_FRAMES = re.compile(
+    r"\s*Suspected Python Code Location:(\n +\S.*)*"
+    r"|\(callsite\(.*refshard_backends.*"
+    r"|\n[ \t]*(File \")?\S*/refshard_backends/\S*\.py.*"
+)
+
+
+def without_own_frames(message: str) -> str:
+    """A backend's message, less the places in refshard from which it was called."""
+    return _OWN_FRAMES.sub("", message).rstrip() if "refshard_backends" in message else message
 
 
 def _same(a: Array, b: Array) -> bool:

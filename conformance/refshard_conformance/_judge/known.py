@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -20,7 +21,9 @@ from refshard_conformance._case.ids import parse_id
 from refshard_conformance._case.saved import load_saved
 from refshard_conformance._expect.expectation import Expectation, expect
 from refshard_conformance._judge.controls import CONTROLS
+from refshard_conformance._judge.records import nearest_records, shipped_records
 from refshard_conformance._judge.verdict import Outcome, Verdict
+from refshard_conformance._judge.vocabulary import unknown_features
 
 SCHEMA = 2
 
@@ -146,6 +149,18 @@ class KnownFailure:
             return not self.versions
         return not self.versions or any(release in SpecifierSet(each) for each in self.versions)
 
+    def was_seen_on(self, backend: Description) -> bool:
+        """Whether it is on record for this very release and platform. Schema 1 claims its range."""
+        pinned = f"=={backend.version}" in self.versions and bool(self.platform)
+        return (
+            self.schema == 1
+            or pinned
+            or any(
+                record.version == backend.version and self.name in record.failures
+                for record in nearest_records(backend, shipped_records())
+            )
+        )
+
     def matches(self, expectation: Expectation, outcome: Outcome, backend: Description) -> bool:
         """Whether the failure fits the entry's pattern, with the whole case's features as one."""
         return self.describes(expectation.features, outcome, backend, expectation.case.config)
@@ -199,9 +214,23 @@ class _KnownFailuresFile:
                 raise ValueError(f"{count} entries are named {name!r}; give each its own name")
 
 
+def _check_features(file: _KnownFailuresFile, path: Path) -> None:
+    """A misspelt feature in ``without`` widens an entry unseen. Schema 1 opens all the same."""
+    for entry in (each for each in file.failure if each.has_case):
+        wanted = (one for each in entry.features for one in each.split("|"))
+        for feature, close in unknown_features([*wanted, *entry.without]):
+            hint = f"; did you mean {close}?" if close else ""
+            message = f"{path}: {entry.name!r} has the unknown feature {feature!r:.80}{hint}"
+            if file.schema > 1 and close and feature in entry.without:
+                raise SetupError(message)
+            logging.getLogger("refshard").warning("refshard: warning: %s", message)
+
+
 def read_known_failures(path: Path) -> list[KnownFailure]:
     what = "a file of known failures"
     file = load_saved(path, _KnownFailuresFile, what, syntax="TOML", version=(1, SCHEMA))
+    if path.parent != _SHIPPED:
+        _check_features(file, path)
     return [replace(entry, schema=file.schema) for entry in file.failure]
 
 

@@ -6,19 +6,31 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from refshard_backends import Description
-from refshard_backends._protocol.wire import Message
+from refshard_backends._protocol.wire import Message, answer_from_json
 from refshard_conformance._expect.expectation import Expectation
+from refshard_conformance._judge.diagnosis import without_own_frames
 from refshard_conformance._judge.incidents import Died, Disagreed, Incident, TimedOut, TooLarge
 from refshard_conformance._judge.judge import judge, signature_of
-from refshard_conformance._judge.verdict import PASSED, Outcome, Verdict
+from refshard_conformance._judge.records import digest_of
+from refshard_conformance._judge.verdict import (
+    ANSWERED,
+    OWN_ERROR,
+    PASSED,
+    REFUSED,
+    UNDECLARED,
+    Outcome,
+    Verdict,
+)
 
 # The dtype, shape and digest of each device's buffer.
 Digests = Mapping[int, tuple[str, tuple[int, ...], str]]
 
+_OF_ELEMENTS = ("values", "bits", "dtype")  # what hardware may get wrong, as opposed to placement
+
 
 def judge_undeclared(missing: Sequence[str]) -> Outcome:
     """The verdict on a case that was not sent, because the backend lacks these features."""
-    diagnosis = f"the backend does not declare {', '.join(missing)}"
+    diagnosis = f"{UNDECLARED} {', '.join(missing)}"
     return Outcome(Verdict.UNSUPPORTED, missing[0], diagnosis)
 
 
@@ -38,10 +50,34 @@ def judge_incident(incident: Incident) -> Outcome:
             return Outcome(Verdict.ERROR, "protocol", incident.account)
 
 
+def judge_own_error(reply: Message) -> Outcome | None:
+    """The verdict, if the worker says that the exception was its adapter's own."""
+    if not reply.get("ours"):
+        return None
+    diagnosis = f"refshard's own adapter failed, not the backend: {reply['ours']}"
+    return Outcome(Verdict.INCONCLUSIVE, OWN_ERROR, diagnosis, log=str(reply.get("log") or ""))
+
+
+def _with_evidence(outcome: Outcome, expectation: Expectation, reply: Message) -> Outcome:
+    """Adds the digest of a wrong answer, or which of two allowed outcomes the backend chose."""
+    if outcome.verdict is Verdict.WRONG:
+        return replace(outcome, digest=digest_of(expectation, answer_from_json(reply)))
+    if outcome.verdict is not Verdict.PASS:
+        return replace(outcome, diagnosis=without_own_frames(outcome.diagnosis))
+    if expectation.must_refuse or not expectation.may_refuse:
+        return outcome
+    if reply["type"] != "rejected":
+        return replace(outcome, signature=ANSWERED)
+    why = without_own_frames(str(reply.get("message") or "")).strip().partition("\n")[0][:300]
+    return replace(outcome, signature=REFUSED, diagnosis=f"the backend refused, as it may: {why}")
+
+
 def judge_joined(expectation: Expectation, reply: Message, backend: Description) -> Outcome:
     """`judge`, for the joined reply of a group. It never passes if its processes parted ways."""
-    outcome, split = judge(expectation, reply, backend), reply["split"]
-    if not split:
+    if ours := judge_own_error(reply):
+        return ours
+    outcome = _with_evidence(judge(expectation, reply, backend), expectation, reply)
+    if not (split := reply["split"]):
         return outcome
     if outcome.verdict is Verdict.PASS:  # neither the refusal nor the answer is complete
         diagnosis = f"only some processes refused ({split}): {reply.get('message')}"
@@ -49,9 +85,21 @@ def judge_joined(expectation: Expectation, reply: Message, backend: Description)
     return replace(outcome, diagnosis=f"{outcome.diagnosis} ({split})")
 
 
-def judge_beside_unsharded(failure: Outcome, unsharded: Outcome) -> Outcome:
-    """A failure is no sharding defect if the same program fails on one device too."""
+def _fails_alike(failure: Outcome, unsharded: Outcome, computes: bool) -> bool:
+    """An error says nothing of values, nor a value of an error. A move must fail the same way."""
     if not unsharded.verdict.is_failure:
+        return False
+    if computes:
+        return (failure.verdict is Verdict.WRONG) == (unsharded.verdict is Verdict.WRONG)
+    same = (failure.verdict, failure.signature) == (unsharded.verdict, unsharded.signature)
+    return same and (failure.verdict is not Verdict.WRONG or failure.signature in _OF_ELEMENTS)
+
+
+def judge_beside_unsharded(
+    failure: Outcome, unsharded: Outcome, *, computes: bool = True
+) -> Outcome:
+    """A failure is no sharding defect if the same program fails alike on one device."""
+    if not _fails_alike(failure, unsharded, computes):
         return failure
     diagnosis = f"the backend's unsharded run differs from the model too: {unsharded.diagnosis}"
     return replace(unsharded, verdict=Verdict.INCONCLUSIVE, diagnosis=diagnosis)
@@ -67,7 +115,7 @@ def judge_unrepeated(failure: Outcome) -> Outcome:
 
 def judge_untimed(expectation: Expectation, reply: Message, backend: Description) -> Outcome:
     """The verdict on a workload that the backend did not run. A lawful refusal is no pass here."""
-    outcome = judge(expectation, reply, backend)
+    outcome = judge_own_error(reply) or judge(expectation, reply, backend)
     if outcome.verdict is Verdict.PASS:
         return Outcome(Verdict.UNSUPPORTED, "refused", str(reply.get("message")))
     return outcome

@@ -5,6 +5,13 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
+# Signatures of outcomes that are no failure. The first two are passes where either was allowed.
+ANSWERED = "answered"
+REFUSED = "refused"
+OWN_ERROR = "refshard's own error"
+# How the diagnosis of a case that was never sent begins.
+UNDECLARED = "the backend does not declare"
+
 
 class Verdict(enum.StrEnum):
     PASS = "pass"
@@ -46,7 +53,8 @@ class Outcome:
 
     ``signature`` says how it failed, in words that do not vary with sizes or devices, so that
     failures can be grouped and recognised. ``diagnosis`` explains it to a person. ``device`` is
-    the first wrong one, and ``log`` is the backend's own account.
+    the first wrong one, and ``log`` is the backend's own account. ``digest`` stands for the whole
+    of a wrong answer.
     """
 
     verdict: Verdict
@@ -58,9 +66,15 @@ class Outcome:
     actual: str | None = None
     devices: tuple[DeviceView, ...] = ()
     log: str = ""
+    digest: str = ""
 
 
 PASSED = Outcome(Verdict.PASS)
+
+
+def names_its_cause(outcome: Outcome) -> bool:
+    """Whether the backend said what went wrong. A wrong value or a bare signal says nothing."""
+    return outcome.verdict in (Verdict.ERROR, Verdict.CRASH) and ": " in outcome.signature
 
 
 @dataclass(frozen=True)
@@ -68,7 +82,8 @@ class Result:
     """A case's verdict. ``known_as`` names the known failure that explains it.
 
     ``repeated`` says whether a new failure showed again in a fresh worker (None: not tried).
-    If it did not, ``history`` has earlier cases after which it does.
+    If it did not, ``history`` has earlier cases after which it does. ``by_pattern`` says that
+    the known failure's pattern alone excuses it, and no record of this very failure.
     """
 
     id: str
@@ -79,6 +94,7 @@ class Result:
     repeated: bool | None = None
     history: tuple[str, ...] = ()
     seconds: float = 0.0
+    by_pattern: bool = False
 
     @property
     def family(self) -> str:
@@ -87,6 +103,11 @@ class Result:
     @property
     def verdict(self) -> Verdict:
         return self.outcome.verdict
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether it passed by a refusal where a result was allowed too."""
+        return self.verdict is Verdict.PASS and self.outcome.signature == REFUSED
 
     @property
     def is_new_failure(self) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import tomli_w
 from packaging.version import InvalidVersion, Version
 
-from refshard_conformance._judge.verdict import Result, Verdict
+from refshard_conformance._judge.verdict import ANSWERED, Result, Verdict
 from refshard_conformance._report.report import Report
 
 # Failures that differ in these features get entries of their own. Every case has one of them.
@@ -24,8 +24,10 @@ _Pairs = tuple[tuple[Result, Result], ...]
 class Changes:
     """How two runs differ, as pairs of (old, new) results. Known failures count as failures.
 
-    ``broken`` cases fail now and did not before; ``fixed`` ones failed and now pass; ``changed``
-    ones have another verdict for any other reason.
+    ``broken`` cases fail now and did not before; ``fixed`` ones failed and now pass; ``lost``
+    ones passed and are now undecided; ``refused`` ones had a result and are now refused, as is
+    allowed; ``changed`` ones have another verdict for any other reason. ``unchecked`` are passes
+    that the new run lacks because it stopped early, or because its backend declares less.
     """
 
     broken: _Pairs
@@ -34,6 +36,9 @@ class Changes:
     unchanged: int
     only_old: tuple[Result, ...]
     only_new: tuple[Result, ...]
+    lost: _Pairs = ()
+    refused: _Pairs = ()
+    unchecked: tuple[Result, ...] = ()
 
 
 def compare_reports(old: Report, new: Report) -> Changes:
@@ -43,21 +48,30 @@ def compare_reports(old: Report, new: Report) -> Changes:
     pairs = [(before[name], result) for name, result in after.items() if name in before]
     groups: dict[str, list[tuple[Result, Result]]] = defaultdict(list)
     for was, now in pairs:
-        if was.verdict is now.verdict:
+        if was.outcome.signature == ANSWERED and now.is_refusal:
+            group = "refused"
+        elif was.verdict is now.verdict:
             group = "unchanged"
         elif was.verdict.is_failure and now.verdict is Verdict.PASS:
             group = "fixed"
         elif now.verdict.is_failure and not was.verdict.is_failure:
             group = "broken"
+        elif was.verdict is Verdict.PASS:
+            group = "lost"
         else:
             group = "changed"
         groups[group].append((was, now))
+    only_old = tuple(result for name, result in before.items() if name not in after)
+    checks_less = bool(new.stopped or old.backend.features - new.backend.features)
     return Changes(
         broken=tuple(groups["broken"]),
         fixed=tuple(groups["fixed"]),
         changed=tuple(groups["changed"]),
         unchanged=len(groups["unchanged"]),
-        only_old=tuple(result for name, result in before.items() if name not in after),
+        only_old=only_old,
+        lost=tuple(groups["lost"]),
+        refused=tuple(groups["refused"]),
+        unchecked=tuple(r for r in only_old if checks_less and r.verdict is Verdict.PASS),
         only_new=tuple(result for name, result in after.items() if name not in before),
     )
 

@@ -19,11 +19,13 @@ from refshard_backends._protocol.wire import description_from_json, to_json
 from refshard_conformance._case.rules import rules
 from refshard_conformance._case.saved import load_saved
 from refshard_conformance._judge.known import KnownFailure
+from refshard_conformance._judge.undecided import own_errors, undecided
 from refshard_conformance._judge.verdict import Result, Verdict
 from refshard_conformance._report.issue import assignments
 
 SCHEMA = 1
 INTERRUPTED = "interrupted"
+UNFINISHED = "it was still running when this was saved"
 
 _LOG_LINES = 25
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
@@ -44,7 +46,8 @@ class Report:
     """The results of one run of the suite on one backend.
 
     ``flags`` start the same backend again. ``stale`` names the known failures whose witnesses
-    passed. ``planned`` counts the cases that were to run, and ``stopped`` says why not all did.
+    passed where they had been seen to fail, and ``fixed`` those whose witnesses passed elsewhere.
+    ``planned`` counts the cases that were to run, and ``stopped`` says why not all did.
     """
 
     backend: SavedDescription
@@ -57,6 +60,7 @@ class Report:
     planned: int = 0
     seconds: float = 0.0
     stopped: str | None = None
+    fixed: tuple[str, ...] = ()
 
     @property
     def summary(self) -> dict[str, int]:
@@ -83,11 +87,21 @@ class Report:
         return [rule.id for rule in rules().values() if rule.required and rule.id not in exercised]
 
     @property
+    def undecided(self) -> list[str]:
+        """Each reason why the run shows too little to be green."""
+        if not self.stopped:
+            return undecided(self.results)
+        progress = f"{len(self.results):,} of {self.planned:,} planned cases"
+        return [f"the run stopped early, after {progress}: {self.stopped}"]
+
+    @property
     def exit_status(self) -> int:
-        """0: nothing new failed. 1: a new failure or a stale entry. 2: the run shows nothing."""
+        """0: nothing new failed. 1: a new failure or a stale entry. 2: undecided, or our error."""
+        if own_errors(self.results):
+            return 2
         if self.new_failures or self.stale:
             return 1
-        return 0 if self.decided and not self.stopped else 2
+        return 2 if self.undecided else 0
 
     def replay_command(self, result: Result) -> str:
         earlier = [word for case in result.history for word in ("--after", case)]
@@ -135,6 +149,8 @@ class Report:
             "summary": self.summary,
             "known_failures": [asdict(entry) for entry in self.known_failures],
             "stale": self.stale,
+            "fixed": self.fixed,
+            "undecided": self.undecided,
             "unexercised_rules": self.unexercised_rules,
             "cases": [_result_json(result) for result in self.results],
         }
@@ -163,9 +179,10 @@ class Report:
         for name in self.stale:
             case = ElementTree.SubElement(suite, "testcase", classname="known-failures", name=name)
             ElementTree.SubElement(case, "failure", message="stale: its witness passes")
-        if self.stopped:
-            case = ElementTree.SubElement(suite, "testcase", classname="run", name="finished")
-            ElementTree.SubElement(case, "error", message=self.stopped)
+        if reasons := [self.stopped] if self.stopped else self.undecided:
+            name = "finished" if self.stopped else "decided"
+            case = ElementTree.SubElement(suite, "testcase", classname="run", name=name)
+            ElementTree.SubElement(case, "error", message="; ".join(reasons))
         counted = {"tests": "", "failures": "/failure", "errors": "/error", "skipped": "/skipped"}
         for attribute, path in counted.items():
             suite.set(attribute, str(len(suite.findall(f"testcase{path}"))))
@@ -185,7 +202,9 @@ def _result_json(result: Result) -> dict[str, Any]:
         "rules": result.rules,
         "seconds": round(result.seconds, 4),
     }
-    if result.verdict is not Verdict.PASS:
+    if result.by_pattern:
+        entry["by_pattern"] = True
+    if result.verdict is not Verdict.PASS or result.outcome.signature:
         details = asdict(result.outcome)
         if result.verdict.is_failure:
             names = ("known_as", "repeated", "history", "features")

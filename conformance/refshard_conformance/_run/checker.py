@@ -7,14 +7,16 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from refshard_conformance._case.errors import InvalidCase
-from refshard_conformance._expect.expectation import Expectation, expect
-from refshard_conformance._generate.family import Target
-from refshard_conformance._judge.controls import CONTROLS, unsharded
+from refshard_conformance._expect.expectation import Expectation
 from refshard_conformance._judge.known import KnownFailure
-from refshard_conformance._judge.rulings import judge_beside_unsharded, judge_unrepeated
+from refshard_conformance._judge.records import Record, shipped_records
+from refshard_conformance._judge.rulings import judge_unrepeated
 from refshard_conformance._judge.verdict import Outcome, Result, Verdict
+from refshard_conformance._run.excuses import Excuses
+from refshard_conformance._run.opinions import second_opinion
 from refshard_conformance._workers.session import Session
+
+__all__ = ["Checker", "second_opinion"]
 
 # A fresh worker costs seconds, so a backend that fails everywhere is rechecked only in part.
 _RECHECKS_PER_KIND = 2
@@ -22,59 +24,46 @@ _RECHECKS = 20
 _HISTORY_SEARCHES = 2
 
 
-def second_opinion(session: Session, expectation: Expectation, outcome: Outcome) -> Outcome:
-    """Runs a failed computation again on one device, to learn whether sharding is to blame."""
-    if not (outcome.verdict.is_failure and expectation.computes) or expectation.refusal:
-        return outcome
-    try:
-        control = expect(unsharded(expectation.case))
-    except InvalidCase:
-        return outcome
-    return judge_beside_unsharded(outcome, session.run(control))
-
-
 class Checker:
     """Runs cases in one session, matches failures with known ones, and repeats new ones."""
 
-    def __init__(self, session: Session, known: Sequence[KnownFailure] = ()) -> None:
+    def __init__(
+        self,
+        session: Session,
+        known: Sequence[KnownFailure] = (),
+        records: Sequence[Record] | None = None,
+    ) -> None:
         self.session = session
         self.known = known
+        self._excuses = Excuses(session, known, shipped_records() if records is None else records)
         self._rechecks: Counter[tuple[str, Verdict, str]] = Counter()
         self._searches = 0
 
-    def known_as(self, expectation: Expectation, outcome: Outcome) -> str | None:
-        backend = self.session.description
-        matching = [each for each in self.known if each.matches(expectation, outcome, backend)]
-        matching.sort(key=lambda each: each.witness != expectation.case.id)  # its own entry first
-        return next((each.name for each in matching if self._is_cause(each, expectation)), None)
+    def looks_like(self, expectation: Expectation, outcome: Outcome) -> str | None:
+        """A guess at `known_as` that costs no run, and excuses nothing."""
+        matching = self._excuses.matching(self.known, expectation, outcome)
+        return matching[0].name if matching else None
 
-    def _is_cause(self, entry: KnownFailure, expectation: Expectation) -> bool:
-        """Whether nothing new fails once the entry's cause is taken out of the case."""
-        if not entry.control:
-            return True
-        case = CONTROLS[entry.control](expectation.case)
-        if case == expectation.case:
-            return False
-        try:
-            control = expect(case, Target.of(self.session.description).processes)
-        except InvalidCase:
-            return True
-        outcome = second_opinion(self.session, control, self.session.run(control))
-        return not outcome.verdict.is_failure or self.known_as(control, outcome) is not None
+    def known_as(self, expectation: Expectation, outcome: Outcome) -> str | None:
+        excuse = self._excuses.find(expectation, outcome)
+        return excuse.name if excuse else None
 
     def check(self, expectation: Expectation, *, recheck: bool = True) -> Result:
         started, earlier = time.monotonic(), self.session.history
         ran_before = len(earlier)
-        outcome = second_opinion(self.session, expectation, self.session.run(expectation))
+        outcome = self.session.run(expectation)
+        outcome = second_opinion(self.session, expectation, outcome, self.known)
         if outcome.verdict.is_failure:
             outcome = dataclasses.replace(outcome, rule=outcome.rule or expectation.rule)
+        excuse = self._excuses.find(expectation, outcome)
         result = Result(
             id=expectation.case.id,
             outcome=outcome,
             rules=tuple(sorted(expectation.rules)),
             features=tuple(sorted(expectation.features)),
-            known_as=self.known_as(expectation, outcome),
+            known_as=excuse.name if excuse else None,
             seconds=time.monotonic() - started,
+            by_pattern=bool(excuse and excuse.by_pattern),
         )
         if recheck and result.is_new_failure:
             return self._recheck(expectation, result, earlier[:ran_before])

@@ -11,7 +11,7 @@ from refshard_conformance._case.errors import SetupError
 from refshard_conformance._expect.expectation import Expectation
 from refshard_conformance._generate.family import Profile
 from refshard_conformance._judge.known import KnownFailure
-from refshard_conformance._judge.verdict import Result, Verdict
+from refshard_conformance._judge.verdict import OWN_ERROR, Result, Verdict
 from refshard_conformance._report.report import Report
 from refshard_conformance._run.checker import Checker
 from refshard_conformance._run.runner import plan_run, stale_entries
@@ -38,9 +38,9 @@ class SuiteCase:
         known = {entry.name: entry for entry in self._checker.known}
         if result.known_as:
             pytest.xfail(f"{result.known_as}: {known[result.known_as].reason}")
-        if result.is_new_failure:
+        if result.is_new_failure or result.outcome.signature == OWN_ERROR:
             pytest.fail(self._explanation(result), pytrace=False)
-        if stale := stale_entries(self._checker.known, [result]):
+        if stale := stale_entries(self._checker.known, [result], self._checker.session.description):
             names = ", ".join(stale)
             pytest.fail(f"known failure {names} is stale: its witness passes", pytrace=False)
         if result.verdict is not Verdict.PASS:

@@ -7,6 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence, Sized
+from dataclasses import replace
 from typing import get_args
 
 from refshard_backends import Description
@@ -17,9 +18,10 @@ from refshard_conformance._generate.family import Profile, Target
 from refshard_conformance._generate.profiles import distinct, every_case, expect_id, plan
 from refshard_conformance._judge.known import KnownFailure, load_known_failures, witness_of
 from refshard_conformance._judge.verdict import Result, Verdict
-from refshard_conformance._report.report import INTERRUPTED, Report
+from refshard_conformance._report.report import INTERRUPTED, UNFINISHED, Report
 from refshard_conformance._run.backlog import Backlog
 from refshard_conformance._run.checker import Checker
+from refshard_conformance._run.resuming import reusable_results, saving_meanwhile
 from refshard_conformance._workers.session import Launch, Session, Stopped
 
 # Called with each result and the number of cases planned so far, from any thread.
@@ -94,10 +96,17 @@ def run_on_sessions(sessions: Sequence[Session], work: Callable[[Session], None]
     return str(errors[0]) if errors else None
 
 
-def stale_entries(known: Sequence[KnownFailure], results: Sequence[Result]) -> tuple[str, ...]:
-    """The names of the known failures whose witnesses ran and passed."""
+def passing_entries(known: Sequence[KnownFailure], results: Sequence[Result]) -> list[KnownFailure]:
+    """The known failures whose witnesses ran and passed."""
     passed = {result.id for result in results if result.verdict is Verdict.PASS}
-    return tuple(e.name for e in known if e.has_case and parse_id(e.witness).id in passed)
+    return [entry for entry in known if entry.has_case and parse_id(entry.witness).id in passed]
+
+
+def stale_entries(
+    known: Sequence[KnownFailure], results: Sequence[Result], backend: Description
+) -> tuple[str, ...]:
+    """The names of those that pass on the very release and platform where they were seen."""
+    return tuple(e.name for e in passing_entries(known, results) if e.was_seen_on(backend))
 
 
 def _witnesses(known: Sequence[KnownFailure], target: Target) -> list[Expectation]:
@@ -139,9 +148,14 @@ def conform(
     jobs: int | None = None,
     known: Sequence[KnownFailure] | None = None,
     progress: Progress | None = None,
+    save: Callable[[Report], None] | None = None,
+    resume: Report | None = None,
+    records: bool = True,
 ) -> Report:
     """Holds a backend to the model. ``known`` defaults to the shipped known failures.
 
+    ``save`` is given the report so far every few seconds, and ``resume`` takes such a report and
+    runs only what it lacks. Without ``records``, known failures excuse by their patterns alone.
     Raises `SetupError` if nothing can be run. Ctrl-C gives the report of what has run.
     """
     launch = launch or Launch()
@@ -152,38 +166,46 @@ def conform(
             backend = first.description
             cases, known = plan_run(first, profile, seed, select, known)
         except KeyboardInterrupt:
-            return Report(backend, tuple(launch.flags), profile, seed, (), stopped=INTERRUPTED)
+            nothing = Report(backend, tuple(launch.flags), profile, seed, (), stopped=INTERRUPTED)
+            return replace(resume or nothing, stopped=INTERRUPTED)
+        blank = Report(backend, tuple(launch.flags), profile, seed, (), tuple(known))
+        saved = reusable_results(resume, blank) if resume else {}
         backlog = Backlog()
         results: dict[int, Result] = {}
+
+        def report(stopped: str | None) -> Report:
+            ordered = tuple(result for _, result in sorted(results.copy().items()))
+            if stopped:  # what was saved before must outlast this stop too
+                ordered = tuple((saved | {result.id: result for result in ordered}).values())
+            stale = stale_entries(blank.known_failures, ordered, backend)
+            passing = passing_entries(blank.known_failures, ordered)
+            return replace(
+                blank,
+                results=ordered,
+                stale=stale,
+                fixed=tuple(entry.name for entry in passing if entry.name not in stale),
+                planned=max(backlog.planned, len(ordered)),
+                seconds=time.monotonic() - started + (resume.seconds if resume else 0),
+                stopped=stopped,
+            )
 
         def work(session: Session) -> None:
             if session is first:  # planning takes seconds, in which the other workers run
                 backlog.fill(cases, lambda: session.stopped)
-            checker = Checker(session, known)
+            checker = Checker(session, blank.known_failures, None if records else ())
             session.description  # noqa: B018  (a worker that is still starting holds no case)
             for number, expectation in backlog:
-                results[number] = checker.check(expectation)
+                results[number] = saved.get(expectation.case.id) or checker.check(expectation)
                 if progress:
                     progress(results[number], backlog.planned)
 
         # Another worker costs seconds to start, which a few cases do not repay.
         useful = 1 + len(cases) // 20 if isinstance(cases, Sized) else _MOST_JOBS
         count = min(jobs or default_jobs(launch), useful)
-        stopped = run_on_sessions([first, *(Session(launch) for _ in range(count - 1))], work)
-
-    ordered = tuple(results[number] for number in sorted(results))
-    return Report(
-        backend=backend,
-        flags=tuple(launch.flags),
-        profile=profile,
-        seed=seed,
-        results=ordered,
-        known_failures=tuple(known),
-        stale=stale_entries(known, ordered),
-        planned=backlog.planned,
-        seconds=time.monotonic() - started,
-        stopped=stopped,
-    )
+        sessions = [first, *(Session(launch) for _ in range(count - 1))]
+        with saving_meanwhile(save, lambda: report(UNFINISHED), lambda: len(results)):
+            stopped = run_on_sessions(sessions, work)
+    return report(stopped)
 
 
 def replay(

@@ -198,3 +198,19 @@ def test_a_released_entry_keeps_its_name():
     """Users replay an entry, and replace it, by name."""
     released = (TESTS / "stored" / "known-failure-names.txt").read_text().split()
     assert set(released) - {entry.name for entry in load_known_failures()} == set()
+
+
+def test_a_misspelt_feature_is_pointed_out(tmp_path, caplog):
+    misspelt = FILE + 'without = ["pad:negative-paddign", "psum:size-7"]\n'
+    assert read(tmp_path, misspelt)[0].without[0] == "pad:negative-paddign"
+    (warning,) = caplog.messages
+    assert "did you mean pad:negative-padding?" in warning
+    with pytest.raises(SetupError, match="unknown feature 'pad:negative-paddign'"):
+        read(tmp_path, misspelt.replace("schema = 1", "schema = 2") + 'kind="silent"\ntitle="a"')
+
+
+def test_a_signature_that_backtracks_for_ever_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("refshard_conformance._judge.known._SEARCH_SECONDS", 0.05)
+    (entry,) = read(tmp_path, FILE.replace("holds device 0's block", "^(a|aa|a?)+$"))
+    with pytest.raises(SetupError, match="signature of known failure copied-block"):
+        entry._is_in("a" * 200 + "!")

@@ -1,0 +1,58 @@
+"""Whose exception it is: a shipped adapter's, or the framework's."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import refshard_backends
+from refshard_backends._serve.blame import foreign_traceback, own_mistake
+from refshard_conformance._judge.diagnosis import without_own_frames
+
+ADAPTER = str(Path(refshard_backends.__file__).parent / "_jax" / "backend.py")
+
+
+def framework_calls_back():
+    raise TypeError("JaxBackend.__init__() got an unexpected keyword argument 'new'")
+
+
+def raised_in_adapter(source):
+    names = {"json": json, "callback": framework_calls_back, **vars(refshard_backends)}
+    with pytest.raises(Exception) as caught:
+        exec(compile(source, ADAPTER, "exec"), names)  # noqa: S102
+    return caught.value
+
+
+@pytest.mark.parametrize(
+    ("source", "ours"),
+    [
+        ("json.missing", True),
+        ("getattr(json, 'missing')", True),
+        ("misspelt", True),
+        ("{}['op']", True),
+        ("a, b = [1]", True),
+        ("json.loads()", True),
+        ("callback()", True),
+        ("raise RuntimeError('unreachable')", True),
+        ("try: [][0]\nexcept Exception: raise Rejected('no') from None", True),
+        ("json.loads('{')", False),
+        ("int('native code has no frame')", False),
+        ("raise Rejected('no')", False),
+        ("try: json.loads('{')\nexcept Exception as e: raise RuntimeError('no') from e", False),
+        ("try: json.loads('{')\nexcept Exception as e: raise e from None", False),
+        ("try: int('x')\nexcept Exception as e: raise e from None", False),
+        ("try: int('x')\nexcept Exception: raise", False),
+    ],
+)
+def test_an_adapters_mistake_is_told_from_the_frameworks_error(source, ours):
+    assert bool(own_mistake(raised_in_adapter(source))) == ours
+
+
+def test_our_own_frames_are_left_out():
+    text = foreign_traceback(raised_in_adapter("json.loads('{')"))
+    assert "decoder.py" in text
+    assert ADAPTER not in text
+    listed = f"bad slice\n\nSuspected Python Code Location:\n  {ADAPTER}:4:1 [run]\n  <string>:1"
+    assert without_own_frames(listed) == "bad slice"
+    nested = f'bad\n\tat loc("psum"(callsite("run"("{ADAPTER}":4:1)))\nmore'
+    assert without_own_frames(nested) == 'bad\n\tat loc("psum"\nmore'

@@ -93,7 +93,7 @@ def hunt(
     seed: Annotated[int, typer.Option(metavar="N", help="Fixes the sequence of cases.")] = 0,
     out: Annotated[
         Path,
-        typer.Option(metavar="DIR", help="For findings.json, report.html, scripts and reports."),
+        typer.Option(metavar="DIR", help="For findings.json, report.html and each finding."),
     ] = Path("findings"),
     cases: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Stop sooner, after this many cases.")

@@ -55,9 +55,9 @@ def vectors(
     except SetupError as error:
         raise CommandError(str(error)) from None
     count = sum(index["files"].values())
-    modules = ""
+    written = counted(count, "case")
     if stablehlo:
-        modules = ", with modules for {modules} of the {compiled} that are compiled"
-        modules = modules.format(**index["stablehlo"])
-    summary = f"Wrote {counted(count, 'case')}{modules}; {out / 'index.json'} lists their files"
+        lowering = index["stablehlo"]
+        written += f", with modules for {lowering['modules']} of {lowering['compiled']} compiled"
+    summary = f"Wrote {written}; {out / 'index.json'} lists their files"
     print(dumps(index, indent=1) if json else printable(summary))

@@ -79,7 +79,7 @@ def test_an_abort_keeps_its_line_and_its_stack(session):
     [
         "c/x=2,y=2@3,1,0,2/bf16[4,4]@P(x,y)/transpose(v0,permutation=(1,0))/jit,out=P(y,x)",
         "c/x=2,y=2/c64[4,4]@P(x,y)/roll(v0,axis=0,shift=1);reduce_sum(v1,axes=(1))/jit,out=P(y)",
-        "c/x=4/s8[4,4]@P(x,_)/fori_loop(v0,body={roll(v0,axis=0,shift=1)},count=2)/jit,out=P(_,x)",
+        "c/x=4/s8[4,4]@P(x,_)/fori_loop(v0,body={roll(v1,axis=0,shift=1)},count=2)/jit,out=P(_,x)",
         "c/x=2,y=2/s32[16]@P((y,x))/shard_map(v0,body={psum_scatter(v0,axes=(y),tiled=true);"
         "all_to_all(v1,axes=(x),concat_axis=0,split_axis=0,tiled=true)},"
         "in_specs=(P((y,x))),out_spec=P((x,y)))/jit,out=P(x)",

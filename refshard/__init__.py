@@ -41,6 +41,7 @@ from refshard._core.spec import (
 from refshard._notation.find import parse, parse_mesh
 from refshard._notation.hlo import parse_replica_groups
 from refshard._notation.hlo_calls import Bounds
+from refshard._notation.objects import sharding_of as _sharding_of
 from refshard._notation.parsed import ParsedSharding, ShardingList
 from refshard._notation.values import parse_dtype, parse_shape
 from refshard._ops.apply import apply_op, explicit_sharding
@@ -54,6 +55,8 @@ from refshard._oracle.picture import layout_svg
 from refshard._oracle.rematerializations import RematerializationLog, rank_rematerializations
 from refshard._oracle.traffic import ModuleCollective, ModuleTraffic, module_traffic
 from refshard._oracle.traffic_checks import BudgetCheck, TrafficComparison, check_budget
+from refshard._oracle.whole.memory import MemoryReport, explain_memory
+from refshard._oracle.whole.move import ModelMove, explain_move
 from refshard._per_device.lockstep import DisagreementError
 from refshard._per_device.pmap import PmapFunction, PmapLowering, pmap
 from refshard._per_device.shard_map import shard_map
@@ -76,6 +79,7 @@ from refshard._plan.collective import Collective
 from refshard._plan.plan import ReshardPlan, Transfer, plan_reshard
 
 _hooks.picture_in_notebook = _picture_in_notebook
+_hooks.sharding_of = _sharding_of
 _hooks.sharding_spec_from_hlo = _sharding_spec_from_hlo
 
 __version__ = "0.1.0"
@@ -101,7 +105,9 @@ __all__ = [
     "IndivisibleError",
     "Layout",
     "Listing",
+    "MemoryReport",
     "Mesh",
+    "ModelMove",
     "ModuleCollective",
     "ModuleTraffic",
     "NamedSharding",
@@ -138,6 +144,8 @@ __all__ = [
     "device_put_replicated",
     "device_put_sharded",
     "explain",
+    "explain_memory",
+    "explain_move",
     "explain_reshard",
     "explicit_sharding",
     "get_abstract_mesh",

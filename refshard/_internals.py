@@ -33,6 +33,7 @@ from refshard._ops.windows import (
     window_slides,
 )
 from refshard._oracle.rematerializations import count_warnings
+from refshard._oracle.whole.sources import is_checkpoint
 from refshard._per_device import collectives
 from refshard._per_device.collective_types import collective_type
 from refshard._per_device.collectives import KERNELS, REDUCTIONS, CollectiveCall, Grid
@@ -81,6 +82,7 @@ __all__ = [
     "filler",
     "given_starts",
     "hermitian_part",
+    "is_checkpoint",
     "is_module",
     "itemsize",
     "kind_of",

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated, Any, cast
 
 import typer
 
 import refshard as rs
-from refshard._internals import count_warnings
+from refshard._internals import count_warnings, is_checkpoint
 from refshard_cli import _pasted
 from refshard_cli._errors import CommandError
 
@@ -29,13 +30,25 @@ def plan(
         typer.Option(metavar="N", help="How many transfers to list: 16, or 10,000 in JSON."),
     ] = None,
     uneven: _pasted.Uneven = None,
+    rules: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="For a model: how it lies now.")
+    ] = None,
+    to_rules: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="How it is to lie, if otherwise.")
+    ] = None,
+    devices_per_host: Annotated[
+        int | None, typer.Option(metavar="N", help="For a model: count by host too.")
+    ] = None,
     as_json: _pasted.Json = False,
 ) -> None:
-    """Say who must send what to whom to reshard an array.
+    """Say who must send what to whom to reshard an array, or a whole model.
 
     FROM and TO are text in any notation, files, or - for standard input. XLA's warning of an
     involuntary full rematerialization holds both: give it alone, as FROM. A log with several
     such warnings gets one row for each, the costliest first.
+
+    For a whole model, FROM is what `refshard memory` takes, or the JSON that it wrote. TO is
+    another such, or else the same model under --to-mesh and --to-rules.
 
     \b
     Examples:
@@ -43,9 +56,26 @@ def plan(
       refshard plan "P('x')" "P('d')" --mesh x=4 --to-mesh d=8 --shape 1024
       refshard plan warning.txt
       refshard plan train.log
+      refshard plan llama/ --mesh fsdp=64 --rules train.json --to-mesh tp=8 --to-rules serve.json
     """
     if source == target == "-":
         raise CommandError("standard input can be only one of FROM and TO")
+    limit = {} if transfers is None else {"transfers": transfers}
+    if rules or to_rules or devices_per_host is not None or is_checkpoint(Path(source)):
+        if shape is not None or uneven is not None:
+            raise CommandError("--shape and --uneven go with one array, not with a model")
+        if target is None and to_mesh is None and not to_rules:
+            raise CommandError("say where the model goes: with TO, --to-mesh or --to-rules")
+        before = rs.explain_memory(source, mesh, rules or None, dtype=dtype)
+        if target is None:
+            target, to_mesh, to_rules = source, to_mesh or mesh, to_rules or rules
+        after = rs.explain_memory(target, to_mesh, to_rules or None, dtype=dtype)
+        move = rs.explain_move(before, after, devices_per_host=devices_per_host)
+        if as_json:
+            _pasted.show_json(move.to_json(device=device, **limit))
+        else:
+            print(move.text(_pasted.width(), _pasted.colour(), device=device, **limit))
+        return
     text = _pasted.text_of(source)
     if target is None and count_warnings(text) > 1:
         if any(each is not None for each in (shape, to_mesh, device, transfers)):
@@ -69,7 +99,6 @@ def plan(
         target_mesh=to_mesh,
         uneven=cast(Any, uneven),
     )
-    limit = {} if transfers is None else {"transfers": transfers}
     if as_json:
         _pasted.show_json(answer.to_json(device=device, **limit))
     else:

@@ -26,6 +26,7 @@ _COMMANDS: tuple[str, ...] = (
     "report",
     "bench",
     "traffic",
+    "memory",
     "explain",
     "convert",
     "plan",

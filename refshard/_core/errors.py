@@ -32,8 +32,11 @@ class ArgumentTypeError(ShardingError, TypeError):
 
 def wrong_type(what: str, expected: str, given: object) -> ArgumentTypeError:
     shown = repr(given)
-    if len(shown) > 80:
-        shown = f"a {type(given).__name__}"
+    package, name = type(given).__module__.partition(".")[0], type(given).__name__
+    if package not in ("builtins", "refshard", "numpy") and name in expected:
+        shown = f"{package}'s {name}, where refshard's own is needed"
+    elif len(shown) > 80:
+        shown = f"a {name}"
     return ArgumentTypeError("USE-1", f"{what} must be {expected}, but got {shown}")
 
 

@@ -11,3 +11,6 @@ picture_in_notebook: Callable[[Any], str | None]
 
 # `ShardingSpec.from_hlo`, which needs the parser.
 sharding_spec_from_hlo: Callable[[str, int | None, int | None], Any]
+
+# The sharding that an array or a framework's object has, or None; its placements need the parser.
+sharding_of: Callable[[Any], Any]

@@ -15,6 +15,7 @@ from refshard._core.copy import private_copy
 from refshard._core.device import Device, as_device
 from refshard._core.dtypes import Array, all_same_bits, as_array, as_dtype
 from refshard._core.errors import ShardingError, listing, wrong_type
+from refshard._core.foreign import from_jax
 from refshard._core.layout import Index, Layout, Uneven
 from refshard._core.limits import as_sequence
 from refshard._core.mesh import AxisName, Mesh
@@ -26,6 +27,7 @@ from refshard._core.tree import leaves_by_path, settings_by_path, tree_map, with
 
 def as_sharding(target: Any) -> NamedSharding:
     """A sharding that can hold data: given, or from a spec on the current mesh, or one device."""
+    target = from_jax(target)
     if isinstance(target, PartitionSpec):
         return as_sharding(NamedSharding(require_mesh(f"the bare spec {target}"), target))
     if isinstance(target, Device):

@@ -15,7 +15,7 @@ from refshard._core.limits import Shape
 from refshard._core.mesh import AxisType
 from refshard._core.reduction import Reduction
 from refshard._core.sharding import NamedSharding
-from refshard._core.spec import UNCONSTRAINED, entry_axes
+from refshard._core.spec import UNCONSTRAINED, PartitionSpec, entry_axes
 from refshard._notation import hlo, sdy
 from refshard._notation.axes import Ref, whole
 from refshard._notation.meshes import (
@@ -33,8 +33,10 @@ from refshard._notation.meshes import (
 )
 from refshard._notation.parsed import Dim, ParsedSharding, Roles, changed
 from refshard._notation.scanner import Scanner
+from refshard._notation.transport import cleaned
 
 MESHES = ("Mesh", "AbstractMesh", "make_mesh", "OrderedDict")
+_CALLEE = re.compile(r"(?:[a-z_]\w*+\.)*+(?:PartitionSpec|PS|P)(?=\s*\()")
 _SPECS = ("P", "PartitionSpec")
 _HIDDEN = "The text does not show the devices, so they are numbered 0, 1, ... in mesh order."
 
@@ -192,6 +194,15 @@ def read_spec(scanner: Scanner) -> Binder:
         return None if keyword else _read_entry(scanner)
 
     return _binder([dim for dim in scanner.few("(", argument) if dim], False, tail)
+
+
+def spec_from_text(text: str) -> PartitionSpec:
+    """``P('x', None)``, under any name or none, as a spec that belongs to no mesh yet."""
+    scanner = Scanner(cleaned(text))
+    scanner.match(_CALLEE)
+    dims = scanner.few("([", lambda: _read_entry(scanner))
+    scanner.finish()
+    return PartitionSpec(*([ref.name for ref in dim.refs] for dim in dims))
 
 
 def _read_memory_kind(scanner: Scanner) -> str | None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from refshard._core.device import Ints
 from refshard._core.errors import ShardingError, listing, wrong_type
+from refshard._core.foreign import class_in, from_jax
 from refshard._core.limits import MAX_AXES, Shape, check_device_count
 from refshard._core.mesh import AbstractMesh, AnyMesh, AxisType, Mesh, ids_of
 from refshard._notation.axes import Iota, Order, Ref, factors, listed, mesh_text, resolved
@@ -115,7 +116,11 @@ def read_typed_mesh(scanner: Scanner) -> TextMesh:
 
 
 def mesh_from_object(mesh: Any) -> TextMesh:
-    """A mesh of ours, a mapping of names to sizes, sizes alone, or a mesh of JAX."""
+    """A mesh of ours, of JAX or of torch, a mapping of names to sizes, or sizes alone."""
+    mesh = from_jax(mesh)
+    if class_in("torch", mesh) == "DeviceMesh":
+        ranks = np.array(mesh.mesh.tolist())
+        return text_mesh(ranks.shape, mesh.mesh_dim_names, ranks)
     if isinstance(mesh, Mesh | AbstractMesh):
         return TextMesh(mesh)
     if isinstance(mesh, Mapping):

@@ -18,6 +18,7 @@ from refshard._core.mesh import AnyMesh
 from refshard._notation.axes import ways
 from refshard._notation.find import Findings, shardings_of
 from refshard._notation.meshes import TextMesh, flattened
+from refshard._notation.objects import is_textual
 from refshard._notation.parsed import NEEDS_SHAPE, ParsedSharding, changed, ranked, required_mesh
 from refshard._notation.scanner import shortened
 from refshard._oracle.explain import laid_out
@@ -25,7 +26,6 @@ from refshard._oracle.picture import device_text
 from refshard._oracle.report import (
     SCHEMA,
     Source,
-    Textual,
     box_text,
     findings_of,
     first_numbers,
@@ -198,7 +198,7 @@ def _sides(given: dict[str, Source], meshes: dict[str, Any], shape: Any) -> list
     """Both shardings. One whose text shows no mesh borrows the other's."""
 
     def read(side: str, on: Any) -> ParsedSharding:
-        needs_none = not isinstance(given[side], Textual)
+        needs_none = not is_textual(given[side])
         return _only(findings_of(given[side], None if needs_none else on, shape, False), side)
 
     found: dict[str, ParsedSharding] = {}

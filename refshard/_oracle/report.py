@@ -4,60 +4,62 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from refshard._core.array import ShardedArray
 from refshard._core.device import Ints
 from refshard._core.errors import ShardingError, listing, wrong_type
-from refshard._core.layout import is_even
-from refshard._core.sharding import NamedSharding
-from refshard._core.spec import PartitionSpec
 from refshard._notation.find import Findings, Unreadable, find, shardings_of
-from refshard._notation.jax import from_named
+from refshard._notation.objects import is_array, is_textual, leaves, sharding_of, text_of, unboxed
 from refshard._notation.parsed import ParsedSharding, ShardingList, changed, reshaped
+from refshard._notation.transport import unquoted
 from refshard._notation.values import parse_dtype, parse_shape
 from refshard._oracle.picture import printable
-from refshard._per_device.sharding_spec import ShardingSpec
 
 SCHEMA = 1
 
-# What may lack a mesh, and then all that the oracle takes as a sharding.
-Textual = str | bytes | PartitionSpec | ShardingSpec
-Source = Textual | ParsedSharding | ShardingList | NamedSharding | ShardedArray
+SIZE_UNITS = {"": 1, "b": 1} | {
+    f"{prefix}{suffix}": base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+_SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,9})?)\s*([a-z]{0,3})")
+
+# Text; a spec, a sharding or an array of the model, JAX or torch; or a tree of those.
+Source = Any
+
+
+def _in_object(source: Source, mesh: Any) -> Iterator[ParsedSharding]:
+    if isinstance(source, ShardingList):
+        yield from source
+        return
+    for keys, leaf in leaves(source):
+        leaf, name = unboxed(leaf)[0], ".".join(keys)
+        if keys and is_textual(leaf):
+            found = shardings_of(find(text_of(leaf), mesh, None, False))[0]
+        elif (own := sharding_of(leaf)) is None:
+            if keys and (is_array(leaf) or isinstance(leaf, int | float)):
+                continue  # a part of the tree that is on the host
+            raise wrong_type(name or "the sharding", "text, a sharding or a sharded array", leaf)
+        elif mesh is not None:
+            raise ShardingError(
+                "PARSE-3", "a mesh goes with text or a spec, not with a whole sharding"
+            )
+        else:
+            found = own
+        yield changed(found, name=name) if keys else found
 
 
 def findings_of(source: Source, mesh: Any, shape: Any, strict: bool = True) -> Findings:
-    """What a text holds, or an object of the model in the same form."""
-    if isinstance(source, str | bytes):
-        return find(source, mesh, shape, strict)
-    if isinstance(source, PartitionSpec | ShardingSpec):
-        return find(repr(source), mesh, shape, strict)
-    if isinstance(source, ShardedArray):
-        shardings = [_of_array(source)]
-    elif isinstance(source, NamedSharding):
-        shardings = [from_named(source)]
-    elif isinstance(source, ParsedSharding | ShardingList):
-        shardings = [source] if isinstance(source, ParsedSharding) else list(source)
-    else:
-        raise wrong_type("the sharding", "text (such as its repr), or one of refshard's", source)
-    if mesh is not None:
-        raise ShardingError("PARSE-3", "a mesh goes with text or a spec, not with a whole sharding")
+    """What a text holds, or an object in the same form."""
+    if is_textual(source):
+        return find(text_of(source), mesh, shape, strict)
+    shardings = list(_in_object(source, mesh))
+    if not shardings:
+        raise wrong_type("the sharding", "text, a sharding or a sharded array", source)
     if shape is not None:
         shardings = [reshaped(each, parse_shape(shape)) for each in shardings]
     return Findings(list(shardings))
-
-
-def _of_array(array: ShardedArray) -> ParsedSharding:
-    """An array does not keep its uneven policy, but its layout tells it."""
-    sharding = changed(
-        from_named(array.sharding), shape=array.shape, dtype=parse_dtype(array.dtype)
-    )
-    if is_even(array.layout):
-        return sharding
-    return changed(
-        sharding, uneven="pad" if sharding.layout(uneven="pad") == array.layout else "nested"
-    )
 
 
 def chosen(findings: Findings, value: int | str, shape: Any = None) -> ParsedSharding:
@@ -91,6 +93,14 @@ def settled_dtype(given: Any, *shown: str | None) -> tuple[str, list[str]]:
     if re.fullmatch(r"u?int[124]|float[46]_\w+", dtype):
         return dtype, [f"An element of {dtype} is counted as one byte; a backend may pack them."]
     return dtype, []
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes, from a number or from text such as ``80GiB``. A GB is 10^9 bytes."""
+    found = _SIZE.fullmatch(unquoted(str(size)).lower())
+    if not found or found[2] not in SIZE_UNITS:
+        raise ShardingError("USE-1", f"{size!r:.40} is not a size; give one such as 80GiB or 16GB")
+    return round(float(found[1]) * SIZE_UNITS[found[2]])
 
 
 def size_text(count: int) -> str:

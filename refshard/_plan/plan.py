@@ -7,16 +7,18 @@ import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from refshard._core import hooks
 from refshard._core.array import ShardedArray, buffers_of
 from refshard._core.device import Ints
 from refshard._core.dtype_names import itemsize, known_dtype
 from refshard._core.dtypes import Array, as_dtype, chunks
 from refshard._core.errors import ShardingError, wrong_type
+from refshard._core.foreign import class_in
 from refshard._core.frozen import Frozen, read_only
 from refshard._core.layout import Index, Layout, Uneven, is_even, row_of
 from refshard._core.limits import MAX_EXTENT, Shape, as_shape
@@ -26,10 +28,6 @@ from refshard._plan.collective import Collective, find_grouped, find_permute
 from refshard._plan.tiling import Tiling
 
 _Demand = tuple[int, Shape, Shape]  # a device, and the start and stop of a box that it lacks
-
-
-class HasLayout(Protocol):
-    def layout(self, shape: Sequence[int], uneven: Uneven = ...) -> Layout: ...
 
 
 class Transfer(NamedTuple):
@@ -456,11 +454,16 @@ class ReshardPlan(Frozen):
         )
 
 
-def _as_layout(given: Layout | HasLayout, shape: Shape, uneven: Uneven | None, what: str) -> Layout:
+def _as_layout(given: Any, shape: Shape, uneven: Uneven | None, what: str) -> Layout:
     if not isinstance(given, Layout):
-        if not callable(getattr(given, "layout", None)):
-            raise wrong_type(what, "a sharding or a Layout (an array has .sharding)", given)
-        return given.layout(shape) if uneven is None else given.layout(shape, uneven=uneven)
+        sharding = given if callable(getattr(given, "layout", None)) else hooks.sharding_of(given)
+        if sharding is None:
+            raise wrong_type(what, "a sharding, a sharded array or a Layout", given)
+        if getattr(sharding, "shape", None) not in (None, shape) and sharding is not given:
+            raise ShardingError(
+                "PLAN-1", f"{what} is an array of shape {sharding.shape}, not {shape}"
+            )
+        return sharding.layout(shape) if uneven is None else sharding.layout(shape, uneven=uneven)
     if given.shape != shape:
         raise ShardingError(
             "PLAN-1",
@@ -471,6 +474,7 @@ def _as_layout(given: Layout | HasLayout, shape: Shape, uneven: Uneven | None, w
 
 def _sized(dtype: DTypeLike) -> np.dtype[Any]:
     """Also takes a name that NumPy lacks, such as ``bf16``: a plan needs only its size."""
+    dtype = str(dtype) if class_in("torch", dtype) else dtype
     name = known_dtype(dtype) if isinstance(dtype, str) and not _is_numpy(dtype) else None
     if name is None:
         return as_dtype(dtype)
@@ -487,14 +491,15 @@ def _is_numpy(name: str) -> bool:
 
 def plan_reshard(
     shape: Sequence[int],
-    source: Layout | HasLayout,
-    target: Layout | HasLayout,
+    source: Any,
+    target: Any,
     dtype: DTypeLike,
     *,
     uneven: Uneven | None = None,
 ) -> ReshardPlan:
     """Plans the move of an array between two shardings or Layouts, on any meshes.
 
+    Either may also be a sharding of JAX, torch's ``(mesh, placements)``, or a sharded array.
     Devices with the same id are the same device. ``uneven`` overrides the shardings' own
     policy; to give each side its own, pass Layouts.
     """

@@ -10,7 +10,7 @@ import functools
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,25 +55,28 @@ def dtype_of(tensor: Any) -> np.dtype[Any]:
 
 
 def _array(attribute: Any) -> NDArray[Any]:
+    """The elements of an attribute, which must be integers or floats of 32 bits or more."""
     tensor = ir.RankedTensorType(attribute.type)
-    dtype, shape = dtype_of(tensor), tuple(tensor.shape)
-    if 0 in shape:
-        return np.zeros(shape, dtype)
+    if 0 in tensor.shape:
+        return np.zeros(tensor.shape, dtype_of(tensor))
+    return np.array(ir.DenseElementsAttr(attribute)).astype(dtype_of(tensor)).reshape(tensor.shape)
+
+
+def _readable(value: Any) -> list[Any]:
+    """Adds the ops that make a value fit for `_array`: a complex one comes in two parts."""
+    dtype = dtype_of(value.type)
+    if dtype.kind == "c":
+        return [stablehlo.real(value), stablehlo.imag(value)]
     if dtype.kind in "iuf" and dtype.itemsize >= 4:
-        return np.array(ir.DenseElementsAttr(attribute)).astype(dtype).reshape(shape)
+        return [value]
+    return [stablehlo.convert(ir.RankedTensorType.get(value.type.shape, ir.F64Type.get()), value)]
 
-    def through(op: str, element: str) -> NDArray[Any]:  # MLIR hands few types to NumPy
-        to = f"tensor<{'x'.join([*map(str, shape), element])}>"
-        module = ir.Module.parse(
-            f"func.func @main(%x: {tensor}) -> {to} {{ "
-            f"%y = stablehlo.{op} %x : ({tensor}) -> {to} return %y : {to} }}"
-        )
-        return _array(stablehlo.eval_module(module, [attribute])[0])
 
-    if dtype.kind != "c":
-        return through("convert", "f64").astype(dtype)
-    array, part = np.empty(shape, dtype), f"f{4 * dtype.itemsize}"
-    array.real, array.imag = through("real", part), through("imag", part)
+def _joined(parts: Iterator[Any], tensor: Any) -> NDArray[Any]:
+    """The inverse of `_readable`, which takes what it needs of ``parts``."""
+    array = _array(next(parts)).astype(dtype_of(tensor))
+    if array.dtype.kind == "c":
+        array.imag = _array(next(parts))
     return array
 
 
@@ -153,8 +156,10 @@ class Interpreter:
                 return self.call(attributes["decomposition"].value, operands)
             case "fusion" | "named_computation":
                 return self.region(op.regions[0], operands)
-            case "constant":
-                return [[_array(attributes["value"])] * len(self.partitions)]
+            case "constant" if name != "stablehlo.constant":
+                text = re.sub(r".*?dense<", "%c = stablehlo.constant dense<", str(op), count=1)
+                own = ir.Module.parse(text)
+                return self.ordinary(own.body.operations[0].operation, [])
             case "partition_id":
                 return [[np.array(each, np.uint32) for each in self.partitions]]
             case "replica_id":
@@ -192,7 +197,10 @@ class Interpreter:
             copy = op.clone().operation
             for number, argument in enumerate(main.arguments):
                 copy.operands[number] = argument
-            func.ReturnOp(list(copy.results))
+            parts = [part for each in copy.results for part in _readable(each)]
+            func.ReturnOp(parts)
+        signature = ir.FunctionType.get(types[0], [each.type for each in parts])
+        main.attributes["function_type"] = ir.TypeAttr.get(signature)
         if "sdy.sharding" in copy.attributes:  # it names a mesh that this module lacks
             del copy.attributes["sdy.sharding"]
         module.operation.verify()  # which also refuses a region that uses outer values
@@ -204,7 +212,8 @@ class Interpreter:
 
         @functools.cache  # before partitioning, all partitions hold the same
         def results(*given: Any) -> list[NDArray[Any]]:
-            return list(map(_array, stablehlo.eval_module(module, list(given))))
+            returned = iter(stablehlo.eval_module(module, list(given)))
+            return [_joined(returned, each) for each in types[1]]
 
         rows = [results(*(_attribute(x[at]) for x in operands)) for at in self.partitions]
         return list(map(list, zip(*rows, strict=True)))

@@ -37,10 +37,16 @@ def compiled(client, module, devices):
 def placed(shards, devices):
     """Each partition's block on its device. The sharding is a formality, which nothing checks."""
     blocks = [array(each["data"]) for each in shards]
-    sharding = _jax.GSPMDSharding(devices, xla_client.HloSharding.replicate())
-    return _jax.batched_device_put(
-        Type(blocks[0]), sharding, blocks, list(devices), enable_x64=True
-    )
+    kind = Type(blocks[0])
+
+    def anywhere(*on):
+        return _jax.GSPMDSharding(on, xla_client.HloSharding.replicate())
+
+    buffers = [
+        _jax.batched_device_put(kind, anywhere(device), [block], [device], enable_x64=True)
+        for block, device in zip(blocks, devices, strict=True)
+    ]
+    return _jax.ArrayImpl(kind, anywhere(*devices), buffers, committed=True, _skip_checks=True)
 
 
 def agrees(output, shard, got):

@@ -1,6 +1,7 @@
 """The oracle: how quickly it starts, and that its time is linear in the text."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -56,3 +57,31 @@ def test_explain_50_000_devices(compare):
     parsed = rs.parse(spec, mesh)
     layout = compare.peer("its layout", lambda: parsed.layout(shape))
     compare(lambda: rs.explain(spec, mesh, shape).text(), layout)
+
+
+def test_memory_of_1000_tensors_on_8192_devices(compare, tmp_path):
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(tmp_path)}
+
+    def command(count, mesh):
+        # Every tensor has a shape of its own, so that none shares the work of another.
+        header, size = {}, 0
+        for number in range(count):
+            shape, start = [64 * (number + 1), 128], size
+            size += shape[0] * shape[1]
+            header[f"layers.{number}.w"] = {
+                "dtype": "I8",
+                "shape": shape,
+                "data_offsets": [start, size],
+            }
+        text, path = json.dumps(header).encode(), tmp_path / f"{count}.safetensors"
+        with path.open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            file.truncate(8 + len(text) + size)  # sparse: it takes no room
+        words = [sys.executable, "-m", "refshard_cli", "memory", path, "--mesh", mesh]
+        words += ["--rules", tmp_path / "rules.json"]
+        subprocess.run(words, env=environment, check=True, capture_output=True)
+        return lambda: subprocess.run(words, env=environment, check=True, capture_output=True)
+
+    (tmp_path / "rules.json").write_text('[["w", ["fsdp", "tp"]]]')
+    start_up = compare.peer("one tensor on one device", command(1, "fsdp=1,tp=1"), within=3)
+    compare(command(1000, "fsdp=64,tp=128"), start_up, rounds=5)

@@ -13,6 +13,7 @@ from refshard._notation.find import parse, parse_mesh
 from refshard._notation.hlo_calls import CallGraph
 from refshard._notation.hlo_collectives import Exchanges
 from refshard._notation.hlo_module import HloModule, is_module
+from refshard._notation.objects import children_of, is_array, unboxed
 from refshard._notation.parsed import ParsedSharding
 from refshard._notation.transport import MAX_TEXT, decoded
 from refshard._notation.values import parse_dtype, parse_shape
@@ -70,6 +71,7 @@ __all__ = [
     "as_sharding",
     "buffers_of",
     "check_replicas",
+    "children_of",
     "collective_type",
     "collectives",
     "combine",
@@ -82,6 +84,7 @@ __all__ = [
     "filler",
     "given_starts",
     "hermitian_part",
+    "is_array",
     "is_checkpoint",
     "is_module",
     "itemsize",
@@ -96,6 +99,7 @@ __all__ = [
     "same_bits",
     "terms_of",
     "type_of",
+    "unboxed",
     "value_of",
     "widened",
     "window_slides",

@@ -137,7 +137,7 @@ def unboxed(value: Any) -> tuple[Any, tuple[Any, ...] | None]:
     return value, None
 
 
-def _children(node: Any) -> list[tuple[Any, Any]] | None:
+def children_of(node: Any) -> list[tuple[Any, Any]] | None:
     """A container's keys and values; None for a leaf."""
     if isinstance(node, Mapping):
         return list(node.items())
@@ -161,7 +161,7 @@ def leaves(tree: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, .
         raise ShardingError("USE-1", f"the tree is over {_DEEPEST} deep; does it hold itself?")
     content = unboxed(tree)[0]
     is_leaf = is_array(content) or is_textual(content) or sharding_of(content) is not None
-    children = None if is_leaf else _children(content)
+    children = None if is_leaf else children_of(content)
     if children is None:
         yield keys, tree
     for key, child in children or ():

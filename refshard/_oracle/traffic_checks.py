@@ -13,7 +13,7 @@ from refshard._notation.hlo_calls import ZERO, Bounds
 from refshard._notation.hlo_collectives import KINDS
 from refshard._notation.scanner import shortened
 from refshard._notation.transport import unquoted
-from refshard._oracle.report import SCHEMA, labelled, size_text, table
+from refshard._oracle.report import SCHEMA, SIZE_UNITS, labelled, size_text, table
 from refshard._oracle.traffic import ModuleTraffic, bounds_json, bounds_text, op_text
 
 _BUDGET = re.compile(
@@ -21,11 +21,6 @@ _BUDGET = re.compile(
     r"(?P<unit>%|[kmgt]i?b|b|)",
     re.I,
 )
-_UNITS = {"": 1, "b": 1} | {
-    f"{prefix}{suffix}": base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in (("b", 1000), ("ib", 1024))
-}
 
 
 def _change_text(before: Bounds, after: Bounds) -> str:
@@ -172,7 +167,7 @@ def check_budget(
         if (earlier := spent(before).most) is None:
             return BudgetCheck(text, "undecided", "the earlier module's traffic is unknown")
         base = Fraction(earlier)
-    unit = base / 100 if found["unit"] == "%" else _UNITS[found["unit"].lower()]
+    unit = base / 100 if found["unit"] == "%" else SIZE_UNITS[found["unit"].lower()]
     limit = base + Fraction(found["number"]) * unit
     worst = amount.least if amount.most is None else amount.most
     if worst > limit:

@@ -30,9 +30,16 @@ def _shards(found: Any, shape: Sequence[int]) -> list[Shard]:
     return [Shard(device, Buffer.of(data), box(index)) for device, index, data in found]
 
 
+def without_keys(array: Any) -> Any:
+    """An array of JAX's PRNG keys as the words that hold them; anything else as it is."""
+    is_key = str(getattr(array, "dtype", "")).startswith("key<")
+    return sys.modules["jax"].random.key_data(array) if is_key else array
+
+
 def _read_jax(array: Any) -> Reading:
     if isinstance(array, sys.modules["jax"].core.Tracer):
         raise TypeError("a traced value has no shards yet; check the result of the function")
+    array = without_keys(array)
     pending = is_unreduced(array)
     found = [(s.device.id, None if pending else s.index, s.data) for s in array.addressable_shards]
     devices = tuple(device.id for device in array.sharding.device_set)
@@ -80,6 +87,11 @@ _READERS = (
     ("tensorflow", "Tensor", _read_tensorflow),
     ("torch.distributed.tensor", "DTensor", _read_torch),
 )
+
+
+def has_shards(array: object) -> bool:
+    """Whether it is of a class that `read_array` reads."""
+    return any(isinstance(array, getattr(sys.modules.get(m), name, ())) for m, name, _ in _READERS)
 
 
 def read_array(array: object) -> Reading:

@@ -160,3 +160,27 @@ def test_dtensors(interpreter, name, program):
         [interpreter(name), "-c", PRELUDE + program], capture_output=True, text=True
     )
     assert run.returncode == 0, run.stderr[-3000:]
+
+
+def test_a_tree_names_the_paths_that_differ():
+    array, key = jax.device_put(VALUE, on_jax(P("x"))), jax.random.key(0)
+    keys = jax.device_put(jax.random.split(key, 4), on_jax(P("y")))
+    state = {"layers": [array, array], "keys": keys, "step": 3, "nothing": None}
+    right = {"layers": (VALUE, VALUE), "keys": jax.random.split(key, 4), "step": 3, "nothing": None}
+    assert_sharded_equal(state, right)
+    wrong = right | {"layers": [VALUE, 2 * VALUE], "keys": keys[::-1], "step": 4}
+    with pytest.raises(
+        AssertionError, match=r"(?s)^layers\.1: every value is 0\.5.*also: +keys, step"
+    ):
+        assert_sharded_equal(state, wrong, rtol=0.3)
+    with pytest.raises(AssertionError, match=r"layers has the entries \['0', '1'\], not .*\['0'\]"):
+        assert_sharded_equal(state, right | {"layers": [VALUE]})
+
+
+def test_bfloat16_has_a_float32_reference_only_under_a_tolerance():
+    array = jax.device_put((VALUE / 3).astype(jax.numpy.bfloat16), on_jax(P("x")))
+    assert_sharded_equal(array, VALUE / 3, rtol=2**-8)
+    with pytest.raises(AssertionError, match="elements differ"):
+        assert_sharded_equal(array, VALUE / 3, rtol=2**-12)
+    with pytest.raises(AssertionError, match="bfloat16, not float32"):
+        assert_sharded_equal(array, VALUE / 3)

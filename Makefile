@@ -16,7 +16,7 @@ PYTHON_312 ?= $(shell for python in $(NEWER_PYTHONS); do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null \
 	&& echo $$python && break; done)
 
-.PHONY: conform test lint docs records bench environments test-all clean
+.PHONY: conform test lint docs stages records bench environments test-all clean
 
 conform: .venv/installed
 	$(BIN)/refshard conform $(ARGS)
@@ -32,6 +32,10 @@ lint: .venv/installed
 
 docs: .venv/installed
 	$(BIN)/python -m tools.reference
+
+# The guilty stage of each known failure, as in: make stages ARGS='--write --missing'
+stages: .venv/installed environments
+	$(BIN)/python -m tools.stages $(ARGS)
 
 # One environment at a time, as in: make records RECORDED=torch ARGS=--resume
 # Each run's `quick` report goes to build/reports.

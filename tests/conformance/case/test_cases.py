@@ -184,8 +184,8 @@ def test_the_model_gives_each_regression_its_literal_value(entry):
     elif isinstance(right, dict):
         assert expectation.outputs[0].value == right
     else:
-        (output,) = expectation.outputs
-        value = whole(output.value)
+        values = [whole(output.value) for output in expectation.outputs]
+        value = values[0] if len(values) == 1 else np.stack(values)  # a row for each output
         literal = np.array(right).astype(value.dtype)
         # Nested lists cannot show the dimensions that follow an empty one.
         assert literal.shape == np.shape(value.tolist())

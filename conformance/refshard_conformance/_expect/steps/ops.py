@@ -50,6 +50,14 @@ def _places_outputs(scope: Scope) -> bool:
     return all(each.sharding is not None for each in scope.question.wanted)
 
 
+def _all_alike(site: Site) -> bool:
+    """Whether the question puts the step's operands and every output under one sharding."""
+    scope = site.scope
+    outputs = (each.sharding and scope.sharding(each.sharding) for each in scope.question.wanted)
+    shardings = {*(x.sharding for x in site.operands), *outputs}
+    return len(shardings) == 1 and None not in shardings
+
+
 def _outcome(x: Value, rounds: bool) -> Value:
     """A pending operand as an op sees it. An op that ``rounds`` may round each term by itself."""
     value = x.whole.value
@@ -148,6 +156,8 @@ class TableOp(Definition, ops=tuple(OPS)):
         for number, x in enumerate(site.operands if site.scope.free_axes else ()):
             if x.shape and not (x.sharding is not None and x.sharding.is_fully_replicated):
                 notes.tag(f"{op}:split-operand-{number}")
+        if len(site.results) > 1 and not _all_alike(site):
+            notes.tag(f"{op}:unlike-shardings")
         if site.scope.per_device:
             notes.tag(f"{op}:per-device")
         for shape, dtype in self._result_types(site):

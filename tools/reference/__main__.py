@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jinja2
 
-from tools.reference import tables
+from tools.reference import counts, tables
 
 TEMPLATES = Path(__file__).with_name("templates")
 DOCS = Path(__file__).parents[2] / "docs"
@@ -28,7 +28,7 @@ def pages() -> dict[Path, str]:
         keep_trailing_newline=True,
     )
     environment.filters.update(cell=cell, code="`{}`".format)
-    return {
+    return counts.readme() | {
         DOCS / name.removesuffix(".jinja"): HEADER.format(name)
         + environment.get_template(name).render(tables=tables)
         for name in environment.list_templates(["jinja"])

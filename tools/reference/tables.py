@@ -15,7 +15,8 @@ from refshard_conformance import KnownFailure, load_known_failures
 from refshard_conformance._case.features import CORNER_MEANINGS, DECLARED
 from refshard_conformance._case.rules import rules
 from refshard_conformance._expect.steps import step_parameters, step_summaries
-from tools.reference import signatures
+from refshard_conformance._judge.known import DOUBTS, KINDS
+from tools.reference import counts, signatures
 
 Row = dict[str, Any]
 
@@ -109,6 +110,7 @@ def _defect(entry: KnownFailure, example: dict[str, str] | None) -> Row:
         "releases": " or ".join(f"`{each}`" for each in entry.versions) or "all",
         "conditions": [each for each in (*needs, entry.mode, entry.platform) if each],
         "example": example,
+        "doubt": DOUBTS.get(entry.doubt),
     }
 
 
@@ -126,6 +128,6 @@ def defects() -> Iterator[Row]:
             "after": "",
             **notes.get(backend, {}),
             "name": backend,
-            "wrong": [row for row in rows if "wrong" in row["entry"].verdicts],
-            "failing": [row for row in rows if "wrong" not in row["entry"].verdicts],
+            "counts": counts.tally(row["entry"] for row in rows),
+            "by_kind": {kind: [r for r in rows if r["entry"].kind == kind] for kind in KINDS},
         }

@@ -139,10 +139,10 @@ class KnownFailure:
             and self.platform.casefold() in ("", backend.platform.casefold())
             and self.mode in ("", backend.mode)
             and all(value in backend.settings.get(name, ()) for name, value in self.config.items())
-            and self._covers(backend.version)
+            and self.covers(backend.version)
         )
 
-    def _covers(self, version: str) -> bool:
+    def covers(self, version: str) -> bool:
         try:
             release = Version(version).base_version
         except InvalidVersion:

@@ -1,0 +1,56 @@
+"""How many defects a maintainer would accept, counted from the known failures."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+from packaging.version import Version
+
+from refshard_conformance import KnownFailure, load_known_failures
+
+ROOT = Path(__file__).parents[2]
+_IN_README = re.compile(
+    r"(?<=<!-- defects: written by `make docs` -->).*?(?=<!-- end -->)", re.DOTALL
+)
+
+
+@cache
+def newest_release(backend: str) -> str:
+    """The newest one that ``constraints/`` pins. Shardy comes with JAX."""
+    pins = "\n".join(path.read_text("utf-8") for path in (ROOT / "constraints").glob("*.txt"))
+    package = "jax" if backend == "shardy" else backend
+    return str(max(re.findall(rf"^{package}(?:_cpu)?==([\d.]+)", pins, re.MULTILINE), key=Version))
+
+
+def standing(entry: KnownFailure) -> str:
+    """The entry's kind, if it is a defect of its own, beyond doubt, and not yet fixed."""
+    if entry.same_as:
+        return "repeat"
+    if entry.doubt:
+        return "arguable"
+    return entry.kind if entry.covers(newest_release(entry.backend)) else "fixed"
+
+
+def tally(entries: Iterable[KnownFailure]) -> Counter[str]:
+    return Counter(map(standing, entries))
+
+
+def readme() -> dict[Path, str]:
+    """The README, with its sentence on defects written again."""
+    path, counts = ROOT / "README.md", tally(load_known_failures())
+    live = counts["silent"] + counts["fails"] + counts["bad-request"]
+    sentence = (
+        f"[{live} defects](docs/results/defects.md) that are live in JAX {newest_release('jax')}, "
+        f"TensorFlow {newest_release('tensorflow')} or torch {newest_release('torch')}:\n"
+        f"  {counts['silent']} silent wrong values, {counts['fails']} valid programs that fail, and "
+        f"{counts['bad-request']} bad requests that fail badly. It also lists {counts['fixed']} "
+        f"that are fixed and\n  {counts['arguable']} that are arguable."
+    )
+    text, found = _IN_README.subn(sentence, path.read_text("utf-8"))
+    if found != 1:
+        raise SystemExit(f"{path} has lost the marks around its count of defects")
+    return {path: text}

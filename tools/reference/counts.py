@@ -46,9 +46,9 @@ def readme() -> dict[Path, str]:
     sentence = (
         f"[{live} defects](docs/results/defects.md) that are live in JAX {newest_release('jax')}, "
         f"TensorFlow {newest_release('tensorflow')} or torch {newest_release('torch')}:\n"
-        f"  {counts['silent']} silent wrong values, {counts['fails']} valid programs that fail, and "
-        f"{counts['bad-request']} bad requests that fail badly. It also lists {counts['fixed']} "
-        f"that are fixed and\n  {counts['arguable']} that are arguable."
+        f"  {counts['silent']} silent wrong values, {counts['fails']} valid programs that fail, "
+        f"and {counts['bad-request']} bad requests that fail badly. "
+        f"It also lists {counts['fixed']} that are fixed and\n  {counts['arguable']} that are arguable."
     )
     text, found = _IN_README.subn(sentence, path.read_text("utf-8"))
     if found != 1:

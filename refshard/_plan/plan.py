@@ -463,7 +463,8 @@ def _as_layout(given: Any, shape: Shape, uneven: Uneven | None, what: str) -> La
             raise ShardingError(
                 "PLAN-1", f"{what} is an array of shape {sharding.shape}, not {shape}"
             )
-        return sharding.layout(shape) if uneven is None else sharding.layout(shape, uneven=uneven)
+        given = sharding.layout(shape) if uneven is None else sharding.layout(shape, uneven=uneven)
+        assert isinstance(given, Layout)
     if given.shape != shape:
         raise ShardingError(
             "PLAN-1",

@@ -17,8 +17,9 @@ from refshard._oracle.whole.fitting import Search
 from refshard._oracle.whole.placing import Placed, Problem, sharding_text
 
 _NUMBER = re.compile(r"(?:(?<=[._])|^)[0-9]+(?=\.|$)")
-_WASTEFUL = 0.01  # of a device's bytes: replicating less than this is left unremarked
-_BAR = 16  # characters
+# Replicas are remarked on if they take this share of a device's bytes, and a KiB at least.
+_WASTEFUL = 0.01
+_BAR = 10  # characters
 _MOST_LISTED = 8
 _HEADINGS = {
     "rank": "Wrong rank",
@@ -76,7 +77,7 @@ def groups_of(
     for members in alike.values():
         names = [each.tensor.name for each in members if each.role == "model"]
         spared = sum(savings[each][0] for each in members if each in savings)
-        wasteful = spared > _WASTEFUL * fullest
+        wasteful = spared > max(_WASTEFUL * fullest, 1024)
         axes = savings[members[0]][1] if wasteful else []
         held = sum(each.bytes_per_device for each in members)
         groups.append(Group(shared_name(names), members[0], len(names), held, axes, spared))
@@ -115,8 +116,8 @@ def _summary_rows(overview: Overview) -> list[tuple[str, str]]:
 
 def _search_rows(found: Search) -> list[tuple[str, str]]:
     lines = [
-        f"{len(found.fitting):,} of {counted(found.devices, 'device')} fit; {found.too_full:,} "
-        f"hold too much, and {found.indivisible:,} do not divide some tensor"
+        f"{len(found.fitting):,} fit, of those with {counted(found.devices, 'device')}; "
+        f"{found.too_full:,} hold too much, and {found.indivisible:,} do not divide some tensor"
     ]
     for shape, held in found.fitting[: 2 * _MOST_LISTED]:
         lines.append(f"{','.join(f'{k}={n}' for k, n in shape.items())}: {size_text(held)}")
@@ -160,12 +161,12 @@ def _tensor_table(groups: Sequence[Group], top: int, unicode: bool) -> list[list
         spared = round(_BAR * group.spared / total) if group.replicated_over else 0
         tensor, held = group.example.tensor, size_text(group.bytes_per_device)
         share = f"{group.bytes_per_device / total:.0%} {full * (length - spared)}{wasted * spared}"
-        kind = type_text(tensor.dtype, tensor.shape)
-        rows.append([held, share, kind, sharding_text(group.example.sharding), _label(group)])
+        kind = type_text(tensor.dtype.replace("float", "f"), tensor.shape)
+        rows.append([held, share, kind, sharding_text(group.example.sharding).replace(", ", ","), _label(group)])
     if rest := groups[top:]:
-        held = sum(each.bytes_per_device for each in rest)
+        left = sum(each.bytes_per_device for each in rest)
         others = f"{sum(each.members for each in rest):,} more"
-        rows.append([size_text(held), f"{held / total:.0%}", "", "", others])
+        rows.append([size_text(left), f"{left / total:.0%}", "", "", others])
     return rows
 
 

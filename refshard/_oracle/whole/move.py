@@ -203,7 +203,7 @@ class ModelMove:
         def spread(counts: dict[int, int]) -> str:
             busiest = max(counts, key=counts.__getitem__)
             most, least = size_text(counts[busiest]), size_text(min(counts.values()))
-            return f"{most} each" if most == least else f"{least} to {most}, on device {busiest}"
+            return f"{most} each" if most == least else f"{least} to {most} (device {busiest})"
 
         ends = [
             (label, f"{mesh_text(each._mesh)}, with {size_text(each.bytes_per_device)} a device")

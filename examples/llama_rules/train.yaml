@@ -1,0 +1,6 @@
+# Fully sharded, with tensor parallelism.
+- [q_proj|k_proj|v_proj|gate_proj|up_proj, "P('tp', 'fsdp')"]
+- [o_proj|down_proj, "P('fsdp', 'tp')"]
+- [embed_tokens, "P('tp', 'fsdp')"]
+- [lm_head, "P('tp', 'fsdp')"]
+- [norm, "P()"]

@@ -75,6 +75,8 @@ class _Probe:
         dtypes = [x.dtype for site in function.all_sites() for x in (*site.operands, *site.results)]
         if _depth(function) > 1 or any(is_floating(each) and each.itemsize < 4 for each in dtypes):
             raise InvalidCase("a probed derivative is a first or second one, of float32 or float64")
+        if any(site.step.op == "bitcast_convert_type" for site in function.all_sites()):
+            raise InvalidCase("a bitcast has no derivative")
         wide_types = [replace(x, dtype=np.dtype(_widened(x.dtype.name))) for x in types]
         self._function = Function(_widened(function.body), replace(function.scope, probing=True))
         self._function.check(wide_types)

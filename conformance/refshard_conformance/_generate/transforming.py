@@ -29,12 +29,17 @@ from refshard_conformance._generate.sampling_per_device import (
     BodyBuilder,
     random_axes,
 )
+from refshard_conformance._ops import DESCRIPTIONS
 
 Transform = Callable[[Random, Case], Case]
 
 _MOST_ELEMENTS = 1024  # in an input
 _MOST_PROBING = 160  # for a gradient: elements that are probed, times the work of one run
 _VMAP_AXIS = "i"
+_WITHOUT_GRADIENT = (
+    *("iota", "lt", "eq", "argmax", "argmin"),
+    *("convert_element_type", "bitcast_convert_type", "rfft"),
+)
 
 
 def _require(holds: object) -> None:
@@ -324,6 +329,13 @@ TRANSFORMS: Mapping[str, Transform] = {
 def step_of(transform: str) -> str:
     """The op of the step that a transform makes."""
     return transform.rpartition("-")[2]
+
+
+def is_nonlinear(op: str) -> bool:
+    """Whether the op takes real numbers, and some use of it has a gradient that must be probed."""
+    description = DESCRIPTIONS[op]
+    linear = description.moves or description.linear is True
+    return "f" in description.op.kinds and not linear and op not in _WITHOUT_GRADIENT
 
 
 def small_operand(rng: Random, mesh: Mesh, dtype: str, rank: int, most: int) -> Operand:

@@ -19,7 +19,8 @@ from refshard_conformance._case.errors import SetupError
 from refshard_conformance._expect.expectation import Expectation
 from refshard_conformance._hunt.causes import Cause, Steering, names_its_cause, ops_of, same_symptom
 from refshard_conformance._hunt.findings import Directory, Finding, HuntReport
-from refshard_conformance._hunt.generator import Generator
+from refshard_conformance._hunt.generator import BLOCK, Generator
+from refshard_conformance._hunt.screening import Batcher, can_screen, cheaply, run_together
 from refshard_conformance._judge.known import KnownFailure, load_known_failures
 from refshard_conformance._judge.undecided import undecided_hunt
 from refshard_conformance._judge.verdict import OWN_ERROR, Outcome, Result, Verdict
@@ -75,7 +76,8 @@ class _Hunt:
         self._budget, self._started = budget, time.monotonic()
         self._lock = threading.RLock()
         self._causes: list[Cause] = []
-        self._steering = Steering()
+        self._steering, self._batcher = Steering(), Batcher(backend)
+        self._block = BLOCK if can_screen(backend) else 1
         self._verdicts: Counter[str] = Counter()
         self._skipped = self._shrink_runs = 0
         self._searching = self._shrinking = self._passing = 0.0  # seconds
@@ -112,10 +114,6 @@ class _Hunt:
                 self._shown = now
                 self._progress(self.report())
 
-    def _explained_by(self, expectation: Expectation, result: Result) -> Cause | None:
-        with self._lock:
-            return next((c for c in self._causes if c.explains(expectation, result)), None)
-
     def _regroup(self, cause: Cause) -> None:
         """Merges a cause that has shrunk with those that it now looks like. The smaller stays."""
         for other in [each for each in self._causes if each is not cause and not each.busy]:
@@ -150,18 +148,58 @@ class _Hunt:
 
     # Searching
 
-    def _search(self, session: Session, number: int) -> None:
-        started, expectation = time.monotonic(), self._generator.case(number)
+    def _search(self, session: Session, numbers: Sequence[int]) -> None:
+        """Draws these cases, and screens those together that can be."""
+        started = time.monotonic()
+        drawn = {self._generator.case(number): number for number in numbers}
         with self._lock:
-            if self._steering.skips(number, expectation, self._causes):
-                self._skipped += 1
-                return
-        outcome, old, new = session.run(expectation, self._patience), None, None
+            kept = [e for e, n in drawn.items() if not self._steering.skips(n, e, self._causes)]
+            self._skipped += len(drawn) - len(kept)
+            self._searching += time.monotonic() - started
+            batches = self._batcher.batches(kept)
+        for batch in batches:
+            started = time.monotonic()
+            outcomes = run_together(session, batch, self._patience) if len(batch) > 1 else None
+            share = (time.monotonic() - started) / len(batch)
+            for each, outcome in itertools.zip_longest(batch, outcomes or ()):
+                self._judge(session, drawn[each], each, outcome, share)
+
+    def _first_look(
+        self, session: Session, expectation: Expectation, screened: Outcome | None
+    ) -> Outcome:
+        """A failure is that of the case alone under its own settings; or a worker's known end."""
+        cheap = cheaply(session.description, expectation)
+        outcome = screened or session.run(cheap, self._patience)
+        if outcome.verdict is Verdict.PASS or cheap is expectation:
+            return outcome
+        if outcome.verdict is Verdict.CRASH and self._repeated(session, expectation, outcome):
+            return outcome
+        return session.run(expectation, self._patience)
+
+    def _repeated(
+        self, session: Session, expectation: Expectation, outcome: Outcome
+    ) -> Cause | None:
+        """The cause that this failure seems to have, if one has been met."""
+        guess = Checker(session, self._known).looks_like(expectation, outcome)
+        result = Result("", outcome, known_as=guess)
+        with self._lock:
+            return next((c for c in self._causes if c.explains(expectation, result)), None)
+
+    def _judge(
+        self,
+        session: Session,
+        number: int,
+        expectation: Expectation,
+        screened: Outcome | None,
+        spent: float,
+    ) -> None:
+        """Counts one case, on which screening has ``spent`` some seconds."""
+        started = time.monotonic() - spent
+        outcome, old, new = self._first_look(session, expectation, screened), None, None
         if outcome.signature == OWN_ERROR:
             raise SetupError(f"{outcome.diagnosis}, on {expectation.case.id}")
         if outcome.verdict.is_failure:
-            guess = Checker(session, self._known).looks_like(expectation, outcome)
-            old = self._explained_by(expectation, Result("", outcome, known_as=guess))
+            old = self._repeated(session, expectation, outcome)
             if old and not self._doubts(outcome):
                 self._count_repeat(session, old, expectation, outcome)
             else:
@@ -175,6 +213,7 @@ class _Hunt:
             if outcome.verdict is Verdict.PASS:
                 self._passing += seconds
             self._steering.note(expectation, seconds, old)
+            self._batcher.note(expectation, outcome)
         del session.history[:-_HISTORY]
         if new and old:  # it is listed only if it still looks different with fewer ops
             self._shrink(session, new)
@@ -238,14 +277,16 @@ class _Hunt:
         started, shrinker = time.monotonic(), cause.shrinker
         outcome, was_cut = cause.finding.result.outcome, shrinker.is_cut
         allowed = max(20.0, 0.06 * self._budget) - cause.seconds
-        done = False
+        done, screens = (
+            False,
+            can_screen(session.description) and outcome.verdict not in _ENDS_WORKER,
+        )
         while not done and shrinker.is_cut == was_cut and time.monotonic() - started < _TURN:
             candidate = shrinker.propose()
             if candidate is not None:
-                tried = session.run(candidate, self._patience)
-                if same_symptom(
-                    tried, outcome
-                ):  # but not if it has slipped into an unsharded fault
+                asked = cheaply(session.description, candidate) if screens else candidate
+                tried = session.run(asked, self._patience)
+                if same_symptom(tried, outcome):  # it may have slipped into an unsharded fault
                     tried = second_opinion(session, candidate, tried, self._known)
                 if same_symptom(tried, outcome):
                     outcome = tried
@@ -254,6 +295,15 @@ class _Hunt:
                     self._shrink_runs += 1
             spent = shrinker.runs >= _MOST_RUNS or time.monotonic() - started > allowed
             done = shrinker.is_done or spent
+        if screens and shrinker.best is not cause.expectation:
+            confirmed = session.run(shrinker.best, self._patience)
+            if not same_symptom(confirmed, outcome):  # it needs the cheap code, so it is no finding
+                shrinker.best, confirmed, done = (
+                    cause.expectation,
+                    cause.finding.result.outcome,
+                    True,
+                )
+            outcome = confirmed
         finding = self._settled(session, cause, outcome, done)
         with self._lock:
             cause.seconds += time.monotonic() - started
@@ -306,10 +356,9 @@ class _Hunt:
             else:
                 with self._lock:
                     late = time.monotonic() - self._started > (1 - _CLOSING) * self._budget
-                    number = None if late else next(self._numbers, None)
-                    self._closing |= number is None
-                if number is not None:
-                    self._search(session, number)
+                    numbers = [] if late else list(itertools.islice(self._numbers, self._block))
+                    self._closing |= not numbers
+                self._search(session, numbers)
 
 
 @contextlib.contextmanager

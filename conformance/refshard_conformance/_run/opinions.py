@@ -12,6 +12,7 @@ from refshard_conformance._generate.family import Target
 from refshard_conformance._judge.controls import moves_data, unsharded_forms
 from refshard_conformance._judge.known import KnownFailure
 from refshard_conformance._judge.rulings import judge_beside_unsharded
+from refshard_conformance._judge.untyped import untyped
 from refshard_conformance._judge.verdict import Outcome
 from refshard_conformance._workers.session import Session
 
@@ -46,4 +47,9 @@ def second_opinion(
     control = _first_valid(unsharded_forms(expectation.case), backend)
     if control is None:
         return outcome
-    return judge_beside_unsharded(outcome, session.run(control), computes=computes)
+    alone = session.run(control)
+    # One device does not cure a fault in how shardings are typed. Having none in the types does.
+    plain = untyped(control.case) if alone.verdict.is_failure else control.case
+    if plain != control.case and (control := valid_case(plain, backend)):
+        alone = session.run(control)
+    return judge_beside_unsharded(outcome, alone, computes=computes)

@@ -11,6 +11,7 @@ import numpy as np
 
 from refshard_backends import Body, Output, Sharding, Step
 from refshard_conformance._case.case import Case, Operand
+from refshard_conformance._case.values import Fill
 from refshard_conformance._generate.programs import with_outputs
 from refshard_conformance._generate.sampling_per_device import out_specs_of, with_specs
 from refshard_conformance._ops import DESCRIPTIONS
@@ -19,11 +20,13 @@ from refshard_conformance._ops.description import Role
 # Like `OpDescription.roles`, for the steps that are no op of the model's table.
 _OTHER_ROLES = {
     **dict.fromkeys(("axis", "split_axis", "concat_axis", "scatter_dimension"), Role.DIMENSIONS),
-    **dict.fromkeys(("count", "source", "seed", "tiled", "in_axes", "out_axis"), Role.AMOUNTS),
+    **dict.fromkeys(
+        ("count", "source", "seed", "tiled", "in_axes", "out_axis", "out_axes"), Role.AMOUNTS
+    ),
     "shape": Role.EXTENTS,
 }
-# How many more arguments a step's body has than the step: an iteration's number, no cotangent.
-_EXTRA_ARGUMENTS = {"fori_loop": 1, "vjp": -1}
+# Steps that have one result for each of their bodies'.
+_SEPARABLE = ("shard_map", "vmap", "scan", "cond", "remat", "jvp")
 
 
 def put(items: Sequence[Any], at: int, *new: Any) -> tuple[Any, ...]:
@@ -32,6 +35,20 @@ def put(items: Sequence[Any], at: int, *new: Any) -> tuple[Any, ...]:
 
 
 # Steps and the values between them
+
+
+def bodies_of(step: Step) -> list[str]:
+    """The names of the parameters that are bodies."""
+    return [name for name, value in step.params.items() if isinstance(value, Body)]
+
+
+def _arity(step: Step) -> int:
+    """How many arguments the step gives a body. But for a loop's count, they are its last."""
+    if step.op == "vjp":
+        return len(step.args) - len(step.params["body"].results or [None])
+    if step.op == "jvp":
+        return len(step.args) - np.size(step.params["wrt"])
+    return len(step.args) + {"fori_loop": 1, "cond": -1}.get(step.op, 0)
 
 
 @dataclass(frozen=True)
@@ -47,8 +64,8 @@ class Flow:
         return cls(case.steps, len(case.inputs), tuple(out.value for out in case.outline.wanted))
 
     @classmethod
-    def of_body(cls, step: Step) -> Flow:
-        body, arity = step.params["body"], len(step.args) + _EXTRA_ARGUMENTS.get(step.op, 0)
+    def of_body(cls, step: Step, name: str = "body") -> Flow:
+        body, arity = step.params[name], _arity(step)
         return cls(body.steps, arity, body.returned(arity))
 
     @property
@@ -130,20 +147,33 @@ def with_input_for(case: Case, value: int, operand: Operand, hint: Sharding | No
     return with_flow(case.replace(inputs=(*case.inputs, operand)), longer)
 
 
+def _without_result(step: Step, place: int) -> Step | None:
+    """The step with one result fewer, if it is of a kind that can lose that one."""
+    params, fewer = step.params, replace(step, results=step.results - 1)
+    if step.op == "vjp":
+        wrt = put(params["wrt"], place)
+        return with_params(fewer, wrt=wrt if len(wrt) > 1 else wrt[0])
+    if step.op not in _SEPARABLE or place < params.get("carried", 0):
+        return None
+    flows = {name: Flow.of_body(step, name) for name in bodies_of(step)}
+    bodies = {n: replace(f, results=put(f.results, place)).pruned().body for n, f in flows.items()}
+    if step.op == "shard_map":
+        return with_specs(step, bodies["body"], params["in_specs"], put(out_specs_of(step), place))
+    out_axes = {"out_axes": put(params["out_axes"], place)} if step.op == "vmap" else {}
+    return with_params(fewer, **bodies, **out_axes)
+
+
 def without_unused_results(flow: Flow) -> Iterator[Flow]:
-    """With one result fewer from a shard_map, at any depth, where nothing uses that result."""
+    """With one result fewer from a step that has a body, at any depth, where nothing uses it."""
     used = {*flow.results, *(arg for step in flow.steps for arg in step.args)}
     for at, (step, results) in enumerate(flow.numbered()):
-        if step.op != "shard_map":
-            continue
-        inside = Flow.of_body(step)
-        for smaller in without_unused_results(inside):
-            yield replace(flow, steps=put(flow.steps, at, with_params(step, body=smaller.body)))
-        for place, value in enumerate(results):
-            if value not in used and len(results) > 1:
-                body = replace(inside, results=put(inside.results, place)).pruned().body
-                specs = step.params["in_specs"], put(out_specs_of(step), place)
-                narrower = replace(flow, steps=put(flow.steps, at, with_specs(step, body, *specs)))
+        for name in bodies_of(step):
+            for smaller in without_unused_results(Flow.of_body(step, name)):
+                edited = with_params(step, **{name: smaller.body})
+                yield replace(flow, steps=put(flow.steps, at, edited))
+        for place, value in enumerate(results if len(results) > 1 else ()):
+            if value not in used and (fewer := _without_result(step, place)):
+                narrower = replace(flow, steps=put(flow.steps, at, fewer))
                 yield narrower.renumbered(lambda old: old - 1 if old > value else old)  # noqa: B023
 
 
@@ -163,8 +193,9 @@ def map_steps(case: Case, edit: Callable[[Step], Step]) -> Case:
     """Edits every step, those of bodies too."""
 
     def edited(step: Step) -> Step:
-        if isinstance(body := step.params.get("body"), Body):
-            step = with_params(step, body=replace(body, steps=tuple(map(edited, body.steps))))
+        for name in bodies_of(step):
+            steps = tuple(map(edited, step.params[name].steps))
+            step = with_params(step, **{name: replace(step.params[name], steps=steps)})
         return edit(step)
 
     return case.replace(steps=tuple(map(edited, case.steps)))
@@ -197,18 +228,23 @@ def each_step_edit(case: Case, edits: Callable[[Step], Iterator[Step]]) -> Itera
     def variants(steps: tuple[Step, ...]) -> Iterator[tuple[Step, ...]]:
         for at, step in enumerate(steps):
             yield from (put(steps, at, new) for new in edits(step))
-            if isinstance(body := step.params.get("body"), Body):
-                for inner in variants(body.steps):
-                    yield put(steps, at, with_params(step, body=replace(body, steps=inner)))
+            for name in bodies_of(step):
+                for inner in variants(step.params[name].steps):
+                    body = replace(step.params[name], steps=inner)
+                    yield put(steps, at, with_params(step, **{name: body}))
 
     return (case.replace(steps=steps) for steps in variants(case.steps))
 
 
 def resized(operand: Operand, shape: Sequence[int]) -> Operand:
     """An input of another shape and the same rank. Literal values keep their places."""
-    fill = operand.fill
-    if isinstance(fill, tuple):
+
+    def cut(fill: Fill) -> Fill:
+        if not isinstance(fill, tuple):
+            return fill
         box: tuple[Any, ...] = (*map(slice, shape), ...)
         kept = np.array(fill, object).reshape(operand.shape)[box]
-        fill = tuple(kept.ravel()) if kept.shape == tuple(shape) else "position"
-    return replace(operand, shape=tuple(shape), fill=fill)
+        return tuple(kept.ravel()) if kept.shape == tuple(shape) else "position"
+
+    later = tuple(map(cut, operand.later))
+    return replace(operand, shape=tuple(shape), fill=cut(operand.fill), later=later)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,18 +10,28 @@ from dataclasses import replace
 from random import Random
 from typing import Any, NamedTuple
 
+import refshard as rs
 from refshard._internals import Array, kind_of, widened
 from refshard_backends import Output, Sharding, Step
 from refshard_conformance._case.case import Case, Operand
+from refshard_conformance._case.errors import InvalidCase
 from refshard_conformance._expect.expectation import Expectation, values_of
 from refshard_conformance._generate.sampling import divides, sharding_for, without_axes
 from refshard_conformance._ops.description import Role
-from refshard_conformance._shrink import edits
-from refshard_conformance._shrink.edits import Flow, put, role_of, with_params
+from refshard_conformance._shrink import bodies, edits
+from refshard_conformance._shrink.edits import Flow, bodies_of, put, role_of, with_params
 
 _MOVES = ("reshard", "with_sharding_constraint")
 _PLAIN_DTYPES = ("float32", "int32")
-_OPTIONAL = ("groups", "check_vma", "axis_names", "out_sharding")
+_OPTIONAL = (
+    "groups",
+    "check_vma",
+    "axis_names",
+    "out_sharding",
+    "spmd_axis_name",
+    "unroll",
+    "policy",
+)
 # These edges have defects of their own, which a case must not slip into.
 _NEVER_GAINED = (":out-of-range", ":empty-result")
 _SHARDINGS_TRIED = 5
@@ -38,7 +49,7 @@ class Size(NamedTuple):
 
     ops: int
     steps: int
-    results: int
+    results: int  # and calls, and operands
     devices: int
     mesh_axes: int
     empty_inputs: int
@@ -56,6 +67,7 @@ def size_of(case: Case) -> Size:
         *(set(mesh.types) != {"auto"} for mesh in case.meshes),
         *(each.dtype not in _PLAIN_DTYPES for each in case.inputs),
         *(each.fill != "position" for each in case.inputs),
+        *(each.donated or each.kept for each in case.inputs),
         *(each.uneven != "reject" for each in shardings),
         *(body.results is not None for body in outline.all_bodies()),
         *(name in step.params for step in steps for name in _OPTIONAL),
@@ -63,7 +75,7 @@ def size_of(case: Case) -> Size:
     return Size(
         sum(step.op not in _MOVES for step in steps),
         len(steps),
-        len(outline.wanted) + sum(step.results for step in steps),
+        outline.calls + len(outline.wanted) + sum(step.results + len(step.args) for step in steps),
         sum(len(mesh.devices) for mesh in case.meshes),
         sum(len(mesh.sizes) for mesh in case.meshes),
         sum(0 in each.shape for each in case.inputs),
@@ -92,6 +104,11 @@ def _likely_shardings(case: Case, shape: Sequence[int]) -> list[Sharding]:
         *(sharding_for(rng, mesh, shape) for _ in range(3 * _SHARDINGS_TRIED)),
     )
     return list(dict.fromkeys(each for each in every if each.axes))[:_SHARDINGS_TRIED]
+
+
+def _calls(case: Case) -> Iterator[Case]:
+    if case.outline.calls > 1:
+        yield from map(case.only_calls, range(case.outline.calls))
 
 
 def _outputs(case: Case) -> Iterator[Case]:
@@ -138,8 +155,10 @@ def _suffixes(case: Case) -> Iterator[Case]:
 
 def _bypasses(case: Case) -> Iterator[Case]:
     def in_body(step: Step) -> Iterator[Step]:
-        if "body" in step.params:
-            yield from (with_params(step, body=flow.body) for flow in Flow.of_body(step).bypasses())
+        for name in bodies_of(step):
+            inside = Flow.of_body(step, name)
+            for flow in (*bodies.inlinings(inside), *inside.bypasses()):
+                yield with_params(step, **{name: flow.body})
 
     program, outputs = Flow.of_case(case), case.outline.wanted
     yield from (edits.with_flow(case, flow) for flow in program.bypasses())
@@ -149,6 +168,26 @@ def _bypasses(case: Case) -> Iterator[Case]:
                 moved = Output(step.args[0], step.params["to"])
                 yield edits.without_dead_code(case, put(outputs, at, moved))
     yield from edits.each_step_edit(case, in_body)
+    yield from map(edits.without_dead_code, edits.each_step_edit(case, bodies.without_an_argument))
+
+
+def _transforms(case: Case) -> Iterator[Case]:
+    """Without a transform."""
+    yield from (edits.with_flow(case, flow) for flow in bodies.inlinings(Flow.of_case(case)))
+    for _, inside in bodies.unwrapped(case):
+        yield from bodies.under_output_shardings(inside)
+
+
+def _transformed_parts(case: Case) -> Iterator[Case]:
+    """The last step's transform, drawn anew around a part of its body."""
+    for step, inside in bodies.unwrapped(case):
+        parts = [part for _, part in bodies.unwrapped(inside)]
+        with contextlib.suppress(InvalidCase, rs.ShardingError):
+            parts += (*_prefixes(inside), *_suffixes(inside))
+        fewer = (each for each in parts if 0 < size_of(each).ops < size_of(inside).ops)
+        # One of each program will do, since the transform draws shardings of its own.
+        for part in {str(each.steps): each for each in fewer}.values():
+            yield from bodies.wrapped_like(step, part)
 
 
 # Fewer devices
@@ -157,7 +196,10 @@ def _bypasses(case: Case) -> Iterator[Case]:
 def _refitted(case: Case, step: Step) -> Step:
     """A collective, less the axes and the indices that the mesh no longer has."""
     mesh, params = case.meshes[0], dict(step.params)
-    for name in ("axes", "axis_names"):
+    mapped = {each.params.get("axis_name") for each in case.outline.all_steps()}
+    if not mapped.isdisjoint(params.get("axes", ())):  # it is over a vmap's axis
+        return step
+    for name in ("axes", "axis_names", "spmd_axis_name"):
         if any(isinstance(axis, str) for axis in params.get(name, ())):
             params[name] = tuple(axis for axis in params[name] if axis in mesh.names)
 
@@ -303,13 +345,14 @@ def _extents(case: Case) -> Iterator[Case]:
 
 def _settings(case: Case) -> Iterator[Case]:
     def without_optional(step: Step) -> Iterator[Step]:
-        if "body" in step.params:
-            yield with_params(step, body=Flow.of_body(step).body)
+        for name in bodies_of(step):
+            yield with_params(step, **{name: Flow.of_body(step, name).body})
         for name in filter(step.params.__contains__, _OPTIONAL):
             yield replace(step, params={n: v for n, v in step.params.items() if n != name})
 
     for name in case.config:
         yield case.replace(config={n: v for n, v in case.config.items() if n != name})
+    yield case.replace(inputs=tuple(replace(x, donated=False, kept=False) for x in case.inputs))
     ordered = (replace(mesh, devices=tuple(range(len(mesh.devices)))) for mesh in case.meshes)
     yield case.replace(meshes=tuple(ordered))
     yield case.replace(
@@ -375,7 +418,10 @@ def _numbers(case: Case) -> Iterator[Case]:
 _Pass = Callable[[Case], Iterable[Case]]
 
 # Within a pass the boldest edit comes first, because one that fails again may cost a worker.
-_CUT: tuple[_Pass, ...] = (_outputs, _prefixes, _suffixes, _bypasses)
+_CUT: tuple[_Pass, ...] = (
+    *(_calls, _outputs, _prefixes, _transforms),
+    *(_suffixes, _bypasses, _transformed_parts),
+)
 _POLISH: tuple[_Pass, ...] = (_settings, _meshes, _dimensions, _data, _specs, _extents, _numbers)
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from refshard._internals import kind_of
 from refshard_backends import Body, Sharding
@@ -41,7 +42,16 @@ def _may_lack_derivative(site: Site, reverse: bool) -> bool:
     if op == "reduce_window" and params["computation"] != "add":
         dilated = {*params["base_dilation"], *params["window_dilation"]} - {1}
         return bool(dilated) or any(n < 0 for pair in params["padding"] for n in pair)
-    return op in ("pmax", "pmin", "scatter_mul") or (reverse and op == "while_loop")
+    lacking = ("pmax", "pmin", "scatter_mul", "variadic_reduce_window")
+    return op in lacking or (reverse and op == "while_loop")
+
+
+def _pool_traits(params: Mapping[str, Any]) -> dict[str, bool]:
+    """Those of a `reduce_window` that is differentiated. Dense windows overlap, with stride 1."""
+    pools = params["computation"] != "add"
+    slides = zip(params["window_dimensions"], params["window_strides"], strict=True)
+    dense = any(size > stride == 1 for size, stride in slides)
+    return {"max-pool": pools, "dense-max-pool": pools and dense}
 
 
 class _Derivative(Definition):
@@ -70,8 +80,8 @@ class _Derivative(Definition):
         if any(_may_lack_derivative(each, op == "vjp") for each in inner):
             notes.allow_refusal("TRANS-9")
         for each in inner:
-            if each.step.op == "reduce_window" and each.step.params["computation"] != "add":
-                notes.tag(f"{op}:max-pool")
+            if each.step.op == "reduce_window":
+                notes.tag_traits(_pool_traits(each.step.params))
 
 
 class Jvp(_Derivative, ops="jvp"):

@@ -1,0 +1,105 @@
+"""A first, cheap look at many programs: several to a compile, and with cheap code generation.
+
+Only a pass is taken at its word. Whatever fails here is run again alone, as `conform` would run it.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from refshard_backends import Description, Output, Question, Step
+from refshard_conformance._expect.expectation import Expectation
+from refshard_conformance._judge.rulings import judge_joined
+from refshard_conformance._judge.verdict import Outcome, Verdict
+from refshard_conformance._workers.process import WorkerLost
+from refshard_conformance._workers.session import Session
+
+_FEATURE = "screening"
+_LOUD = (Verdict.ERROR, Verdict.CRASH, Verdict.TIMEOUT)  # these lose a whole batch
+_RISKY = 0.08  # a feature's rate of loud failures, above which its cases run alone
+
+
+def can_screen(backend: Description) -> bool:
+    return {_FEATURE, "program:results"} <= backend.features
+
+
+def cheaply(backend: Description, expectation: Expectation) -> Expectation:
+    """The same case, marked for cheap code generation if the backend has that."""
+    if not can_screen(backend):
+        return expectation
+    case = expectation.case
+    return replace(expectation, case=case.replace(config={**case.config, _FEATURE: "on"}))
+
+
+def joined(questions: Sequence[Question]) -> Question:
+    """One question with the outputs of all these, which share their meshes and settings."""
+    inputs = tuple(each for question in questions for each in question.inputs)
+    steps: list[Step] = []
+    outputs: list[Output] = []
+    next_input, next_result = 0, len(inputs)
+    for question in questions:
+        arity, results = len(question.inputs), sum(step.results for step in question.steps)
+        number = [
+            *range(next_input, next_input + arity),
+            *range(next_result, next_result + results),
+        ]
+        steps += (replace(s, args=tuple(number[n] for n in s.args)) for s in question.steps)
+        outputs += (Output(number[each.value], each.sharding) for each in question.wanted)
+        next_input, next_result = next_input + arity, next_result + results
+    return replace(
+        questions[0], inputs=inputs, steps=tuple(steps), out=None, outputs=tuple(outputs)
+    )
+
+
+def run_together(
+    session: Session, batch: Sequence[Expectation], timeout: float
+) -> list[Outcome] | None:
+    """Each case's outcome, from one compile; None if that gave no answer."""
+    backend = session.description
+    question = joined([cheaply(backend, each).case.question for each in batch])
+    try:
+        reply = session.ask("run", timeout, question=question)
+    except WorkerLost:
+        return None
+    if reply["type"] != "answer" or reply["split"]:
+        return None
+    outcomes, first = [], 0
+    for each in batch:
+        own = range(first, first + len(each.outputs))
+        shards = [
+            s | {"output": s["output"] - first} for s in reply["shards"] if s["output"] in own
+        ]
+        outcomes.append(judge_joined(each, reply | {"shards": shards}, backend))
+        first = own.stop
+    return outcomes
+
+
+class Batcher:
+    """Says which cases share a compile, and learns which would spoil it for the others."""
+
+    def __init__(self, backend: Description) -> None:
+        self._joins = can_screen(backend)
+        self._seen: Counter[str] = Counter()
+        self._loud: Counter[str] = Counter()
+
+    def note(self, expectation: Expectation, outcome: Outcome) -> None:
+        self._seen.update(expectation.features)
+        if outcome.verdict in _LOUD:
+            self._loud.update(expectation.features)
+
+    def _may_join(self, expectation: Expectation) -> bool:
+        case = expectation.case
+        plain = case.jit and len(case.meshes) == 1 and not expectation.may_refuse
+        special = {"program:calls", "program:donation", "op:peek"} & expectation.needs
+        # The ten further cases in the count keep one mishap from branding a rare feature.
+        risky = any(self._loud[f] > _RISKY * (self._seen[f] + 10) for f in expectation.features)
+        return self._joins and plain and not special and not risky
+
+    def batches(self, cases: Sequence[Expectation]) -> list[list[Expectation]]:
+        groups: dict[object, list[Expectation]] = defaultdict(list)
+        for each in cases:
+            shared = each.case.meshes, tuple(sorted(each.case.config.items()))
+            groups[shared if self._may_join(each) else each].append(each)
+        return list(groups.values())

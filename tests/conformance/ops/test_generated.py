@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from planted import quick_cases
-from refshard._ops import OPS
+from refshard._internals import OPS, kind_of
 from refshard_backends import Options
 from refshard_conformance._case.ids import parse_id
 from refshard_conformance._expect.expectation import expect, values_of
@@ -15,6 +15,7 @@ from refshard_conformance._generate.programs import ProgramBuilder
 from refshard_conformance._generate.sampling import random_dtype, random_mesh, random_rank
 from refshard_conformance._judge.controls import unsharded
 from refshard_conformance._judge.judge import judge_answer
+from refshard_conformance._ops import DESCRIPTIONS
 from refshard_conformance._run.script import complete_script
 
 
@@ -64,9 +65,12 @@ def test_chains_of_random_ops_are_valid_cases():
     for seed in range(200):
         rng = Random(seed)
         program = ProgramBuilder(rng, random_mesh(rng, 8))
-        value = program.random_input(random_dtype(rng), random_rank(rng))
+        first = DESCRIPTIONS[list(OPS)[seed % len(OPS)]]
+        dtypes = (random_dtype(rng), "float32", "complex64", "int32")
+        dtype = next(each for each in dtypes if kind_of(np.dtype(each)) in first.op.kinds)
+        value = program.random_input(dtype, max(random_rank(rng), first.least_rank))
         for _ in range(5):
-            names = [list(OPS)[seed % len(OPS)], *rng.sample(list(OPS), len(OPS))]
+            names = [first.name, *rng.sample(list(OPS), len(OPS))]
             *_, value = next(filter(None, (program.add_op(name, value) for name in names)))
         case = program.case([value])
         used |= {step.op for step in case.steps}

@@ -91,7 +91,7 @@ def _attribute(value: Any) -> Any:
 def _is_reshape(bitcast: Any) -> bool:
     """Whether it keeps the dtype, and both of its sides are row-major."""
     sides = [name for name in ("source_layout", "result_layout") if name in bitcast.attributes]
-    orders = [list(ir.DenseIntElementsAttr(bitcast.attributes[name])) for name in sides]
+    orders = [np.array(bitcast.attributes[name]).tolist() for name in sides]
     same = bitcast.operands[0].type.element_type == bitcast.result.type.element_type
     return same and all(order == sorted(order, reverse=True) for order in orders)
 
@@ -192,7 +192,7 @@ class Interpreter:
         if any(math.prod(each.shape) > _MOST_ELEMENTS for each in types[1]):
             raise NotImplementedError("a value is too large to interpret")
         module = ir.Module.create()
-        main = func.FuncOp("main", tuple(types), ip=ir.InsertionPoint(module.body))
+        main: Any = func.FuncOp("main", tuple(types), ip=ir.InsertionPoint(module.body))
         with ir.InsertionPoint(main.add_entry_block()):
             copy = op.clone().operation
             for number, argument in enumerate(main.arguments):

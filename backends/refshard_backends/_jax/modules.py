@@ -14,10 +14,10 @@ import numpy as np
 from jax._src.interpreters import mlir
 from jax._src.lib import xla_client
 from jax._src.sharding_impls import GSPMDSharding
-from jaxlib import _jax
 from jaxlib.mlir import ir
 
 from refshard_backends._jax.shards import is_unreduced
+from refshard_backends._jax.shardy_partitioner import main_of
 from refshard_backends._protocol.backend import Shard
 from refshard_backends._protocol.compiler import Argument, Module, Snapshot
 from refshard_backends._protocol.question import Buffer
@@ -36,7 +36,7 @@ def module_of(
     function: Any,
     arguments: Sequence[Any],
     devices: Sequence[Any] = (),
-    options: Mapping[str, bool | str] | None = None,
+    options: Mapping[str, int | str] | None = None,
 ) -> Module:
     """What a jitted function is lowered to for these arrays. ``devices`` are the backend's."""
     lowered = function.lower(*arguments)
@@ -60,17 +60,17 @@ def module_of(
 def parsed(text: str) -> Any:
     """StableHLO or HLO text as a module of the current context."""
     if text.startswith("HloModule"):
-        reader = getattr(xla_client, "hlo", _jax)
+        reader = getattr(xla_client, "hlo", xla_client._xla)
         proto = reader.hlo_module_from_text(text).as_serialized_hlo_module_proto()
-        if hasattr(_jax.mlir, "hlo_to_stablehlo"):
-            return ir.Module.parse(_jax.mlir.hlo_to_stablehlo(proto))
-        text = _jax.mlir.xla_computation_to_mlir_module(xla_client.XlaComputation(proto))
+        if hasattr(xla_client._xla.mlir, "hlo_to_stablehlo"):
+            return ir.Module.parse(xla_client._xla.mlir.hlo_to_stablehlo(proto))
+        text = xla_client._xla.mlir.xla_computation_to_mlir_module(xla_client.XlaComputation(proto))
     return ir.Module.parse(text)
 
 
-def compile_module(code: Any, devices: Sequence[Any], options: Mapping[str, bool | str]) -> Any:
+def compile_module(code: Any, devices: Sequence[Any], options: Mapping[str, int | str]) -> Any:
     """Compiles as `jax.jit` does: XLA chooses the sharding of a result that has none."""
-    main = ir.SymbolTable(code.operation)["main"]
+    main = main_of(code)
 
     def are_free(name: str, count: int) -> list[bool]:
         marks = map(str, main.attributes[name]) if name in main.attributes else [""] * count
@@ -102,7 +102,7 @@ def run_module(executable: Any, code: Any, module: Module, devices: Sequence[Any
 
     results = executable.execute_sharded([placed(each.blocks) for each in module.arguments])
     outputs = results.disassemble_into_single_device_arrays()
-    types = ir.SymbolTable(code.operation)["main"].type.results
+    types = main_of(code).type.results
     claimed = executable.get_output_shardings()
     shards = []
     for number, (buffers, tensor) in enumerate(zip(outputs, types, strict=True)):

@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import jaxlib
 from jax._src.interpreters import mlir
 from jaxlib.mlir.passmanager import PassManager
+from jaxlib.version import __version__ as jaxlib_version
 
 from refshard_backends._jax import shardy_partitioner
 from refshard_backends._jax.backend import JaxBackend
@@ -30,7 +30,7 @@ _LIMITS = {"one-mesh": "the arguments and results of a compiled function must li
 
 def _has_partitioner() -> bool:
     pipeline = "sdy-convert-global-to-local,sdy-drop-sharding-and-mesh"
-    version = tuple(map(int, re.findall(r"\d+", jaxlib.__version__)[:3]))
+    version = tuple(map(int, re.findall(r"\d+", jaxlib_version)[:3]))
     if version < (0, 12, 1):
         return False
     with mlir.make_ir_context():
@@ -79,7 +79,7 @@ class ShardyBackend(JaxBackend):
     def __init__(self, options: Options) -> None:
         if not _has_partitioner():
             raise Unavailable(
-                f"Shardy's own partitioner needs jaxlib 0.12.1 or later, not {jaxlib.__version__}; "
+                f"Shardy's own partitioner needs jaxlib 0.12.1 or later, not {jaxlib_version}; "
                 "name an environment that has it with --python"
             )
         super().__init__(options)

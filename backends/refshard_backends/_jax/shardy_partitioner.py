@@ -8,6 +8,10 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.passmanager import PassManager
 
 
+def main_of(module: Any) -> Any:
+    return ir.SymbolTable(module.operation)["main"]
+
+
 def pipelines(module: Any) -> list[str]:
     """From a module with shardings to the code of one device. Empty if there is only one."""
     count = ir.IntegerAttr(module.operation.attributes["mhlo.num_partitions"]).value
@@ -17,7 +21,7 @@ def pipelines(module: Any) -> list[str]:
 
 def wrapped(module: Any, local: Any) -> Any:
     """The code of one device in a manual computation, which leaves XLA nothing to partition."""
-    old, new = (ir.SymbolTable(each.operation)["main"] for each in (module, local))
+    old, new = main_of(module), main_of(local)
     recorded = local.operation.attributes
     kinds = ("sdy.parameters_shardings", "sdy.output_shardings")
     texts = [str(recorded[kind]) if kind in recorded else "" for kind in kinds]
@@ -88,4 +92,4 @@ def partition_with_shardy() -> None:
     def compile_with_shardy(client: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         return compile_with_xla(client, partitioned(module), *args, **kwargs)
 
-    compiler.compile_or_get_cached = compile_with_shardy  # type: ignore[assignment]
+    compiler.compile_or_get_cached = compile_with_shardy

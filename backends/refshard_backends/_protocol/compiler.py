@@ -36,7 +36,7 @@ class Module:
     text: str
     devices: tuple[int, ...]
     arguments: tuple[Argument, ...] = ()
-    options: Mapping[str, bool | str] = field(default_factory=dict)
+    options: Mapping[str, int | str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,8 @@ def _sharding_of(value: object, case: Case) -> Sharding:
         return Sharding()
     spec = value.sharding.spec
     axes = tuple((each,) if isinstance(each, str) else tuple(each or ()) for each in spec)
-    return Sharding(axes, tuple(sorted(spec.unreduced)), tuple(sorted(spec.reduced)))
+    unreduced, reduced = (sorted(map(str, each)) for each in (spec.unreduced, spec.reduced))
+    return Sharding(axes, tuple(unreduced), tuple(reduced))
 
 
 def _with_shardings(expectation: Expectation) -> Expectation:

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-import refshard as rs
 from refshard_backends import Description, Sharding
 from refshard_backends._protocol.compiler import Module, ShortScript
 from refshard_backends._record.stage import Recorder
@@ -18,7 +17,6 @@ from refshard_conformance._case.case import Case
 from refshard_conformance._case.errors import InvalidCase, SetupError
 from refshard_conformance._case.ids import parse_id
 from refshard_conformance._expect.expectation import Expectation, ExpectedOutput, expect
-from refshard_conformance._expect.values import whole
 from refshard_conformance._generate.family import Target
 from refshard_conformance._generate.profiles import expect_id
 from refshard_conformance._judge.comparison import agree
@@ -28,17 +26,17 @@ from refshard_conformance._judge.verdict import Outcome, Result, Verdict
 from refshard_conformance._report.issue import Issue
 from refshard_conformance._run.checker import Checker
 from refshard_conformance._run.script import complete_script
-from refshard_conformance._run.stage import Blame, blame_case, blame_module
+from refshard_conformance._run.stage import Blame, blame_case, blame_module, is_pending, whole_value
 from refshard_conformance._workers.compiler import ask_compiler
 from refshard_conformance._workers.session import Launch, Session
 
 _MOST_TRIES = 4  # for a workaround; each may cost a worker
 _SYMPTOMS = {
-    Verdict.WRONG: "Wrong result from",
-    Verdict.ERROR: "Error from a valid",
-    Verdict.ACCEPTED: "No error from an invalid",
-    Verdict.CRASH: "Crash in",
-    Verdict.TIMEOUT: "Hang in",
+    Verdict.WRONG: "Wrong result",
+    Verdict.ERROR: "Error in a valid program",
+    Verdict.ACCEPTED: "No error in an invalid program",
+    Verdict.CRASH: "Crash",
+    Verdict.TIMEOUT: "Hang",
 }
 _PARTITIONERS = {
     "shardy": "XLA's SPMD partitioner, after Shardy's propagation",
@@ -56,26 +54,29 @@ def _passes(session: Session, case: Case) -> Expectation | None:
     return None
 
 
+def _has_arrays(expectation: Expectation) -> bool:
+    """Whether what is right is neither a refusal nor a query's facts."""
+    return bool(expectation.outputs) and not isinstance(expectation.outputs[0].value, dict)
+
+
 def _one_device_agrees(session: Session, expectation: Expectation) -> bool:
     """Whether one device gives the right value. Per-device code means something else there."""
     control = _passes(session, unsharded(expectation.case))
     if control is None:
         return False
     pairs = zip(expectation.outputs, control.outputs, strict=True)
-    values = [(whole(right.value), whole(other.value)) for right, other in pairs]
+    values = [(whole_value(right), whole_value(other)) for right, other in pairs]
     return all(a.shape == b.shape and agree(a, b).all() for a, b in values)
 
 
 def _short_check_shows(session: Session, expectation: Expectation, seen: Outcome) -> bool:
     """Whether it is enough to compare each shard, as numbers, with the box that it claims."""
-    values = [each.value for each in expectation.outputs]
-    pending = any(isinstance(x, rs.ShardedArray) and x.layout.reduction for x in values)
-    if not values or pending or any(isinstance(x, dict) for x in values):
+    if not _has_arrays(expectation) or any(map(is_pending, expectation.outputs)):
         return False
     if seen.verdict is not Verdict.WRONG:
         return seen.verdict in (Verdict.ERROR, Verdict.CRASH)
     loose = (
-        replace(each, value=whole(each.value), as_numbers=True) for each in expectation.outputs
+        replace(each, value=whole_value(each), as_numbers=True) for each in expectation.outputs
     )
     return session.run(replace(expectation, outputs=tuple(loose))).signature in ("values", "shape")
 
@@ -94,7 +95,7 @@ def _short_script(
             "print('one device:', right, flush=True)",
         ]
     else:
-        values = [whole(each.value) for each in outputs]
+        values = [whole_value(each) for each in outputs]
         lines = [f"right = {Recorder().source_of(values if len(values) > 1 else values[0])}"]
         if "ml_dtypes." in lines[0] and "import ml_dtypes" not in source:
             lines.insert(0, "import ml_dtypes")
@@ -172,8 +173,9 @@ def _compiler_parts(blame: Blame | None) -> dict[str, Any]:
 def _title(expectation: Expectation, seen: Outcome, entry: KnownFailure | None) -> str:
     ops = dict.fromkeys(f"`{step.op}`" for step in expectation.case.question.all_steps())
     if entry and entry.title:
-        return f"{_SYMPTOMS[seen.verdict].split(' from')[0].split(' in')[0]}: {entry.title}"
-    return f"{_SYMPTOMS[seen.verdict]} sharded {' and '.join(list(ops)[:3]) or 'array'}"
+        return f"{_SYMPTOMS[seen.verdict]}: {entry.title}"
+    subject = f"a sharded {' and '.join(list(ops)[:3])}" if ops else "placing a sharded array"
+    return f"{_SYMPTOMS[seen.verdict]}: {subject}"
 
 
 def _right_and_seen(expectation: Expectation, seen: Outcome) -> tuple[str, str]:
@@ -183,10 +185,7 @@ def _right_and_seen(expectation: Expectation, seen: Outcome) -> tuple[str, str]:
     message = seen.diagnosis.partition("\n")[0].removeprefix("the backend failed internally: ")
     if not expectation.outputs:
         return f"an ordinary error, since {expectation.refusal}", message[:600]
-    values = (
-        each.value if isinstance(each.value, dict) else whole(each.value)
-        for each in expectation.outputs
-    )
+    values = map(whole_value, expectation.outputs)
     return " and ".join(" ".join(str(each).split()) for each in values), message[:600]
 
 
@@ -208,11 +207,7 @@ def issue_of(
     """The report of a case that has failed in this session, given its guilty stage."""
     backend, seen = session.description, result.outcome
     entry = next((each for each in known if each.name == result.known_as), None)
-    one_device = (
-        bool(expectation.outputs)
-        and not any(isinstance(each.value, dict) for each in expectation.outputs)
-        and _one_device_agrees(session, expectation)
-    )
+    one_device = _has_arrays(expectation) and _one_device_agrees(session, expectation)
     script = _short_script(session, expectation, seen, one_device)
     if script is None and (long := session.script(expectation.case.question)):
         timeout = session.launch.timeout if seen.verdict is Verdict.TIMEOUT else None

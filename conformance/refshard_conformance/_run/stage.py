@@ -12,7 +12,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 import refshard as rs
+from refshard._internals import Array
 from refshard_backends import Shard
 from refshard_backends._protocol.compiler import FEATURE, Module, Snapshot
 from refshard_backends._protocol.wire import Message, answer_from_json
@@ -154,6 +157,16 @@ def _blame_compilation(reply: Message, snapshots: Sequence[Snapshot]) -> Blame:
     )
 
 
+def whole_value(output: ExpectedOutput) -> Array:
+    """An output's right value, wherever it lies."""
+    return np.asarray(output.value) if isinstance(output.value, dict) else whole(output.value)
+
+
+def is_pending(output: ExpectedOutput) -> bool:
+    """Whether the devices hold terms of the value, and not blocks of it."""
+    return isinstance(output.value, rs.ShardedArray) and bool(output.value.layout.reduction)
+
+
 class _Bisection:
     """Finds the first pass after which a module's result is wrong."""
 
@@ -187,15 +200,13 @@ class _Bisection:
             return self._agrees(self._right, claimed) if self._boxes else None
         # Every partition has the whole of every output. One with a pending sum may be stacked.
         wholes = [replace(s, index=tuple((0, n) for n in s.data.shape)) for s in shards]
-        return self._agrees(self._values(), wholes) or (None if self._is_pending() else False)
+        return self._agrees(self._values(), wholes) or (
+            None if any(map(is_pending, self._right)) else False
+        )
 
     def _values(self) -> list[ExpectedOutput]:
         """The right outputs, wherever they lie."""
-        return [replace(each, value=whole(each.value)) for each in self._right]
-
-    def _is_pending(self) -> bool:
-        values = (each.value for each in self._right)
-        return any(isinstance(x, rs.ShardedArray) and x.layout.reduction for x in values)
+        return [replace(each, value=whole_value(each)) for each in self._right]
 
     def _cures(self, name: str) -> bool:
         shards = self._run(_without_pass(self._module, name))

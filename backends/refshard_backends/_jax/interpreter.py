@@ -1,4 +1,4 @@
-"""Running a module on several partitions as the StableHLO specification says, without XLA.
+"""Running a module on several partitions as the StableHLO specification says.
 
 Each ordinary op goes to StableHLO's reference interpreter. Control flow, collectives and manual
 computations are done here, since that interpreter needs a core for each partition.
@@ -10,15 +10,17 @@ import functools
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax._src.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
 from numpy.typing import NDArray
 
+from refshard_backends._jax.modules import compile_module
 from refshard_backends._protocol.question import numpy_dtype
 
 # One value of the program: what each partition holds.
@@ -42,8 +44,12 @@ _MARKS = re.compile(
     r"stablehlo\.optimization_barrier|@(Sharding|xla\.sdy\.FuncResultSharding|"
     r"annotate_device_placement)"
 )
-# The reference interpreter ends the process on these.
-_UNKNOWN = re.compile(r"stablehlo\.(custom_call|rng.*|fft|cholesky|triangular_solve|.*einsum)")
+# The reference interpreter lacks these. XLA runs each alone, on one device.
+_FOR_XLA = re.compile(
+    r"chlo\..*|stablehlo\.(rng_bit_generator|fft|cholesky|triangular_solve|dot)|"
+    r"@(lapack_.*|mhlo\..*|TopK)"
+)
+_SHARDINGS = ("sdy.sharding", "sdy.sharding_rule", "mhlo.sharding")
 _AXIS = re.compile(r'"([^"]*)"(?:(?::|, sub_axis_info = )\((\d+)\)(\d+))?')
 _MOST_ITERATIONS = 10_000
 _MOST_ELEMENTS = 2**18
@@ -72,11 +78,11 @@ def _readable(value: Any) -> list[Any]:
     return [stablehlo.convert(ir.RankedTensorType.get(value.type.shape, ir.F64Type.get()), value)]
 
 
-def _joined(parts: Iterator[Any], tensor: Any) -> NDArray[Any]:
+def _joined(parts: Iterator[NDArray[Any]], tensor: Any) -> NDArray[Any]:
     """The inverse of `_readable`, which takes what it needs of ``parts``."""
-    array = _array(next(parts)).astype(dtype_of(tensor))
+    array = next(parts).astype(dtype_of(tensor))
     if array.dtype.kind == "c":
-        array.imag = _array(next(parts))
+        array.imag = next(parts)
     return array
 
 
@@ -88,12 +94,34 @@ def _attribute(value: Any) -> Any:
     return ir.Attribute.parse(f"dense<{json.dumps(array.tolist())}> : tensor<{tensor}>")
 
 
+def _title(op: Any) -> str:
+    """An op's name; for a custom call, ``@`` and its target."""
+    is_custom = op.name == "stablehlo.custom_call"
+    return f"@{op.attributes['call_target_name'].value}" if is_custom else str(op.name)
+
+
 def _is_reshape(bitcast: Any) -> bool:
     """Whether it keeps the dtype, and both of its sides are row-major."""
     sides = [name for name in ("source_layout", "result_layout") if name in bitcast.attributes]
     orders = [np.array(bitcast.attributes[name]).tolist() for name in sides]
     same = bitcast.operands[0].type.element_type == bitcast.result.type.element_type
     return same and all(order == sorted(order, reverse=True) for order in orders)
+
+
+def _evaluator(module: Any, title: str) -> Callable[[list[Any]], list[NDArray[Any]]]:
+    """A function that runs the module, which holds one op of this title, on NumPy arrays."""
+    if _FOR_XLA.fullmatch(title):
+        device = jax.local_devices()[0]
+        executable = compile_module(module, [device], {})
+
+        def on_one_device(given: list[Any]) -> list[NDArray[Any]]:
+            results = executable.execute_sharded(jax.device_put(given, device))
+            return [np.asarray(x) for (x,) in results.disassemble_into_single_device_arrays()]
+
+        return on_one_device
+    if not title.startswith("stablehlo.") or "stablehlo.custom_call" in str(module):
+        raise NotImplementedError(f"the interpreter lacks {title}")  # it would end the process
+    return lambda given: list(map(_array, stablehlo.eval_module(module, [*map(_attribute, given)])))
 
 
 class _Grid:
@@ -143,8 +171,7 @@ class Interpreter:
 
     def apply(self, op: Any, operands: list[Held]) -> list[Held]:
         name, attributes = op.name, op.attributes
-        target = attributes["call_target_name"].value if "call_target_name" in attributes else ""
-        if _MARKS.fullmatch(f"@{target}" if target else name):
+        if _MARKS.fullmatch(_title(op)):
             return operands
         short = name.partition(".")[2]
         if short in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all"):
@@ -166,11 +193,6 @@ class Interpreter:
                 return [[np.array(0, np.uint32)] * len(self.partitions)]
             case "bitcast" if _is_reshape(op):
                 return [[each.reshape(op.result.type.shape) for each in operands[0]]]
-            case "dot":
-                dtype = dtype_of(op.result.type)
-                return [
-                    [np.dot(*(x.astype(dtype) for x in xs)) for xs in zip(*operands, strict=True)]
-                ]
             case "tuple":
                 return [[tuple(x[each] for x in operands) for each in self.partitions]]
             case "get_tuple_element":
@@ -197,25 +219,27 @@ class Interpreter:
             copy = op.clone().operation
             for number, argument in enumerate(main.arguments):
                 copy.operands[number] = argument
-            parts = [part for each in copy.results for part in _readable(each)]
-            func.ReturnOp(parts)
-        signature = ir.FunctionType.get(types[0], [each.type for each in parts])
+            returned = [part for each in copy.results for part in _readable(each)]
+            func.ReturnOp(returned)
+        signature = ir.FunctionType.get(types[0], [each.type for each in returned])
         main.attributes["function_type"] = ir.TypeAttr.get(signature)
-        if "sdy.sharding" in copy.attributes:  # it names a mesh that this module lacks
-            del copy.attributes["sdy.sharding"]
+        for name in _SHARDINGS:  # they name a mesh that this module lacks
+            if name in copy.attributes:
+                del copy.attributes[name]
         module.operation.verify()  # which also refuses a region that uses outer values
-        for name in re.findall(r'"(\w+\.\w+)"\(', copy.get_asm(print_generic_op_form=True)):
-            if not name.startswith("stablehlo.") or _UNKNOWN.fullmatch(name):
-                raise NotImplementedError(f"the interpreter lacks {name}")
         if all(0 in each.shape for each in types[1]):
             return [[np.zeros(t.shape, dtype_of(t))] * len(self.partitions) for t in types[1]]
+        evaluate = _evaluator(module, _title(op))
 
-        @functools.cache  # before partitioning, all partitions hold the same
-        def results(*given: Any) -> list[NDArray[Any]]:
-            returned = iter(stablehlo.eval_module(module, list(given)))
-            return [_joined(returned, each) for each in types[1]]
-
-        rows = [results(*(_attribute(x[at]) for x in operands)) for at in self.partitions]
+        known: dict[tuple[bytes, ...], list[NDArray[Any]]] = {}  # partitions often hold the same
+        rows = []
+        for at in self.partitions:
+            given = [np.array(x[at], order="C") for x in operands]
+            key = tuple(each.tobytes() for each in given)
+            if key not in known:
+                parts = iter(evaluate(given))
+                known[key] = [_joined(parts, each) for each in types[1]]
+            rows.append(known[key])
         return list(map(list, zip(*rows, strict=True)))
 
     def loop(self, op: Any, state: list[Held]) -> list[Held]:

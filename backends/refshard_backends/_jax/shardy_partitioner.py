@@ -19,54 +19,62 @@ def pipelines(module: Any) -> list[str]:
     return ["sdy-propagation-pipeline", f"sdy-export-pipeline{{{export}}}"] if count > 1 else []
 
 
+def boundary(module: Any, local: Any) -> tuple[str, list[str], list[str]]:
+    """The mesh, and the shardings that Shardy has settled for the arguments and the results."""
+    attributes, signature = local.operation.attributes, main_of(module).type
+    meshes, sides = set(), []
+    for name, types in (("parameters", signature.inputs), ("output", signature.results)):
+        key = f"sdy.{name}_shardings"
+        text = str(attributes[key]) if key in attributes else ""
+        found = re.findall(r"<mesh(<.*?>), (.*?)>", text)
+        meshes |= {mesh for mesh, _ in found} - {"<[]>"}
+        replicated = [f"[{', '.join(['{}'] * each.rank)}]" for each in types]
+        sides.append([f"<@all, {spec}>" for spec in [spec for _, spec in found] or replicated])
+        if key in attributes:
+            del attributes[key]
+    if len(meshes) > 1:
+        raise NotImplementedError("the arguments and results lie on several meshes")
+    count = attributes["mhlo.num_partitions"].value
+    return meshes.pop() if meshes else f'<["all"={count}]>', sides[0], sides[1]
+
+
 def wrapped(module: Any, local: Any) -> Any:
     """The code of one device in a manual computation, which leaves XLA nothing to partition."""
     old, new = main_of(module), main_of(local)
-    recorded = local.operation.attributes
-    kinds = ("sdy.parameters_shardings", "sdy.output_shardings")
-    texts = [str(recorded[kind]) if kind in recorded else "" for kind in kinds]
-    given = [re.findall(r"<(mesh<.*?>), (.*?)>", text) for text in texts]
-    meshes = {mesh for side in given for mesh, _ in side} - {"mesh<[]>"}
-    if len(meshes) > 1:
-        raise NotImplementedError("the arguments and results lie on several meshes")
-    count = ir.IntegerAttr(recorded["mhlo.num_partitions"]).value
-    mesh = meshes.pop() if meshes else f'mesh<["all"={count}]>'
-    ins, outs = (
-        [f"<@all, {spec}>" for _, spec in side]
-        or [f"<@all, [{', '.join(['{}'] * each.rank)}]>" for each in types]
-        for side, types in zip(given, (old.type.inputs, old.type.results), strict=True)
-    )
-
-    def listed(template: str, *columns: Any) -> str:
-        rows = enumerate(zip(*columns, strict=True))
-        return ", ".join(template.format(*row, n=number) for number, row in rows)
-
-    marked = "{} {{sdy.sharding = #sdy.sharding{}}}"
+    mesh, ins, outs = boundary(module, local)
     axes = ", ".join(re.findall(r'(".*?")=', mesh))
-    blocks, results = (listed("{}", types) for types in (new.type.results, old.type.results))
-    main = f"""
-      sdy.mesh @all = {mesh.removeprefix("mesh")}
+
+    def listed(template: str, items: Any, *more: str) -> str:
+        return ", ".join([*(template.format(x, n=n) for n, x in enumerate(items)), *more])
+
+    blocks, results = listed("{}", new.type.results), listed("{}", old.type.results)
+    # The extra operand is there because XLA fails on a manual computation of empty arrays alone.
+    outer = ir.Module.parse(f"""
+      sdy.mesh @all = {mesh}
       func.func private @per_device({listed("{}", new.type.inputs)}) -> ({blocks})
-      func.func @main({listed("%a{n}: " + marked, old.type.inputs, ins)})
-          -> ({listed(marked, old.type.results, outs)}) {{
-        %r:{len(outs)} = sdy.manual_computation({listed("%a{n}", ins)})
-            in_shardings=[{", ".join(ins)}] out_shardings=[{", ".join(outs)}]
-            manual_axes={{{axes}}} ({listed("%b{n}: {}", new.type.inputs)}) {{
+      func.func @main({listed("%a{n}: {}", old.type.inputs)}) -> ({results}) {{
+        %extra = stablehlo.constant dense<0> : tensor<i32>
+        %r:{len(outs)} = sdy.manual_computation({listed("%a{n}", ins, "%extra")})
+            in_shardings=[{listed("{}", ins, "<@all, []>")}] out_shardings=[{listed("{}", outs)}]
+            manual_axes={{{axes}}} ({listed("%b{n}: {}", new.type.inputs, "%e: tensor<i32>")}) {{
           %c:{len(outs)} = func.call @per_device({listed("%b{n}", ins)}) : {new.type}
           sdy.return {listed("%c#{n}", outs)} : {blocks}
-        }} : {old.type}
+        }} : ({listed("{}", old.type.inputs, "tensor<i32>")}) -> ({results})
         return {listed("%r#{n}", outs)} : {results}
-      }}"""
-    outer = ir.Module.parse(main)
+      }}""")
+    mesh_op, _, main = outer.body.operations
+    for name, shardings in (("arg_attrs", ins), ("res_attrs", outs)):
+        # Memory kinds and donations move to the new main.
+        own = new.attributes[name] if name in new.attributes else [()] * len(shardings)
+        tables = [{each.name: each.attr for each in table} for table in own]
+        for table, sharding in zip(tables, shardings, strict=True):
+            table["sdy.sharding"] = ir.Attribute.parse(f"#sdy.sharding{sharding}")
+        main.attributes[name] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, tables)))
+        new.attributes[name] = ir.ArrayAttr.get([ir.DictAttr.get()] * len(shardings))
     new.attributes["sym_name"] = ir.StringAttr.get("per_device")
     new.attributes["sym_visibility"] = ir.StringAttr.get("private")
-    for name in {"arg_attrs", "res_attrs"}.intersection(new.attributes):
-        del new.attributes[name]
-    for kind in set(kinds).intersection(recorded):
-        del recorded[kind]
-    mesh_op, _, entry = outer.body.operations
     local.body.append(mesh_op)
-    local.body.append(entry)
+    local.body.append(main)
     return local
 
 

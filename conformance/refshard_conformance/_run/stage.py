@@ -34,7 +34,7 @@ EARLIER_PASS, LATER_PASS, RUN_TIME, UNKNOWN = "earlier pass", "later pass", "run
 _PROPAGATORS = ("shardy-xla", "sharding-propagation", "sdy-propagation-pipeline")
 _SPLITTERS = ("spmd-partitioning", "sdy-convert-global-to-local")  # after which code is per device
 _SOURCE_LINE = re.compile(
-    r"(?:^F\d+ [\d:.]+ +\d+ |RET_CHECK failure \(|: )(?:[^\s:]*/)?(\w+\.(?:cc|cpp|h):\d+)", re.M
+    r"(?:\bF\d+ [\d:.]+ +\d+ |RET_CHECK failure \(|: )(?:[^\s:]*/)?(\w+\.(?:cc|cpp|h):\d+)", re.M
 )
 _HOW_JAX_CALLS_IT = (
     "jaxlib alone runs the module rightly, so the fault is in how JAX calls it or reads its result."
@@ -200,9 +200,9 @@ class _Bisection:
             return self._agrees(self._right, claimed) if self._boxes else None
         # Every partition has the whole of every output. One with a pending sum may be stacked.
         wholes = [replace(s, index=tuple((0, n) for n in s.data.shape)) for s in shards]
-        return self._agrees(self._values(), wholes) or (
-            None if any(map(is_pending, self._right)) else False
-        )
+        if self._agrees(self._values(), wholes):
+            return True
+        return None if any(map(is_pending, self._right)) else False
 
     def _values(self) -> list[ExpectedOutput]:
         """The right outputs, wherever they lie."""

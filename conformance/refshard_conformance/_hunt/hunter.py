@@ -18,6 +18,7 @@ from refshard_backends import Description
 from refshard_conformance._case.errors import SetupError
 from refshard_conformance._expect.expectation import Expectation
 from refshard_conformance._hunt.causes import Cause, Steering, names_its_cause, ops_of, same_symptom
+from refshard_conformance._hunt.examination import examined
 from refshard_conformance._hunt.findings import Directory, Finding, HuntReport
 from refshard_conformance._hunt.generator import BLOCK, Generator
 from refshard_conformance._hunt.screening import Batcher, can_screen, cheaply, run_together
@@ -118,7 +119,7 @@ class _Hunt:
         """Merges a cause that has shrunk with those that it now looks like. The smaller stays."""
         for other in [each for each in self._causes if each is not cause and not each.busy]:
             pairs = sorted([(cause, other), (other, cause)], key=lambda pair: pair[0].size)
-            if any(a.explains(b.expectation, b.finding.result) for a, b in pairs):
+            if any(a.is_same_as(b) for a, b in pairs):
                 cause, gone = pairs[0]
                 cause.absorb(gone.hits, gone.common)
                 cause.finding = _joined(cause.finding, gone.finding)
@@ -332,6 +333,8 @@ class _Hunt:
             finding = replace(finding, result=result, ops=ops_of(best.case), script=script)
         if done and finding.result.is_new_failure:
             finding = replace(finding, result=self._confirmed(session, best, finding.result))
+        if done and finding.result.verdict.is_failure:
+            finding = examined(session, best, finding, self._known)
         return replace(finding, shrunk=done)
 
     def _confirmed(self, session: Session, expectation: Expectation, seen: Result) -> Result:

@@ -44,22 +44,29 @@ def wrapped(module: Any, local: Any) -> Any:
     mesh, ins, outs = boundary(module, local)
     axes = ", ".join(re.findall(r'(".*?")=', mesh))
 
-    def listed(template: str, items: Any, *more: str) -> str:
-        return ", ".join([*(template.format(x, n=n) for n, x in enumerate(items)), *more])
+    def listed(template: str, items: Any, only: Any = None) -> str:
+        chosen = range(len(items)) if only is None else only
+        return ", ".join(template.format(items[n], n=n) for n in chosen)
 
+    # XLA fails on a manual computation of empty arrays alone, so those are made inside it.
+    full = [n for n, each in enumerate(old.type.inputs) if 0 not in each.shape]
+    empties = "\n".join(
+        f"%b{n} = stablehlo.constant dense<> : {each}"
+        for n, each in enumerate(new.type.inputs)
+        if n not in full
+    )
     blocks, results = listed("{}", new.type.results), listed("{}", old.type.results)
-    # The extra operand is there because XLA fails on a manual computation of empty arrays alone.
     outer = ir.Module.parse(f"""
       sdy.mesh @all = {mesh}
       func.func private @per_device({listed("{}", new.type.inputs)}) -> ({blocks})
       func.func @main({listed("%a{n}: {}", old.type.inputs)}) -> ({results}) {{
-        %extra = stablehlo.constant dense<0> : tensor<i32>
-        %r:{len(outs)} = sdy.manual_computation({listed("%a{n}", ins, "%extra")})
-            in_shardings=[{listed("{}", ins, "<@all, []>")}] out_shardings=[{listed("{}", outs)}]
-            manual_axes={{{axes}}} ({listed("%b{n}: {}", new.type.inputs, "%e: tensor<i32>")}) {{
+        %r:{len(outs)} = sdy.manual_computation({listed("%a{n}", ins, full)})
+            in_shardings=[{listed("{}", ins, full)}] out_shardings=[{listed("{}", outs)}]
+            manual_axes={{{axes}}} ({listed("%b{n}: {}", new.type.inputs, full)}) {{
+          {empties}
           %c:{len(outs)} = func.call @per_device({listed("%b{n}", ins)}) : {new.type}
           sdy.return {listed("%c#{n}", outs)} : {blocks}
-        }} : ({listed("{}", old.type.inputs, "tensor<i32>")}) -> ({results})
+        }} : ({listed("{}", old.type.inputs, full)}) -> ({results})
         return {listed("%r#{n}", outs)} : {results}
       }}""")
     mesh_op, _, main = outer.body.operations

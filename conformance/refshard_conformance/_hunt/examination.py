@@ -34,7 +34,7 @@ def with_every_issue(report: HuntReport, launch: Launch) -> HuntReport:
     findings = list(report.findings)
     with Session(launch) as session, contextlib.suppress(SetupError, KeyboardInterrupt):
         for number, finding in enumerate(findings):
-            if finding.result.is_new_failure and not (finding.issue or report.stopped):
+            if finding.result.is_new_failure and not (finding.issue or report.interrupted):
                 expectation = expect_id(finding.result.id, Target.of(report.backend))
                 findings[number] = examined(session, expectation, finding, ())
     return replace(report, findings=tuple(findings))

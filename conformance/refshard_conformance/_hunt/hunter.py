@@ -18,7 +18,7 @@ from refshard_backends import Description
 from refshard_conformance._case.errors import SetupError
 from refshard_conformance._expect.expectation import Expectation
 from refshard_conformance._hunt.causes import Cause, Steering, names_its_cause, ops_of, same_symptom
-from refshard_conformance._hunt.examination import examined
+from refshard_conformance._hunt.examination import examined, with_every_issue
 from refshard_conformance._hunt.findings import Directory, Finding, HuntReport
 from refshard_conformance._hunt.generator import BLOCK, Generator
 from refshard_conformance._hunt.screening import Batcher, can_screen, cheaply, run_together
@@ -432,5 +432,6 @@ def hunt(
             alarm.cancel()
         report = state.report()
         report = replace(report, stopped=stopped or undecided_hunt(report.summary))
+        report = with_every_issue(report, launch)
         save(report)
     return report

@@ -39,6 +39,21 @@ def tally(entries: Iterable[KnownFailure]) -> Counter[str]:
     return Counter(map(standing, entries))
 
 
+def causes(entries: Iterable[KnownFailure]) -> int:
+    """How many distinct causes they have. Entries are apart unless they say that they share one."""
+    named = {entry.name: entry for entry in load_known_failures()}
+
+    def cause_of(entry: KnownFailure) -> str:
+        return cause_of(named[entry.same_as]) if entry.same_as else entry.cause or entry.name
+
+    return len(set(map(cause_of, entries)))
+
+
+def stages(entries: Iterable[KnownFailure]) -> Counter[str]:
+    """The entries by guilty stage, less the name of the pass."""
+    return Counter(entry.stage.partition(":")[0] or "unknown" for entry in entries)
+
+
 def readme() -> dict[Path, str]:
     """The README, with its sentence on defects written again."""
     path, counts = ROOT / "README.md", tally(load_known_failures())

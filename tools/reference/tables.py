@@ -129,5 +129,8 @@ def defects() -> Iterator[Row]:
             **notes.get(backend, {}),
             "name": backend,
             "counts": counts.tally(row["entry"] for row in rows),
+            "entries": len(rows),
+            "causes": counts.causes(row["entry"] for row in rows),
+            "stages": counts.stages(row["entry"] for row in rows),
             "by_kind": {kind: [r for r in rows if r["entry"].kind == kind] for kind in KINDS},
         }

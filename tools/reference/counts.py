@@ -63,7 +63,8 @@ def readme() -> dict[Path, str]:
         f"TensorFlow {newest_release('tensorflow')} or torch {newest_release('torch')}:\n"
         f"  {counts['silent']} silent wrong values, {counts['fails']} valid programs that fail, "
         f"and {counts['bad-request']} bad requests that fail badly. "
-        f"It also lists {counts['fixed']} that are fixed and\n  {counts['arguable']} that are arguable."
+        f"It also lists {counts['fixed']} that are fixed and\n"
+        f"  {counts['arguable']} that are arguable."
     )
     text, found = _IN_README.subn(sentence, path.read_text("utf-8"))
     if found != 1:

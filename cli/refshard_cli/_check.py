@@ -12,7 +12,8 @@ import typer
 import refshard_conformance as suite
 from refshard_cli._errors import printable
 from refshard_cli._report_view import Terminal, backend_title, new_bar
-from refshard_cli._run_options import check_writable, saving, starts_backend
+from refshard_cli._run_options import Html, check_writable, saving, starts_backend
+from refshard_conformance._check.page import check_html
 from refshard_conformance._check.targets import file_of, parse_target
 
 _STYLES = {"agrees": "bold green", "differs": "bold red", "undecided": "bold yellow"}
@@ -41,6 +42,13 @@ def check(
     launch: suite.Launch,
     known: list[suite.KnownFailure],
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report.")] = None,
+    html: Html = None,
+    script: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the culprit as a standalone script.")
+    ] = None,
+    issue: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a report of it to file upstream.")
+    ] = None,
 ) -> int:
     """Run your own program sharded and on one device, and compare every shard.
 
@@ -54,12 +62,28 @@ def check(
     Exits with 0 if the outputs agree, 1 if they differ, even by a known defect, and 2 if it
     could not decide.
     """
-    check_writable(json, inputs=filter(None, [file_of(parse_target(target))]))
+    check_writable(json, html, script, issue, inputs=filter(None, [file_of(parse_target(target))]))
     with _progress() as progress:
-        report = suite.check_target(target, launch, known=known, progress=progress)
-    with saving((json, report.to_json)):
+        report = suite.check_target(
+            target, launch, known=known, progress=progress, issue=bool(issue)
+        )
+    culprit = report.culprit
+    texts = {"--script": culprit and culprit.script, "--issue": culprit and culprit.issue}
+    with saving(
+        (json, report.to_json),
+        (html, lambda: check_html(report)),
+        (script if texts["--script"] else None, lambda: str(texts["--script"])),
+        (issue if texts["--issue"] else None, lambda: str(texts["--issue"])),
+    ):
         console = Terminal()
         console.print(backend_title(report.backend), style="bold")
         console.print(f"{report.verdict.upper()}: {report.summary}", style=_STYLES[report.verdict])
         console.print_labelled(report.details())
+        for flag, path in (("--script", script), ("--issue", issue)):
+            if path and not texts[flag]:
+                console.print(f"{path} was not written: there is no step that fails alone.")
+        if texts["--script"] and not (script or issue):
+            console.print(
+                "--script FILE writes that step as a script, and --issue FILE as a report."
+            )
     return report.exit_status

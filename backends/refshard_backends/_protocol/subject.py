@@ -50,7 +50,6 @@ class Outline:
     is_split: bool = True  # whether the sharded side divides anything among devices
     has_reference: bool = False
     notes: tuple[str, ...] = ()  # what the user should know that a verdict does not cover
-    steps: int = 0  # how many steps `Subject.step` can describe
     smaller: tuple[Key, ...] = ()  # simpler subjects to try in its place, the simplest first
 
 
@@ -83,8 +82,10 @@ class Suspect:
     """A step that may be the first to go wrong, and where the user wrote it.
 
     ``operands`` and ``results`` give types and shardings, for a person to read. ``alone`` is the
-    step as a subject of its own. ``remedies`` are the whole subject with one change each, by the
-    advice that describes the change. ``excuse`` says why nothing promises the step's result.
+    step as a subject of its own, and ``with_neighbours`` is tried if that does not fail. Unless
+    the step can be a case, it is matched with known failures by its ``features``. ``remedies`` are
+    the whole subject with one change each, by the advice that describes the change. ``excuse`` says
+    why nothing promises the step's result.
     """
 
     op: str
@@ -94,6 +95,8 @@ class Suspect:
     operands: tuple[str, ...] = ()
     results: tuple[str, ...] = ()
     alone: Key = None
+    with_neighbours: Key = None
+    features: tuple[str, ...] = ()
     remedies: Mapping[str, Key] = field(default_factory=dict)
     excuse: str = ""
 
@@ -116,6 +119,9 @@ class Subject(abc.ABC):
     def suspects(self, wide: bool) -> Sequence[Suspect]:
         """The steps whose operands are the same on both sides and whose results are not."""
         return ()
+
+    def count_steps(self) -> int:
+        return 0
 
     def step(self, number: int) -> Suspect:
         """A step, in the order of execution.

@@ -26,7 +26,7 @@ _IN_PROCESS = {
     "jax": "refshard_backends._jax.check.loading",
 }
 
-_PAGE = 2**26  # bytes of outputs after which a reply is full
+_PAGE = 2**24  # bytes of outputs after which a reply is full
 _KEPT = 4  # subjects that stay in memory
 
 
@@ -78,7 +78,7 @@ class CheckServer:
         subject, action = self._subject(request), request["action"]
         if action == "run":
             return self._page(subject, Way(**request["way"]), request["first"])
-        if action not in ("outline", "suspects", "step", "question", "script"):
+        if action not in ("outline", "suspects", "count_steps", "step", "question", "script"):
             raise CannotCheck(f"the worker knows no action {action!r}")
         return {"facts": {"result": getattr(subject, action)(*request["arguments"])}}
 

@@ -6,19 +6,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from refshard_backends import Description
+from refshard_backends import Description, Options
 from refshard_backends._protocol.subject import CannotCheck, Way
 from refshard_backends._protocol.wire import to_json
 from refshard_backends._record.target import Call
 from refshard_backends._serve.check import in_process
 from refshard_backends._serve.worker import reply_of
+from refshard_conformance._check.culprit import Explainer, Progress
 from refshard_conformance._check.remote import Remote
 from refshard_conformance._check.report import CheckReport
 from refshard_conformance._check.targets import launch_for, parse_target
 from refshard_conformance._judge.known import KnownFailure, load_known_failures
 from refshard_conformance._workers.session import Launch, Session
-
-Progress = Callable[[str], None]
 
 _TIMEOUT = 600.0  # for one run of a whole program, in place of the default for a case
 _SIDES = {"sharded": "sharded", "plain": "on one device", "reference": "the reference"}
@@ -42,13 +41,12 @@ def _examine(
     name: str,
     subject: Remote,
     backend: Description,
-    launch: Launch,
-    known: Sequence[KnownFailure],
-    progress: Progress,
+    explainer: Explainer,
 ) -> CheckReport:
+    progress = explainer.progress
     progress(f"loading {name}")
     ruling = replace(subject, on_run=lambda way: progress(_doing(way))).judge()
-    return CheckReport(name, backend, ruling)
+    return explainer.explain(subject, CheckReport(name, backend, ruling))
 
 
 def check_target(
@@ -57,20 +55,22 @@ def check_target(
     *,
     known: Sequence[KnownFailure] | None = None,
     progress: Progress = lambda doing: None,
+    issue: bool = False,
 ) -> CheckReport:
     """What `refshard check` does: checks ``FILE.py:NAME``, ``MODULE:NAME`` or a dump in a worker.
 
     It returns the report whatever the verdict, and survives an abort. Raises `SetupError` if the
-    target or the backend is not to be had.
+    target or the backend is not to be had. With ``issue``, the culprit has a report for upstream.
     """
     parsed = parse_target(target)
     launch = launch_for(parsed, launch or Launch())
     patient = replace(launch, timeout=_TIMEOUT) if launch.timeout == Launch.timeout else launch
     known = load_known_failures() if known is None else known
+    explainer = Explainer(launch, known, progress, issue)
     with Session(patient, memory_growth=2**62) as session:
         progress(f"starting {launch.backend}")
         subject = Remote.in_session(session, parsed)
-        return _examine(target, subject, session.description, launch, known, progress)
+        return _examine(target, subject, session.description, explainer)
 
 
 def check(
@@ -91,8 +91,9 @@ def check(
     except CannotCheck as error:
         raise TypeError(f"there is nothing to check: {error}") from None
     subject = Remote(lambda request: reply_of(lambda: server.serve(to_json(request))), {})
-    name, launch = getattr(fn, "__name__", "the function"), Launch(backend.name)
-    report = _examine(name, subject, backend, launch, load_known_failures(), lambda doing: None)
+    launch = Launch(backend.name, options=Options(backend.platform, len(backend.devices)))
+    name = getattr(fn, "__name__", "the function")
+    report = _examine(name, subject, backend, Explainer(launch, load_known_failures()))
     if report.verdict != "agrees":
         raise CheckFailed(report)
     return report

@@ -80,6 +80,9 @@ class Remote:
     def suspects(self, wide: bool) -> list[Suspect]:
         return list(map(_SUSPECT.validate_python, self._result("suspects", wide)))
 
+    def count_steps(self) -> int:
+        return int(self._result("count_steps"))
+
     def step(self, number: int) -> Suspect:
         return _SUSPECT.validate_python(self._result("step", number))
 

@@ -6,6 +6,7 @@ import dataclasses
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from refshard_backends import Description
@@ -18,6 +19,12 @@ SCHEMA = 1
 
 _STATUS = {"agrees": 0, "differs": 1, "undecided": 2}
 _LISTED = 5  # outputs of each kind that the summary names
+
+
+def _near(file: str) -> Path:
+    """A file's path from the current directory, if it lies under that."""
+    path = Path(file)
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 @dataclass(frozen=True)
@@ -73,9 +80,12 @@ class CheckReport:
         ruling, outputs = self.ruling, counted(len(self.ruling.outputs), "output")
         other = "the reference" if ruling.against == "reference" else "the run on one device"
         if self.verdict == "agrees":
-            return f"{len(self.outputs('agrees'))} of {outputs} agree with {other}, on every device"
+            count = len(self.outputs("agrees"))
+            verb = "agrees" if count == 1 else "agree"
+            return f"{count} of {outputs} {verb} with {other}, on every device"
         if ruling.outcome.verdict is Verdict.WRONG and ruling.outputs:
-            return f"{len(self.outputs('differs'))} of {outputs} differ from {other}"
+            count = len(self.outputs("differs"))
+            return f"{count} of {outputs} {'differs' if count == 1 else 'differ'} from {other}"
         return ruling.outcome.diagnosis
 
     def _output_lines(self, verdict: Agreement, label: str) -> Iterator[tuple[str, str]]:
@@ -88,18 +98,23 @@ class CheckReport:
 
     def _culprit_lines(self) -> Iterator[tuple[str, str]]:
         if culprit := self.culprit:
-            place = f" at {culprit.file}:{culprit.line}" if culprit.file else ""
+            place = f" at {_near(culprit.file)}:{culprit.line}" if culprit.file else ""
             within = f", in {culprit.within}" if culprit.within else ""
             yield "culprit", f"{culprit.op}{place}{within}\n{culprit.source}".strip()
             yield from (("operand", each) for each in culprit.operands)
             yield from (("result", each) for each in culprit.results)
             if culprit.case:
                 yield "alone", culprit.case
+            elif culprit.fails_alone:
+                yield "alone", "it fails in the same way on its own"
             if culprit.workaround:
                 yield "workaround", f"{culprit.workaround}\nWith that, the outputs agreed."
         if known := self.known:
-            releases = " or ".join(known.versions) or "every release"
-            yield "known as", f"{known.name} ({known.backend} {releases})\n{known.reason}"
+            releases = f"{known.backend} {' or '.join(known.versions)}"
+            if not known.versions:
+                releases = f"every release of {known.backend}"
+            title = f"{known.title}, " if known.title else ""
+            yield "known as", f"{known.name}: {title}in {releases}\n{known.reason}"
 
     def details(self) -> Iterator[tuple[str, str]]:
         """What follows the summary: a label and a text for each line."""

@@ -92,6 +92,16 @@ def undecided(why: str, signature: str = "undecided") -> Ruling:
     return Ruling(Outcome(Verdict.INCONCLUSIVE, signature, why))
 
 
+def excused(ruling: Ruling, op: str, why: str) -> Ruling:
+    """A difference from a step whose result nothing promises is no defect, and no pass."""
+    outputs = tuple(
+        replace(each, verdict="undecided") if each.verdict == "differs" else each
+        for each in ruling.outputs
+    )
+    diagnosis = f"the outputs differ, but nothing promises the result of the {op}: {why}"
+    return replace(ruling, outcome=undecided(diagnosis, "not promised").outcome, outputs=outputs)
+
+
 def _judge_failed_run(failed: RunFailed) -> Ruling:
     """For a sharded run that failed where the one-device run did not."""
     what, message = failed.what, str(failed)
@@ -228,6 +238,14 @@ class _Trial:
         held = self.run(Way("sharded"))[at]
         return OutputRuling(held.path, held.shape, held.dtype, verdict, why, devices, outcome)
 
+    def _only_in_float64(self, at: int, side: Side, error: Array | float) -> bool:
+        """Whether the native runs would show a difference of that size, and are much closer."""
+        right, wide_right = (_value(self.run(Way(side, wide))[at]) for wide in (False, True))
+        got, wide_got = (self.run(Way("sharded", wide))[at] for wide in (False, True))
+        close = _tolerance(right, 4 * self.outline.epsilon, np.zeros(right.shape), 0)
+        is_large = _compare(wide_right, wide_got, error + _MARGIN * close) is not PASSED
+        return is_large and _compare(right, got, close) is PASSED
+
     def _in_float64(self, at: int, side: Side, noise: Array) -> OutputRuling | None:
         """The ruling on an output, unless the two sides agree in float64."""
         want, got = _value(self.run(Way(side, True))[at]), self.run(Way("sharded", True))[at]
@@ -244,6 +262,9 @@ class _Trial:
         wrong, unexplained = (sum(_wrong_counts(want, got, e).values()) for e in (error, allowed))
         if 2 * unexplained < wrong or _compare(want, got, allowed) is PASSED:
             return self._ruling(at, "undecided", _DECIDED_BY_ROUNDING)
+        if self._only_in_float64(at, side, error):
+            self.notes.append(f"{got.path} differs in float64, but not as the program is written.")
+            return None
         self.shown_wide = True
         return self._differs(at, want, got, error)
 

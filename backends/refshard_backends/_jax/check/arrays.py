@@ -123,6 +123,24 @@ def entries_of(spec: Any, rank: int) -> tuple[tuple[Any, ...], ...]:
     return (entries + ((),) * rank)[:rank]
 
 
+def splits(sharding: Any) -> bool:
+    """Whether a sharding divides an array among several devices."""
+    spec = getattr(sharding, "spec", None)
+    if spec is None:
+        return isinstance(sharding, jax.sharding.Sharding) and not sharding.is_fully_replicated
+    named = jax.tree.leaves([*getattr(spec, "partitions", spec), *spec.unreduced])
+    return any(sharding.mesh.shape.get(axis, 1) > 1 for axis in named)
+
+
+def sharding_text(sharding: Any, rank: int) -> str:
+    """``P('data', None)``, as every release of JAX reads it."""
+    entries = [
+        axes[0] if len(axes) == 1 else axes or None for axes in entries_of(sharding.spec, rank)
+    ]
+    pending = [f"unreduced={set(sharding.spec.unreduced)}"] if sharding.spec.unreduced else []
+    return f"P({', '.join([*map(repr, entries), *pending])})"
+
+
 def wire_sharding(spec: Any, rank: int) -> Sharding:
     entries = tuple(tuple(map(str, axes)) for axes in entries_of(spec, rank))
     return Sharding(entries, tuple(sorted(map(str, spec.unreduced))))

@@ -59,7 +59,15 @@ def _piece(x: Any, dimension: int, place: Any, count: int) -> Any:
 
 
 def _exchange(name: str, x: Any, axes: Sequence[Any], params: Mapping[str, Any]) -> Any:
-    blocks, place = _group(x, axes, params.get("axis_index_groups"))
+    groups = params.get("axis_index_groups")
+    if groups and name in _REDUCTIONS:  # these groups may differ in size
+        blocks, place = _group(x, axes, None)
+        totals = [_combined(blocks[np.array(group)], _REDUCTIONS[name]) for group in groups]
+        owners = {
+            member: total for group, total in zip(groups, totals, strict=True) for member in group
+        }
+        return jnp.stack([owners[member] for member in range(len(blocks))])[place]
+    blocks, place = _group(x, axes, groups)
     count = len(blocks)
     if name in _REDUCTIONS:
         return _combined(blocks, _REDUCTIONS[name])

@@ -3,58 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from refshard_backends._jax.check.arrays import Input
+from refshard_backends._jax.check.arrays import Input, to_host
+from refshard_backends._jax.check.eager import Eager
+from refshard_backends._jax.check.flat import Flat
+from refshard_backends._jax.check.limits import require_memory, require_sendable
+from refshard_backends._jax.check.program import Program
 from refshard_backends._jax.check.rewriting import given_shardings, opened
-from refshard_backends._jax.check.subject import Traced
+from refshard_backends._jax.check.seeding import inputs_for, made_positive
+from refshard_backends._jax.check.traced import Traced, running
 from refshard_backends._protocol.backend import Backend, Description, Device
-from refshard_backends._protocol.subject import CannotCheck, Subject
+from refshard_backends._protocol.subject import CannotCheck, Subject, Way
 from refshard_backends._record.target import Call, account_of, built_call
 
-_ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
+# What tracing raises for a function that needs the values of its arguments.
+_NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
 
-class _Flat:
-    """A function of pytrees as one of arrays. Leaves that are no arrays are passed as they are.
-
-    Its outputs are the leaves of the result, and then those of the arguments that it changed in
-    place, as a training step of Flax NNX does.
-    """
-
-    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        self.fn = fn
-        self._leaves, self._tree = jax.tree.flatten(args)
-        self.arrays = [each for each in self._leaves if isinstance(each, _ARRAYS)]
-        self.paths: list[str] = []
-
-    def _arguments(self, arrays: Sequence[Any]) -> Any:
-        given = iter(arrays)
-        leaves = [next(given) if isinstance(each, _ARRAYS) else each for each in self._leaves]
-        return jax.tree.unflatten(self._tree, leaves)
-
-    def __call__(self, *arrays: Any) -> list[Any]:
-        args = self._arguments(arrays)
-        outputs = _leaves_by_path("result", self.fn(*args))
-        given = set(map(id, [*arrays, *self._leaves]))
-        outputs += [each for each in _leaves_by_path("args", args) if id(each[1]) not in given]
-        self.paths = [path for path, _ in outputs]
-        return [leaf for _, leaf in outputs]
-
-
-def _leaves_by_path(root: str, tree: Any) -> list[tuple[str, Any]]:
-    leaves = jax.tree_util.tree_leaves_with_path(tree)
-    numbers = (*_ARRAYS, np.number, np.bool_, int, float, complex)
-    return [(root + jax.tree_util.keystr(at), x) for at, x in leaves if isinstance(x, numbers)]
-
-
-def _with_own_shardings(subject: Traced) -> Traced:
+def _with_own_shardings(subject: Program) -> Program:
     """If the function is one `jit`, its shardings are those of the program, and no constraints."""
     jaxpr = opened(subject.jaxpr)[0]
     if len(jaxpr.eqns) != 1 or "in_shardings" not in jaxpr.eqns[0].params:
@@ -70,24 +44,42 @@ def _with_own_shardings(subject: Traced) -> Traced:
     return replace(subject, inputs=inputs, out_shardings=[asked.get(id(v)) for v in jaxpr.outvars])
 
 
-def _traced(flat: _Flat, what: str) -> Any:
-    try:
-        return jax.make_jaxpr(lambda *arrays: flat(*arrays))(*flat.arrays)
-    except Exception as error:
-        raise CannotCheck(f"{what} raised {account_of(error)}") from None
+def _traced(flat: Flat) -> Any:
+    return jax.make_jaxpr(lambda *arrays: flat(*arrays))(*flat.arrays)
 
 
-def traced_subject(call: Call) -> Traced:
+def _count_nans(subject: Traced, inputs: Sequence[Input]) -> int:
+    subject.inputs = inputs
+    with running(Way("plain")):
+        results = [to_host(each) for each in subject.results(Way("plain"))]
+    return sum(int(np.count_nonzero(each != each)) for each in results)
+
+
+def traced_subject(call: Call) -> Subject:
     """The subject for a function and its arguments. Raises `CannotCheck`."""
-    flat = _Flat(call.fn, call.args)
-    jaxpr = _traced(flat, "the function")
-    inputs = list(map(Input.of, flat.arrays))
-    subject = _with_own_shardings(Traced(jaxpr, inputs, flat.paths))
+    flat = Flat(call.fn, call.args)
+    other = Flat(call.reference, call.args) if call.reference else None
+    seeded = [n for n, each in enumerate(flat.arrays) if isinstance(each, jax.ShapeDtypeStruct)]
+    require_memory(flat.arrays)
+    try:
+        jaxpr, reference = _traced(flat), other and _traced(other)
+    except Exception as error:
+        if not isinstance(error, _NEEDS_VALUES) or seeded:
+            raise CannotCheck(f"tracing the function raised {account_of(error)}") from None
+        why = account_of(error).partition("\n")[0]
+        return Eager(flat, list(map(Input.of, flat.arrays)), other, why)
+    require_memory([*flat.arrays, *jaxpr.out_avals])
+    require_sendable(jaxpr.out_avals)
+    subject = _with_own_shardings(Program(jaxpr, inputs_for(flat.arrays, jaxpr), flat.paths))
     is_jitted = subject.out_shardings is not None
     subject.native = flat if is_jitted else jax.jit(lambda *arrays: flat(*arrays))
-    if call.reference is not None:
-        other = _Flat(call.reference, call.args)
-        subject.reference = Traced(_traced(other, "the reference"), inputs, other.paths)
+    if seeded:
+        inputs = subject.inputs
+        with contextlib.suppress(Exception):  # the judge will meet the same failure, and tell it
+            inputs = made_positive(inputs, seeded, functools.partial(_count_nans, subject))
+        subject.inputs = inputs
+    if other is not None:
+        subject.reference = Traced(reference, subject.inputs, other.paths)
     return subject
 
 

@@ -19,11 +19,12 @@ from jax.extend.core import Literal
 from jax.sharding import PartitionSpec
 
 from refshard_backends._jax.check import emulation
-from refshard_backends._jax.check.arrays import Input, is_inexact, wide_dtype
+from refshard_backends._jax.check.arrays import Input, is_inexact, is_key, wide_dtype
 
 # Where an equation stands: its number in each jaxpr on the way to it. A value's address is that of
 # its equation and then its own number. Addresses sort in the order of the program.
 Address = tuple[int, ...]
+ARGUMENTS = (-1,)
 
 # Primitives that only call a jaxpr, and the names of the parameter that may hold it.
 _CALLS = (
@@ -42,6 +43,17 @@ _NATIVE_ONLY = ("bitcast_convert_type", "nextafter", "pure_callback", "io_callba
 _COMBINING = ("scatter", "reduce", "select_and_scatter")
 _PRINTS = ("debug_callback", "debug_print")
 _WATCHED_TRIPS = 4  # of a while loop, whose number of trips is not known
+_AFTER_BODY = 2**30  # ends the address of an equation with a body, so that it sorts after its steps
+_ELEMENTWISE = """
+    abs add add_any and atan2 broadcast_in_dim ceil clamp complex conj convert_element_type copy cos
+    div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow is_finite le log log1p
+    logistic lt max min mul name ne neg not or pow real rem round rsqrt select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sqrt square squeeze stop_gradient sub tan
+    tanh transpose xor
+""".split()  # noqa: SIM905
+
+# Stands in for a step. It gets the address, the step as a function of its operands, and those.
+Edit = Callable[[Address, Callable[..., list[Any]], list[Any]], list[Any]]
 
 
 class Value(NamedTuple):
@@ -60,13 +72,25 @@ class Level(NamedTuple):
 
 @dataclass(frozen=True)
 class Site:
-    """A watched equation. If it has a body, its ``results`` may be that body's arguments."""
+    """A watched equation. If it has a body, its ``results`` may be that body's arguments.
+
+    The program's own arguments, and constants, are the results of a site with no equation.
+    """
 
     eqn: Any
     operands: tuple[Value, ...]
     results: tuple[Address, ...]
     levels: tuple[Level, ...]
     callers: tuple[Any, ...]  # the equations around it, the outermost first
+
+    @property
+    def has_body(self) -> bool:
+        return self.eqn.primitive.name in ("scan", "while", "cond", "shard_map")
+
+
+def is_elementwise(eqn: Any) -> bool:
+    """Whether each device computes its part of the result from its own parts of the operands."""
+    return eqn.primitive.name in _ELEMENTWISE
 
 
 def body_of(eqn: Any) -> Any:
@@ -141,14 +165,12 @@ class Rewriter:
     """Evaluates jaxprs while JAX traces.
 
     With ``watching``, ``watched`` gets every value by its address, and ``sites`` every equation.
-    ``edit`` may put something in the place of a step: it gets the address, the step as a function
-    of its operands, and the operands.
     """
 
     plain: bool = False
     wide: bool = False
     watching: bool = False
-    edit: Callable[[Address, Callable[..., list[Any]], list[Any]], list[Any]] | None = None
+    edit: Edit | None = None
     watched: dict[Address, Any] = field(default_factory=dict)
     sites: dict[Address, Site] = field(default_factory=dict)
     levels: tuple[Level, ...] = ()
@@ -172,16 +194,26 @@ class Rewriter:
             return list(map(Value, arrays))
         results = [Value(array, (*at, number)) for number, array in enumerate(arrays)]
         addresses = tuple((*at, number) for number in range(len(results)))
-        self.watched.update(zip(addresses, arrays, strict=True))
+        for address, array in zip(addresses, arrays, strict=True):
+            if getattr(array, "dtype", jax.dtypes.float0) != jax.dtypes.float0:
+                self.watched[address] = jax.random.key_data(array) if is_key(array) else array
         kept = tuple(Value(None, x.address) if x.address else x for x in operands)
         self.sites[at] = Site(eqn, kept, addresses, self.levels, self.callers)
         return results
 
+    def call(self, closed: Any, arrays: Sequence[Any]) -> list[Any]:
+        """The results of a whole program."""
+        return _arrays(self.evaluate(closed, self.watch(ARGUMENTS, None, (), arrays)))
+
     def evaluate(self, closed: Any, arguments: Sequence[Value], at: Address = ()) -> list[Value]:
         jaxpr, consts = opened(closed)
         values = dict(zip(jaxpr.invars, arguments, strict=True))
-        for var, const in zip(jaxpr.constvars, consts, strict=True):
-            values[var] = self._constant(const, var.aval)
+        if consts:
+            pairs = zip(consts, jaxpr.constvars, strict=True)
+            arrays = [self._constant(const, var.aval).array for const, var in pairs]
+            values.update(
+                zip(jaxpr.constvars, self.watch((*at, -3), None, (), arrays), strict=True)
+            )
 
         def read(var: Any) -> Value:
             return self._constant(var.val, var.aval) if isinstance(var, Literal) else values[var]
@@ -213,8 +245,7 @@ class Rewriter:
 
         arrays = _arrays(operands)
         results = step(*arrays) if self.edit is None else self.edit(at, step, arrays)
-        # The results of an equation with bodies come after those in the order of addresses.
-        return self.watch((*at, 2**30) if name in rebuilt else at, eqn, operands, results)
+        return self.watch((*at, _AFTER_BODY) if name in rebuilt else at, eqn, operands, results)
 
     def _within(self, eqn: Any) -> Rewriter:
         return replace(self, callers=(*self.callers, eqn))
@@ -254,7 +285,7 @@ class Rewriter:
         if hasattr(param, "eqns") and (self.plain or self.wide):
             jaxpr, scalar = opened(param)[0], Rewriter(plain=True, wide=self.wide)
             types = [jax.ShapeDtypeStruct((), self.dtype(var.aval.dtype)) for var in jaxpr.invars]
-            traced = jax.make_jaxpr(lambda *xs: _arrays(scalar.evaluate(param, [*map(Value, xs)])))
+            traced = jax.make_jaxpr(lambda *arrays: scalar.call(param, arrays))
             return traced(*types).jaxpr if jaxpr is param else traced(*types)
         return param
 

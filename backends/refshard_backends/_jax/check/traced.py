@@ -11,10 +11,17 @@ from typing import Any
 import jax
 
 from refshard_backends._jax.backend import _is_refusal
-from refshard_backends._jax.check.arrays import Input, enable_x64, held, on_one_device, to_host
+from refshard_backends._jax.check.arrays import (
+    Input,
+    enable_x64,
+    held,
+    on_one_device,
+    splits,
+    to_host,
+)
+from refshard_backends._jax.check.limits import elements, memory_limit, require_bytes
 from refshard_backends._jax.check.rewriting import (
     Rewriter,
-    Value,
     all_eqns,
     coarsest_epsilon,
     given_shardings,
@@ -54,14 +61,6 @@ def running(way: Way) -> Iterator[None]:
         yield
 
 
-def _splits(sharding: Any) -> bool:
-    spec = getattr(sharding, "spec", None)
-    if spec is None:
-        return isinstance(sharding, jax.sharding.Sharding) and not sharding.is_fully_replicated
-    named = jax.tree.leaves([*getattr(spec, "partitions", spec), *spec.unreduced])
-    return any(sharding.mesh.shape.get(axis, 1) > 1 for axis in named)
-
-
 @dataclass(eq=False)
 class Traced(Subject):
     """A closed jaxpr, its inputs, and a path for each of its outputs.
@@ -77,7 +76,6 @@ class Traced(Subject):
     native: Callable[..., Sequence[Any]] | None = None
     reference: Traced | None = None
     notes: tuple[str, ...] = ()
-    edit: Any = None  # as for `Rewriter`, on the sharded side
     _compiled: dict[tuple[str, bool], Any] = field(default_factory=dict, init=False)
 
     @functools.cached_property
@@ -85,7 +83,8 @@ class Traced(Subject):
         own = coarsest_epsilon(self.jaxpr)
         return max(own, self.reference.epsilon) if self.reference else own
 
-    def _shardings(self) -> Iterator[Any]:
+    def shardings(self) -> Iterator[Any]:
+        """Every sharding that the program names."""
         yield from (each.sharding for each in self.inputs)
         yield from self.out_shardings or ()
         for eqn in all_eqns(self.jaxpr):
@@ -98,7 +97,7 @@ class Traced(Subject):
         notes = (_BODY_RAN_TWICE,) if maps and not self.reference else ()
         return Outline(
             epsilon=self.epsilon,
-            is_split=is_split or any(map(_splits, self._shardings())),
+            is_split=is_split or any(map(splits, self.shardings())),
             has_reference=self.reference is not None,
             notes=self.notes + notes,
         )
@@ -108,26 +107,35 @@ class Traced(Subject):
         inputs = [replace(each, value=nudged(each.value, way, self.epsilon)) for each in inputs]
         return [each.placed() if way.side == "sharded" else each.unplaced() for each in inputs]
 
-    def rewriter(self, way: Way) -> Rewriter:
-        sharded = way.side == "sharded"
-        return Rewriter(plain=not sharded, wide=way.wide, edit=self.edit if sharded else None)
+    @property
+    def asked_shardings(self) -> list[Any]:
+        return list(self.out_shardings or [None] * len(self.paths))
 
-    def _function(self, way: Way) -> Callable[..., Sequence[Any]]:
+    def rewriter(self, way: Way, **options: Any) -> Rewriter:
+        return Rewriter(plain=way.side != "sharded", wide=way.wide, **options)
+
+    def _rewritten(self, way: Way) -> Any:
         def rewritten(*arrays: Any) -> list[Any]:
-            results = self.rewriter(way).evaluate(self.jaxpr, list(map(Value, arrays)))
-            return [each.array for each in results]
+            return self.rewriter(way).call(self.jaxpr, arrays)
 
         if way.side != "sharded":
-            return quick_jit(rewritten)  # type: ignore[no-any-return]
-        if self.native is not None and not way.wide:
-            return self.native
-        asked = None if self.out_shardings is None else list(self.out_shardings)
-        return (quick_jit if way.wide else jax.jit)(rewritten, out_shardings=asked)  # type: ignore[no-any-return]
+            return quick_jit(rewritten)
+        return (quick_jit if way.wide else jax.jit)(rewritten, out_shardings=self.asked_shardings)
+
+    def _require_room(self, way: Way) -> None:
+        """Only the compiler knows which of a program's large values ever exist in memory."""
+        sizes = (elements(var.aval) for eqn in all_eqns(self.jaxpr) for var in eqn.outvars)
+        if 8 * sum(sizes) * jax.device_count() > memory_limit():
+            compiled = self._rewritten(way).lower(*self.arguments(way)).compile()
+            devices = jax.device_count() if way.side == "sharded" else 1
+            require_bytes(compiled.memory_analysis().temp_size_in_bytes * devices)
 
     def results(self, way: Way) -> Sequence[Any]:
         """The outputs as JAX's arrays. Call it under `running`."""
         if (way.side, way.wide) not in self._compiled:
-            self._compiled[way.side, way.wide] = self._function(way)
+            self._require_room(way)
+            native = self.native if way == Way("sharded") else None
+            self._compiled[way.side, way.wide] = native or self._rewritten(way)
         results = self._compiled[way.side, way.wide](*self.arguments(way))
         return list(jax.block_until_ready(results))
 

@@ -1,0 +1,157 @@
+"""Known defects of JAX, each set inside a larger program. A marker names the guilty line."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+
+def mesh_of(**sizes):
+    devices = jax.devices()[: np.prod(list(sizes.values()))]
+    return Mesh(np.array(devices).reshape(*sizes.values()), tuple(sizes))
+
+
+def normal(mesh, shape, *spec, dtype="float32"):
+    values = np.random.default_rng(list(shape)).normal(size=shape).astype(dtype)
+    return jax.device_put(values, NamedSharding(mesh, P(*spec)))
+
+
+def constrained(x, mesh, *spec):
+    return lax.with_sharding_constraint(x, NamedSharding(mesh, P(*spec)))
+
+
+def max_pool_gradient_in_scan():
+    mesh = mesh_of(data=2, model=4)
+
+    @jax.checkpoint
+    def layer(h, w):
+        h = constrained(jnp.tanh(h @ w), mesh, "data", "model")
+        h = lax.reduce_window(h, -jnp.inf, lax.max, (1, 3, 1), (1, 1, 1), "SAME")  # pool
+        return h, h.mean()
+
+    def loss(weights, x):
+        return (lax.scan(layer, x, weights)[0] ** 2).mean()
+
+    args = normal(mesh, (3, 4, 4)), normal(mesh, (2, 16, 4), "data", "model")
+    return jax.jit(jax.value_and_grad(loss)), args
+
+
+def maximum_of_nan():
+    mesh = mesh_of(x=2)
+
+    def fn(x):
+        logs = jnp.log(x + jnp.abs(x).max() * 0.9)
+        largest = jnp.max(logs)  # maximum
+        return largest * 2, jnp.tanh(x)
+
+    return fn, (jax.device_put(np.float32([1, 2, 3, -9]), NamedSharding(mesh, P("x"))),)
+
+
+def strided_slice_gradient():
+    mesh = mesh_of(x=2)
+
+    def loss(x, weights):
+        h = jnp.sin(x)
+        picked = h[0:5:2]  # strided
+        return (picked * weights).sum()
+
+    fn = jax.jit(jax.grad(loss), out_shardings=NamedSharding(mesh, P("x")))
+    return fn, (normal(mesh, (6,), "x"), normal(mesh, (3,)))
+
+
+def cropping_pad():
+    mesh = mesh_of(x=4)
+
+    def fn(x):
+        h = jnp.exp(x)
+        h = lax.pad(h, -1.0, [(-4, -11, 1)])  # crop
+        return jnp.tanh(constrained(h, mesh, "x")) + x.sum()
+
+    return jax.jit(fn, out_shardings=NamedSharding(mesh, P())), (normal(mesh, (9,)),)
+
+
+def shift_by_updates():
+    mesh = mesh_of(x=2)
+
+    def fn(x):
+        h = jnp.tanh(x)
+        h = h.at[:-1].set(h[1:]).at[-1].set(0)  # shift
+        return h * 3 + x
+
+    return fn, (normal(mesh, (4,), "x"),)
+
+
+def update_past_the_end_in_while():
+    mesh = mesh_of(x=8)
+
+    def fn(cache, token):
+        def turn(state):
+            at, cache = state
+            cache = lax.dynamic_update_slice(cache, jnp.sin(token * at), (at,))  # update
+            return at + 1, cache
+
+        return lax.while_loop(lambda state: state[0] < 18, turn, (14, cache))
+
+    return fn, (normal(mesh, (16,), "x"), normal(mesh, (1,)))
+
+
+def permutation_over_two_axes():
+    mesh = mesh_of(x=2, y=2)
+
+    def body(block):
+        block = jnp.tanh(block)
+        block = lax.ppermute(block, ("y", "x"), [(0, 1), (1, 2), (2, 3), (3, 0)])  # permute
+        return block * 2
+
+    spec = P(("x", "y"))
+    shifted = jax.shard_map(body, mesh=mesh, in_specs=spec, out_specs=spec)
+    return lambda x: shifted(x + 1) - x, (normal(mesh, (8,), ("x", "y")),)
+
+
+def shifting_pad_in_cond():
+    mesh = mesh_of(x=2)
+
+    def shifted(h):
+        return lax.pad(h, 0.0, [(1, -1, 0)])  # shifting
+
+    def fn(x):
+        h = lax.cond(x.sum() < 100, shifted, jnp.cos, jnp.exp(x))
+        return constrained(h, mesh, "x") * 2
+
+    return fn, (normal(mesh, (4,)),)
+
+
+def abort():
+    mesh = mesh_of(x=2)
+
+    def fn(x, w):
+        h = constrained(jnp.tanh(w @ x), mesh, "x")
+        h = lax.pad(h, 0.0, [(-1, 2, 1)])  # abort
+        return jnp.cumsum(constrained(h * 2, mesh, "x"))
+
+    return fn, (normal(mesh, (4,), "x"), normal(mesh, (4, 4)))
+
+
+def internal_error():
+    mesh = mesh_of(x=2)
+
+    def fn(x, w):
+        h = constrained(jnp.tanh(w @ x), mesh, "x")
+        total = lax.reduce(h, 0.0, lambda a, b: a + b + a * b, (0,))  # monoid
+        return jnp.cumsum(x) * total
+
+    return fn, (normal(mesh, (4,), "x"), normal(mesh, (4, 4)))
+
+
+def long_iota():
+    jax.config.update("jax_enable_x64", True)
+    mesh = mesh_of(x=4)
+    firsts = jax.shard_map(lambda block: block[:1], mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+
+    def fn(offset):
+        positions = lax.iota(np.int64, 2**32)  # iota
+        return firsts(positions) + offset
+
+    return fn, (jax.device_put(np.arange(4), NamedSharding(mesh, P("x"))),)

@@ -74,5 +74,5 @@ VENV_PYTHON = $(PYTHON)
 .venvs/torch-2.16/installed: PIP_FLAGS = --no-deps --no-cache-dir
 .venvs/%/installed: constraints/%.txt
 	$(VENV_PYTHON) -m venv .venvs/$*
-	.venvs/$*/bin/pip install --quiet --no-compile $(PIP_FLAGS) --requirement $<
+	PIP_CONSTRAINT=$< .venvs/$*/bin/pip install --quiet --no-compile $(PIP_FLAGS) --requirement $<
 	touch $@

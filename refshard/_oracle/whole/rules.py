@@ -70,7 +70,7 @@ def _fault(where: str, cause: str) -> ShardingError:
 
 def _document(path: Path) -> Any:
     """The data in a file. JSON and TOML are told by the suffix, and YAML includes JSON."""
-    text, suffix = file_text(path).replace("\r\n", "\n"), path.suffix.lower()
+    text, suffix = re.sub("\r\n?", "\n", file_text(path)), path.suffix.lower()
     syntax = {".json": "JSON", ".toml": "TOML"}.get(suffix, "YAML")
     try:
         if syntax != "YAML":

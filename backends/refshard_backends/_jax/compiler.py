@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -24,6 +25,8 @@ from refshard_backends._protocol.compiler import Compiler, Module, ShortScript, 
 from refshard_backends._protocol.question import Buffer, Mesh, Question
 from refshard_backends._record.program import packed
 from refshard_backends._record.stage import Recorder, Stage
+
+_NAMED_TO_RETURN = re.compile(r"^( +)(\w+) = (.*)\n\1return \2$", re.MULTILINE)
 
 
 class _Owner(Protocol):
@@ -107,5 +110,5 @@ class JaxCompiler(Compiler):
         small = map(_on_one_device, meshes.split(", "), question.meshes)
         if program.is_query:
             return None
-        source = self._backend.preamble() + recorder.source()
+        source = self._backend.preamble() + _NAMED_TO_RETURN.sub(r"\1return \3", recorder.source())
         return ShortScript(source, f"run({meshes})", f"run({', '.join(small)})")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,13 +31,14 @@ from refshard_conformance._run.stage import Blame, blame_case, blame_module, is_
 from refshard_conformance._workers.compiler import ask_compiler
 from refshard_conformance._workers.session import Launch, Session
 
+_OUR_WORDS = re.compile(r"^the backend (failed internally|refused a valid request): ")
 _MOST_TRIES = 4  # for a workaround; each may cost a worker
 _SYMPTOMS = {
-    Verdict.WRONG: "Wrong result",
-    Verdict.ERROR: "Error in a valid program",
-    Verdict.ACCEPTED: "No error in an invalid program",
-    Verdict.CRASH: "Crash",
-    Verdict.TIMEOUT: "Hang",
+    "wrong": "Wrong result",
+    "error": "Error in a valid program",
+    "accepted": "No error in an invalid program",
+    "crash": "Crash",
+    "timeout": "Hang",
 }
 _PARTITIONERS = {
     "shardy": "XLA's SPMD partitioner, after Shardy's propagation",
@@ -153,14 +155,13 @@ def _workaround(session: Session, expectation: Expectation, seen: Outcome) -> st
     return ""
 
 
-def _settings(backend: Description, case: Case | None) -> list[tuple[str, str]]:
+def _settings(backend: Description, config: Mapping[str, str]) -> list[tuple[str, str]]:
+    """The partitioner, and any other setting that the case names."""
     if backend.name == "shardy":
         return [("partitioner", "`sdy-export-pipeline{partitioner-stage=convert-global-to-local}`")]
-    chosen = {name: values[0] for name, values in backend.settings.items()}
-    chosen |= {name: each for name, each in (case.config if case else {}).items() if name in chosen}
-    return [
-        (name, _PARTITIONERS.get(value, value)) for name, value in chosen.items() if value != "off"
-    ]
+    chosen = {name: values[0] for name, values in backend.settings.items() if name == "partitioner"}
+    chosen |= {name: value for name, value in config.items() if name in backend.settings}
+    return [(name, _PARTITIONERS.get(value, value)) for name, value in chosen.items()]
 
 
 def _compiler_parts(blame: Blame | None) -> dict[str, Any]:
@@ -182,7 +183,8 @@ def _right_and_seen(expectation: Expectation, seen: Outcome) -> tuple[str, str]:
     if seen.expected and seen.actual:
         where = "" if seen.device is None else f" on device {seen.device}"
         return seen.expected + where, f"{seen.actual}\n{seen.diagnosis}"
-    message = seen.diagnosis.partition("\n")[0].removeprefix("the backend failed internally: ")
+    message = seen.diagnosis.partition("\n")[0]
+    message = _OUR_WORDS.sub("", message).replace("the worker", "the process")
     if not expectation.outputs:
         return f"an ordinary error, since {expectation.refusal}", message[:600]
     values = map(whole_value, expectation.outputs)
@@ -230,7 +232,7 @@ def issue_of(
         right=right,
         seen=got,
         log=_log(seen),
-        settings=_settings(backend, expectation.case),
+        settings=_settings(backend, expectation.case.config),
         releases=releases,
         workaround=_disabling(blame) or _workaround(session, expectation, seen),
         origin=expectation.case.id,
@@ -248,7 +250,7 @@ def culprit_issue(
     module: Module | None = None,
     expected: Sequence[ArrayLike] = (),
     tolerance: float = 0.0,
-    verdict: Verdict = Verdict.WRONG,
+    verdict: str = "wrong",
 ) -> str:
     """The report of a failure that is no case. ``right`` and ``seen`` are text to show.
 
@@ -266,7 +268,7 @@ def culprit_issue(
         script=script,
         right=right,
         seen=seen,
-        settings=_settings(session.description, None),
+        settings=_settings(session.description, {}),
         workaround=_disabling(blame),
         **_compiler_parts(blame),
     ).markdown()

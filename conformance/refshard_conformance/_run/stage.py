@@ -212,10 +212,10 @@ class _Bisection:
         shards = self._run(_without_pass(self._module, name))
         return shards is not None and self._agrees(self._right, shards)
 
-    def blame(self, points: list[_Point], verdict: Verdict) -> Blame:
+    def blame(self, points: list[_Point], verdict: str) -> Blame:
         if self._shards is None:
             evidence = "The module compiles, and fails when it runs."
-            return Blame(RUN_TIME, evidence, shown=verdict is not Verdict.WRONG)
+            return Blame(RUN_TIME, evidence, shown=verdict != Verdict.WRONG)
         if self.ran_rightly():
             return Blame(RUN_TIME, _HOW_JAX_CALLS_IT)
         if self._agrees(self._values(), self._shards):
@@ -224,7 +224,7 @@ class _Bisection:
                 stage, "The values are right, but the result's sharding is not.", shown=True
             )
         start = _Point("lowering", LOWERING, self._module.text, False)
-        return replace(self._search([start, *points]), shown=verdict is Verdict.WRONG)
+        return replace(self._search([start, *points]), shown=verdict == Verdict.WRONG)
 
     def _search(self, points: list[_Point]) -> Blame:
         # Invariant: the program is right at `good` and wrong at `bad`, where the run comes last.
@@ -266,14 +266,14 @@ def _without_pass(module: Module, name: str) -> Module:
 
 
 def blame_module(
-    session: Session, module: Module, right: Sequence[ExpectedOutput], verdict: Verdict
+    session: Session, module: Module, right: Sequence[ExpectedOutput], verdict: str
 ) -> Blame:
     """The guilty stage of a module that should give ``right``, and has failed with ``verdict``."""
     reply, snapshots = compiled_with_snapshots(session, module)
     if reply["type"] == "answer":
         blame = _Bisection(session, module, right).blame(_points(snapshots), verdict)
     else:
-        blame = replace(_blame_compilation(reply, snapshots), shown=verdict is not Verdict.WRONG)
+        blame = replace(_blame_compilation(reply, snapshots), shown=verdict != Verdict.WRONG)
     return replace(blame, module=module.text, hlo=_before_partitioning(snapshots))
 
 

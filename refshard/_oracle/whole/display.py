@@ -162,7 +162,15 @@ def _tensor_table(groups: Sequence[Group], top: int, unicode: bool) -> list[list
         tensor, held = group.example.tensor, size_text(group.bytes_per_device)
         share = f"{group.bytes_per_device / total:.0%} {full * (length - spared)}{wasted * spared}"
         kind = type_text(tensor.dtype.replace("float", "f"), tensor.shape)
-        rows.append([held, share, kind, sharding_text(group.example.sharding).replace(", ", ","), _label(group)])
+        rows.append(
+            [
+                held,
+                share,
+                kind,
+                sharding_text(group.example.sharding).replace(", ", ","),
+                _label(group),
+            ]
+        )
     if rest := groups[top:]:
         left = sum(each.bytes_per_device for each in rest)
         others = f"{sum(each.members for each in rest):,} more"

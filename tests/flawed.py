@@ -7,8 +7,8 @@ import time
 
 import numpy as np
 
-from faults import planted_in
 from refshard_conformance._expect.reference import ReferenceBackend
+from tools.faults.planting import planted_in
 
 
 def _sharded(run):

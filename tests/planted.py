@@ -2,12 +2,12 @@
 
 import functools
 
-from faults import planted_in
 from refshard_backends import Options, Rejected
 from refshard_conformance._expect.reference import ReferenceBackend
 from refshard_conformance._generate.family import Target
 from refshard_conformance._generate.profiles import families
 from refshard_conformance._judge.judge import judge_answer
+from tools.faults.planting import planted_in
 
 REFERENCE = ReferenceBackend(Options())
 

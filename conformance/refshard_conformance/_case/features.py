@@ -6,6 +6,7 @@ import math
 
 from refshard._internals import KERNELS, OPS
 from refshard_backends import Body, Mesh, Question, Sharding, Step
+from refshard_conformance._case.values import DTYPES
 
 # Where faults are. `quick` covers each of these in each family that can have it.
 ONE_ELEMENT = "corner:one-element-shard"
@@ -106,6 +107,16 @@ def _needs_of_form(question: Question) -> set[str]:
         or not all(map(_has_simple_body, steps)),
     }
     return {feature for feature, holds in present.items() if holds}
+
+
+def depends_on(feature: str) -> list[str]:
+    """The features that a backend must declare before a case for it can have this one."""
+    head, _, trait = feature.partition(":")
+    if feature in DECLARED or f"{head}:*" in DECLARED:
+        return [feature]
+    if trait.removeprefix("shows-") in DTYPES.values():
+        return [f"dtype:{trait.removeprefix('shows-')}"]
+    return ["collective:groups"] if head in KERNELS and "group" in trait else []
 
 
 def needs_of(question: Question) -> set[str]:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from random import Random
 from typing import Literal
 
 from refshard_backends import Description
 from refshard_conformance._case.case import Case
-from refshard_conformance._case.errors import InvalidCase
-from refshard_conformance._case.features import CORNERS
+from refshard_conformance._case.errors import InvalidCase, MalformedCase, ModelError
+from refshard_conformance._case.features import CORNERS, depends_on, needs_of
 from refshard_conformance._expect.expectation import Expectation, expect
 
 Profile = Literal["smoke", "quick", "full"]
@@ -20,22 +21,31 @@ Sampler = Callable[[Random, "Target"], Case | None]
 
 HUNT_ONLY_SETTINGS = ("enzyme_comms_opt",)  # the profiles leave them at their defaults
 POOL = 3  # candidates drawn for each case that `smoke` or `quick` keeps
+_MISSES = 200  # draws in a row that give no case, after which a family has run out
 _DRAWS = 600  # further draws in search of a feature that the pool lacks
 
 
 @dataclass(frozen=True)
 class Target:
-    """What cases adapt to. Capabilities are not among it: every backend gets the same cases."""
+    """What cases adapt to. With no ``features``, they are drawn for a backend that has all."""
 
     devices: int = 8
     profile: Profile = "quick"
     settings: Mapping[str, Sequence[str]] = field(default_factory=dict)
     processes: tuple[int, ...] = ()  # the owner of each device; empty for a single process
+    features: frozenset[str] | None = None
 
     @classmethod
     def of(cls, backend: Description, profile: Profile = "quick") -> Target:
         owners = tuple(device.process for device in backend.devices)
-        return cls(len(owners), profile, backend.settings, owners if any(owners) else ())
+        processes = owners if any(owners) else ()
+        return cls(len(owners), profile, backend.settings, processes, backend.features)
+
+    def declares(self, *features: str) -> bool:
+        return self.features is None or self.features.issuperset(features)
+
+    def declared_ops(self, ops: Iterable[str]) -> list[str]:
+        return [op for op in ops if self.declares(f"op:{op}")]
 
     def config(self, rng: Random) -> dict[str, str]:
         """For one case in three, values other than the default for the backend's settings."""
@@ -50,11 +60,42 @@ class Target:
         return {name: values[int(3 * draw * len(values))] for name, values in others.items()}
 
 
+@contextlib.contextmanager
+def _as_our_fault(what: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise ModelError(f"refshard's own generator failed ({cause}) on {what}") from error
+
+
+@contextlib.contextmanager
+def generating(case: Case) -> Iterator[None]:
+    """Ends the block quietly if the model has no answer. A case that is malformed is our fault."""
+    try:
+        yield
+    except MalformedCase as error:
+        raise ModelError(f"refshard's own generator made {case.id}, but {error}") from error
+    except InvalidCase:
+        pass
+
+
+def expect_generated(case: Case, target: Target) -> Expectation | None:
+    """The expectation for a case that a generator made; None if the model has no answer."""
+    with generating(case):
+        return expect(case, target.processes)
+    return None
+
+
 @dataclass(frozen=True)
 class Family:
     """Cases on one subject: the ``listed`` ones, and ``count`` sampled ones in `quick`.
 
-    ``sample`` may return None, or a case that the model finds invalid; it is then drawn again.
+    ``sample`` may return None, or a case that has no answer or needs what the backend does not
+    declare; it is then drawn again. If the backend can run none, it gets those of a backend that
+    has everything, so that its report shows them as unsupported. Cases need all of ``needs``.
     `quick` takes more than ``count`` if that is needed to cover every feature in ``covers``.
 
     Random programs find new compiler defects, which is `hunt`'s job and would make `quick` fail
@@ -72,15 +113,26 @@ class Family:
     pooled: bool = False
     parts: tuple[Family, ...] = ()
     op: str | None = None
+    needs: tuple[str, ...] = ()
 
     def _rng(self, stream: object) -> Random:
         return Random(f"{self.name}/{self.op}/{stream}" if self.op else f"{self.name}/{stream}")
 
     def _draws(self, target: Target, stream: str) -> Iterator[Expectation]:
         """Distinct valid cases. It ends when they run out, as they may on few devices."""
+        declared = (
+            self._declared_draws(target, stream) if target.declares(*self.needs) else iter(())
+        )
+        if (first := next(declared, None)) is not None:
+            yield first
+            yield from declared
+        elif target.features is not None:
+            yield from self._declared_draws(replace(target, features=None), stream)
+
+    def _declared_draws(self, target: Target, stream: str) -> Iterator[Expectation]:
         seen, misses = set(), 0
         for number in itertools.count():
-            if self.sample is None or misses > 200:
+            if self.sample is None or misses > _MISSES:
                 return
             rng = self._rng(f"{stream}/{number}")
             misses += 1
@@ -92,11 +144,16 @@ class Family:
             if case.id in seen:
                 continue
             seen.add(case.id)
-            try:
-                yield expect(case, target.processes)
-            except InvalidCase:
+            if not target.declares(*needs_of(case.outline)):  # which is cheaper than all its needs
                 continue
-            misses = 0
+            found = expect_generated(case, target)
+            if found is not None and target.declares(*found.needs):
+                misses = 0
+                yield found
+
+    def _within_reach(self, target: Target) -> frozenset[str]:
+        """``covers``, less the features that depend on one that the backend does not declare."""
+        return frozenset(each for each in self.covers if target.declares(*depends_on(each)))
 
     def pool(self, target: Target, seed: int = 0) -> list[Expectation]:
         """The candidates of `quick`: between them they have every feature in ``covers``."""
@@ -104,7 +161,7 @@ class Family:
             return [each for part in self.parts for each in part.pool(target, seed)]
         draws = self._draws(target, "pool" if self.pooled else str(seed))
         pool = list(itertools.islice(draws, POOL * self.count))
-        missing = self.covers.difference(*(each.features for each in pool))
+        missing = self._within_reach(target).difference(*(each.features for each in pool))
         for each in itertools.islice(draws, _DRAWS if missing and not self.op else 0):
             if missing & each.features:
                 pool.append(each)
@@ -129,13 +186,25 @@ class Family:
         self._rng(seed).shuffle(candidates)
         return _choose(candidates, count, wanted)
 
+    def listed_cases(self, target: Target) -> list[Expectation]:
+        with _as_our_fault(f"family {self.name}"):
+            return [
+                expect(case.replace(family=self.name), target.processes)
+                for case in (self.listed(target) if self.listed else ())
+                if case.devices_needed <= target.devices
+            ]
+
+    def sampled_cases(self, target: Target, seed: int) -> list[Expectation]:
+        with _as_our_fault(f"family {self.name}"):
+            return self._sampled(target, seed)
+
     def cases(self, target: Target, seed: int) -> list[Expectation]:
-        listed = self.listed(target) if self.listed else ()
-        return [
-            expect(case.replace(family=self.name), target.processes)
-            for case in listed
-            if case.devices_needed <= target.devices
-        ] + self._sampled(target, seed)
+        return self.listed_cases(target) + self.sampled_cases(target, seed)
+
+    def fixed_cases(self, target: Target) -> list[Expectation]:
+        """The listed cases and, if the family is pooled, all that a seed may choose from."""
+        with _as_our_fault(f"family {self.name}"):
+            return self.listed_cases(target) + (self.pool(target) if self.pooled else [])
 
 
 def mixed_family(
@@ -150,7 +219,9 @@ def mixed_family(
     depend on which other ops there are.
     """
     parts = tuple(
-        Family(name, partial(sample, op), count, covers=covers, pooled=True, op=op)
+        Family(
+            name, partial(sample, op), count, covers=covers, pooled=True, op=op, needs=(f"op:{op}",)
+        )
         for op, count in counts.items()
     )
 

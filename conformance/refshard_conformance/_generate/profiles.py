@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 
 from refshard_conformance._case.case import Case
@@ -78,6 +79,16 @@ def _nothing_matches(pattern: str, target: Target) -> str:
 def every_case(target: Target, seed: int) -> Iterator[Expectation]:
     for family in families().values():
         yield from family.cases(target, seed)
+
+
+def fixed_cases(target: Target) -> Iterator[Expectation]:
+    """Every case that `smoke` or `quick` may run on this target, whatever the seed, each once.
+
+    Left out are the sampled cases of the families that are not pooled, which compile no program.
+    """
+    smoke, quick = (replace(target, profile=profile) for profile in ("smoke", "quick"))
+    for family in families().values():
+        yield from distinct([*family.listed_cases(smoke), *family.fixed_cases(quick)])
 
 
 def distinct(cases: Iterable[Expectation]) -> Iterator[Expectation]:

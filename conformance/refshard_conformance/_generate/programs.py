@@ -15,9 +15,10 @@ from refshard_conformance._case.case import Case, Operand
 from refshard_conformance._case.errors import InvalidCase
 from refshard_conformance._case.values import make_values
 from refshard_conformance._generate.sampling import divides, random_sharding, sharding_for
+from refshard_conformance._generate.work import Probe
 from refshard_conformance._ops import DESCRIPTIONS, draw
 from refshard_conformance._ops.bounds import Bounded, Params, is_exact
-from refshard_conformance._ops.description import Wanted
+from refshard_conformance._ops.description import Use, Wanted
 
 _ATTEMPTS = 4
 _MOST_PROBED = 64  # elements: the gradient of an op that computes takes a pass for each
@@ -46,6 +47,13 @@ def exact_results(name: str, operands: Sequence[Variable], params: Params) -> li
     """The op's results, unless they might be rounded or there are none."""
     results = results_of(name, operands, params)
     return [each.value for each in results] if results and is_exact(results) else None
+
+
+def _ignores(name: str, operands: Sequence[Variable], use: Use) -> bool:
+    """Whether the use takes nothing from the given operand, as when an update covers it."""
+    if use.position is None or not DESCRIPTIONS[name].moves:
+        return False
+    return Probe(name, [each.array for each in operands], use.params).ignores(use.position)
 
 
 def vjp_params(op: str, operands: int, wrt: int, **params: Any) -> dict[str, Any]:
@@ -145,7 +153,7 @@ class ProgramBuilder:
                     new[variable] = operand
                 further.append(variable)
             operands = use.arrange(x, further)
-            if results_of(name, operands, use.params):
+            if results_of(name, operands, use.params) and not _ignores(name, operands, use):
                 self.variables += new.keys()
                 self.inputs += new.values()
                 return operands, use.params

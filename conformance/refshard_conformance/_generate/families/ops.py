@@ -13,6 +13,7 @@ from refshard_backends import Body, Sharding, Step
 from refshard_backends._protocol.question import numpy_dtype
 from refshard_conformance._case.case import Case, Operand
 from refshard_conformance._case.features import CORNERS, EMPTY
+from refshard_conformance._generate.directed import directed_cases
 from refshard_conformance._generate.family import Family, Target, mixed_family
 from refshard_conformance._generate.programs import ProgramBuilder, Variable, vjp_params
 from refshard_conformance._generate.sampling import (
@@ -38,13 +39,24 @@ def _start(program: ProgramBuilder, name: str, dtype: str | None = None) -> Vari
     return program.random_input(dtype, rank, fill)
 
 
+def splits_an_operand(case: Case) -> bool:
+    """Whether an input or a constraint splits something. On one device nothing can."""
+    (mesh,) = case.meshes
+    shardings = [x.sharding for x in case.inputs] + [step.params.get("to") for step in case.steps]
+    return any(each and mesh.ways(each.axes) > 1 for each in shardings) or len(mesh.devices) == 1
+
+
 def _finish(program: ProgramBuilder, results: Sequence[Variable]) -> Case | None:
-    """The case that has all these results as outputs, most of them under a sharding."""
+    """The case that has all these results as outputs, most of them under a sharding.
+
+    There is none if no input is split, since each device could then compute all on its own.
+    """
     shardings = [
         program.sharding(each.array.shape) if program.rng.random() < 0.85 else None
         for each in results
     ]
-    return program.case(results, shardings) if results else None
+    case = program.case(results, shardings) if results else None
+    return case if case and splits_an_operand(case) else None
 
 
 def _one_op(name: str, rng: Random, target: Target) -> Case | None:
@@ -184,7 +196,9 @@ def _op_family(name: str) -> Family:
     edges = {f"{name}:{edge}" for edge in DESCRIPTIONS[name].covers}
     covers = CORNERS | edges if edges else CORNERS - {EMPTY}
     sample = functools.partial(_one_op, name)
-    return _family(f"op-{name}", sample, 16 if edges else 5, covers=covers)
+    directed = functools.partial(directed_cases, name)
+    count = 10 if edges else 3
+    return _family(f"op-{name}", sample, count, directed, covers=covers, needs=(f"op:{name}",))
 
 
 def families_of_ops() -> list[Family]:

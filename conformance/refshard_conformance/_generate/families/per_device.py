@@ -17,7 +17,9 @@ from refshard_conformance._case.features import CORNERS, EMPTY, ODD_MESH, PERMUT
 from refshard_conformance._case.ids import parse_id
 from refshard_conformance._case.values import exact_limit, make_values
 from refshard_conformance._expect.steps.collectives import SUMS
+from refshard_conformance._generate.directed_collectives import directed_collective
 from refshard_conformance._generate.family import Family, Target
+from refshard_conformance._generate.kinds import with_every_kind
 from refshard_conformance._generate.programs import with_outputs
 from refshard_conformance._generate.sampling import (
     ALL_DTYPES,
@@ -112,6 +114,10 @@ def _mesh(rng: Random, target: Target) -> Mesh:
     return random_mesh(rng, target.devices, rng.choice(("auto", "auto", "explicit")))
 
 
+def _collectives(target: Target) -> Sequence[str]:
+    return target.declared_ops(COLLECTIVES) or COLLECTIVES
+
+
 def _single(op: str, rng: Random, target: Target) -> Case | None:
     dtype = rng.choice(ALL_DTYPES if rng.random() < 0.7 else _COMMON_DTYPES)
     return _mapped(rng, _mesh(rng, target), dtype, [op])
@@ -123,7 +129,7 @@ def _position(rng: Random, target: Target) -> Case | None:
 
 
 def _chain(rng: Random, target: Target) -> Case | None:
-    ops = rng.choices((*COLLECTIVES, "axis_index"), k=rng.choice((2, 2, 3)))
+    ops = rng.choices((*_collectives(target), "axis_index"), k=rng.choice((2, 2, 3)))
     case = _mapped(rng, _mesh(rng, target), rng.choice(_COMMON_DTYPES), ops)
     return case if case and sum(op in COLLECTIVES for op in ops) > 1 else None
 
@@ -151,6 +157,16 @@ def _ragged(rng: Random, target: Target) -> Case:
     body = Body((Step("ragged_all_to_all", (*range(6),), {"axes": axes, **grouped}),))
     params = {"body": body, "in_specs": (spec,) * 6, "out_spec": spec, "check_vma": False}
     return Case((mesh,), tuple(inputs), (Step("shard_map", (*range(6),), params),), spec, jit=True)
+
+
+def _directed_ragged(target: Target) -> Iterator[Case]:
+    if target.profile != "smoke" and target.declares("op:ragged_all_to_all"):
+        rng = Random("directed/ragged_all_to_all")
+        for dtype in ("float32", "int32") * 2:
+            case = _ragged(rng, target)
+            data = (replace(each, dtype=dtype) for each in case.inputs[:2])
+            typed = case.replace(inputs=(*data, *case.inputs[2:]))
+            yield from with_every_kind(typed, target, moves=True)
 
 
 def _unreduced_output(rng: Random, target: Target) -> Case | None:
@@ -211,14 +227,14 @@ def _matmul(rng: Random, target: Target) -> Case | None:
 def _nested(rng: Random, target: Target) -> Case | None:
     """The inner body's collective may be over the axes of either shard_map, or of both."""
     mesh = random_split_mesh(rng, target.devices)
-    case = _mapped(rng, mesh, rng.choice(("float32", "int32")), [rng.choice(COLLECTIVES)])
+    case = _mapped(rng, mesh, rng.choice(("float32", "int32")), [rng.choice(_collectives(target))])
     if case is None or len(mesh.shape) < 2:
         return None
     return case.replace(steps=(randomly_nested(rng, mesh, *case.steps),))
 
 
 def _two_results(rng: Random, target: Target) -> Case | None:
-    ops = rng.choices(COLLECTIVES, k=rng.choice((1, 2)))
+    ops = rng.choices(_collectives(target), k=rng.choice((1, 2)))
     return _mapped(rng, _mesh(rng, target), rng.choice(_COMMON_DTYPES), ops, two_results=True)
 
 
@@ -229,7 +245,7 @@ def _shard_map(rng: Random, target: Target) -> Case | None:
     if kind in ("unreduced", "two"):
         return (_two_inputs if kind == "two" else _unreduced_output)(rng, target)
     mesh, dtype = random_mesh(rng, target.devices), rng.choice(_COMMON_DTYPES)
-    ops = rng.choices(COLLECTIVES, k=0 if kind == "plain" else 1)
+    ops = rng.choices(_collectives(target), k=0 if kind == "plain" else 1)
     automatic = [rng.choice(list(mesh.shape))] if kind == "partial" else []
     case = _mapped(rng, mesh, dtype, ops, automatic)
     if case is None or kind in ("plain", "partial"):
@@ -251,7 +267,7 @@ def _pmap(rng: Random, target: Target) -> Case | None:
     count = rng.randint(1, target.devices)
     order = rng.sample(range(target.devices), count) if rng.random() < 0.5 else None
     mesh, dtype = mesh_of((count,), devices=order, names="i"), rng.choice(_COMMON_DTYPES)
-    ops = rng.choices(COLLECTIVES, k=rng.choice((0, 1, 1, 1, 2)))
+    ops = rng.choices(_collectives(target), k=rng.choice((0, 1, 1, 1, 2)))
     block = _random_block(rng, mesh, ops)
     in_axes: list[int | None] = [rng.randint(0, len(block))]
     second_axis = rng.choice((None, rng.randint(0, len(block))))
@@ -358,12 +374,22 @@ _PMAPS = {f"pmap:{side}-axis-{axis}" for side in ("in", "out") for axis in (0, 1
 
 FAMILIES = [
     *(
-        Family(op, partial(_single, op), count, covers=_covers(op, traits, thorough), pooled=True)
+        Family(
+            op,
+            partial(_single, op),
+            count,
+            partial(directed_collective, op),
+            _covers(op, traits, thorough),
+            pooled=True,
+            needs=(f"op:{op}",),
+        )
         for op, (count, traits, thorough) in _SINGLES.items()
     ),
-    Family("ragged_all_to_all", _ragged, 10, covers=frozenset(_RAGGED), pooled=True),
+    Family(
+        "ragged_all_to_all", _ragged, 10, _directed_ragged, covers=frozenset(_RAGGED), pooled=True
+    ),
     Family("axis_index", _position, 16, covers=frozenset(_POSITIONS), pooled=True),
-    Family("collective-chain", _chain, 50, pooled=True),
+    Family("collective-chain", _chain, 36, pooled=True),
     Family("shard_map", _shard_map, 40, covers=CORNERS | _MAPS, pooled=True),
     Family(
         "matmul-collective",

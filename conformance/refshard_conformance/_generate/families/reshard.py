@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from random import Random
 
 from refshard_backends import Mesh, Sharding, Step
 from refshard_conformance._case.case import Case, Operand
 from refshard_conformance._case.features import CORNERS
+from refshard_conformance._generate.directed_collectives import directed_reshards
 from refshard_conformance._generate.families.placement import EVERY_DTYPE, every_sharding
 from refshard_conformance._generate.family import Family, Target
 from refshard_conformance._generate.sampling import (
@@ -34,13 +36,15 @@ def _reshard(value: int, to: Sharding) -> Step:
     return Step("reshard", (value,), {"to": to})
 
 
-def _every_pair(target: Target) -> Iterator[Case]:
+def _listed(target: Target) -> Iterator[Case]:
+    """Every pair of shardings on a few meshes, and the directed moves."""
     for sizes, rank in _EXHAUSTIVE[target.profile]:
         count = len(mesh_of(sizes).devices)
         mesh = mesh_of(sizes, devices=[*range(1, count), 0] if 3 in sizes else None)
         for source, moved in itertools.permutations(every_sharding(mesh, rank), 2):
             operand = Operand("float32", (count,) * rank, source)
             yield Case((mesh,), (operand,), (_reshard(0, moved),))
+    yield from directed_reshards(False, target)
 
 
 def _other_mesh(rng: Random, mesh: Mesh, target: Target, same_devices: bool) -> Mesh:
@@ -103,8 +107,15 @@ def _unreduced(rng: Random, target: Target) -> Case:
 
 
 FAMILIES = [
-    Family("reshard", _within, 110, listed=_every_pair, covers=CORNERS | EVERY_DTYPE, pooled=True),
-    Family("reshard-jit", _compiled, 90, covers=CORNERS | EVERY_DTYPE, pooled=True),
+    Family("reshard", _within, 110, listed=_listed, covers=CORNERS | EVERY_DTYPE, pooled=True),
+    Family(
+        "reshard-jit",
+        _compiled,
+        70,
+        partial(directed_reshards, True),
+        covers=CORNERS | EVERY_DTYPE,
+        pooled=True,
+    ),
     Family("reshard-across", _across, 70, covers=CORNERS | {"jit"}, pooled=True),
     Family(
         "unreduced",

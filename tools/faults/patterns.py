@@ -149,7 +149,7 @@ def _ties_across_shards(use: Use) -> bool:
 
 
 def _has_nan(use: Use) -> bool:
-    return bool((use.x != use.x).any())
+    return any((each != each).any() for each in use.data)
 
 
 def _is_wide(use: Use) -> bool:

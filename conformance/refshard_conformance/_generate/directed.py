@@ -29,14 +29,17 @@ from refshard_conformance._ops import DESCRIPTIONS, OpDescription, bounds
 from refshard_conformance._ops.description import Role, Wanted, named
 
 # What every op is to meet, in company with each of its other traits.
-KINDS = ("float", "integer", "uneven", "rank-4", "followed", "far-forward", "far-backward")
+KINDS = (
+    *("float", "integer", "boolean", "even", "uneven"),
+    *("rank-4", "followed", "far-forward", "far-backward"),
+)
 
 _MESHES = ((2,), (3,), (4,), (4,), (5,), (8,), (2, 2), (2, 2), (2, 3), (4, 2), (2, 2, 2))
 _DTYPES = (
     *("float32", "int32") * 3,
     *("float64", "bfloat16", "float16", "int64", "uint32", "int8", "bool", "complex64"),
 )
-_CLASSES = {"f": "float", "i": "integer", "u": "integer", "b": "dtype:bool", "c": "dtype:complex"}
+_CLASSES = {"f": "float", "i": "integer", "u": "integer"}
 # By the kind of a result's dtype: what it is cast to, and the ops that take any of its values.
 _CASTS = {
     "f": ("float64", "float32", "bfloat16", "bool"),
@@ -48,6 +51,7 @@ _CASTS = {
 _CONSUMERS = {"f": ("neg", "add", "mul", "reduce_sum", "rev"), "i": ("max", "lt", "rev", "reshape")}
 _CANDIDATES = 12  # for each case that is kept
 _MOST_ELEMENTS = 400  # in an operand, unless it is a long one
+_MOST_LITERALS = 64  # in an operand that the id writes out
 _LONG = 70  # the least extent of a long shard: more than a vector register or a small tile holds
 
 
@@ -102,6 +106,8 @@ def _allowed(target: Target, sharding: Sharding) -> Sharding:
 def _draw(description: OpDescription, rng: Random, target: Target) -> _Candidate | None:
     declared = [each for each in _DTYPES if target.declares(f"dtype:{each}")]
     dtypes = [each for each in declared if kind_of(np.dtype(each)) in description.op.kinds]
+    if "bool" in dtypes and "f" not in description.op.kinds:
+        dtypes += ["bool"] * len(dtypes)
     if not dtypes:
         return None
     mesh, dtype = _draw_mesh(rng, target.devices), np.dtype(rng.choice(dtypes))
@@ -111,7 +117,8 @@ def _draw(description: OpDescription, rng: Random, target: Target) -> _Candidate
     if not sharding.axes:
         return None
     shape = _draw_shape(rng, [mesh.ways(axes) for axes in sharding.spec], uneven)
-    if (use := description.sample(rng, shape, dtype)) is None:
+    use = description.sample(rng, shape, dtype)
+    if use is None or any(len(each.values or ()) > _MOST_LITERALS for each in use.further):
         return None
 
     def further(wanted: Wanted) -> Operand:
@@ -174,7 +181,8 @@ def _traits(description: OpDescription, use: _Candidate) -> set[str] | None:
         found |= description.features(arrays, use.params)
     crossed = [dim for dim, reach in reaches.items() if max(reach)]
     dims = crossed or list(ways)
-    found |= {_CLASSES[kind_of(np.dtype(x.dtype))], f"dtype:{x.dtype}"}
+    classes = _CLASSES if "f" in description.op.kinds else {**_CLASSES, "b": "boolean"}
+    found |= {f"dtype:{x.dtype}", classes.get(kind_of(np.dtype(x.dtype)), f"dtype:{x.dtype}")}
     found |= set(_param_traits(description, use.params, len(x.shape), dims))
     for at, (operand, sharding) in enumerate(zip(operands, split, strict=True)):
         if at != position and operand.shape:

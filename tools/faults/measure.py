@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from refshard_backends import Description, Options, Rejected
 from refshard_conformance._case.errors import InvalidCase
 from refshard_conformance._expect.expectation import Expectation
@@ -23,7 +25,7 @@ def is_caught(
     excused. Nor does a fault that only leaves a later step with no answer.
     """
     reference = ReferenceBackend(Options(devices=len(backend.devices)))
-    with planted_in({fault.step: fault}):
+    with planted_in({fault.step: fault}), np.errstate(all="ignore"):
         for case in cases:
             if f"op:{fault.step}" not in case.needs or case.refusal or case.missing_from(backend):
                 continue

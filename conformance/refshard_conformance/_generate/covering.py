@@ -12,16 +12,16 @@ _Group = tuple[str, ...]
 
 
 def by_coverage(
-    candidates: Sequence[tuple[Collection[str], T]], kinds: Collection[str], alone: str = "dtype:"
+    candidates: Sequence[tuple[Collection[str], T]], kinds: Collection[str]
 ) -> Iterator[T]:
     """The candidates, each given with its traits, in the order in which they add the most.
 
     A new trait counts most, then a new pair with one of the ``kinds``, then any other pair: faults
-    often need two conditions at once. Traits that begin with ``alone`` are not paired.
+    often need two conditions at once. Traits that begin with "once:" are not paired.
     """
 
     def groups(traits: Collection[str]) -> set[_Group]:
-        paired = sorted(each for each in traits if not each.startswith(alone))
+        paired = sorted(each for each in traits if not each.startswith("once:"))
         return {*((each,) for each in traits), *itertools.combinations(paired, 2)}
 
     def worth(group: _Group) -> int:

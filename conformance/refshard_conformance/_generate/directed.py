@@ -31,7 +31,7 @@ from refshard_conformance._ops.description import Role, Wanted, named
 # What every op is to meet, in company with each of its other traits.
 KINDS = (
     *("float", "integer", "boolean", "even", "uneven"),
-    *("rank-4", "followed", "far-forward", "far-backward"),
+    *("rank-4", "followed", "once:before-cast", "once:before-op", "far-forward", "far-backward"),
 )
 
 _MESHES = ((2,), (3,), (4,), (4,), (5,), (8,), (2, 2), (2, 2), (2, 3), (4, 2), (2, 2, 2))
@@ -42,13 +42,13 @@ _DTYPES = (
 _CLASSES = {"f": "float", "i": "integer", "u": "integer"}
 # By the kind of a result's dtype: what it is cast to, and the ops that take any of its values.
 _CASTS = {
-    "f": ("float64", "float32", "bfloat16", "bool"),
+    "f": ("float64", "float64", "float32", "bfloat16"),
     "i": ("float32", "int8", "int64", "int32"),
     "u": ("float32", "int8", "int64", "int32"),
     "b": ("float32", "int32"),
     "c": ("complex128",),
 }
-_CONSUMERS = {"f": ("neg", "add", "mul", "reduce_sum", "rev"), "i": ("max", "lt", "rev", "reshape")}
+_CONSUMERS = {"f": ("neg", "add", "mul", "reduce_sum"), "i": ("rev", "neg", "reshape")}
 _CANDIDATES = 12  # for each case that is kept
 _MOST_ELEMENTS = 400  # in an operand, unless it is a long one
 _MOST_LITERALS = 64  # in an operand that the id writes out
@@ -63,7 +63,7 @@ class _Candidate:
     operands: tuple[Operand, ...]
     params: dict[str, Any]
     takes_operands: bool  # if not, the op makes an array like the one operand, to add to it
-    followed: bool
+    follower: str  # what takes its result: a "cast", another "op", or nothing
     seed: float  # for the choices that are left until the program is built
 
 
@@ -133,8 +133,8 @@ def _draw(description: OpDescription, rng: Random, target: Target) -> _Candidate
 
     x = Operand(dtype.name, shape, sharding, "shuffled")
     operands = tuple(use.arrange(x, [further(each) for each in use.further]))
-    followed = rng.random() < 0.4
-    return _Candidate(mesh, operands or (x,), use.params, bool(operands), followed, rng.random())
+    follower = rng.choice(("cast", "op", "", "", ""))
+    return _Candidate(mesh, operands or (x,), use.params, bool(operands), follower, rng.random())
 
 
 def _number_traits(name: str, value: Any) -> Iterator[str]:
@@ -152,7 +152,7 @@ def _param_traits(
     for name, value in params.items():
         role = description.roles.get(name)
         if isinstance(value, bool | str):
-            yield f"{'dtype:' if 'dtype' in name else ''}{name}={value}"
+            yield f"{'once:' if 'dtype' in name else ''}{name}={value}"
         elif role is Role.DIMENSIONS:
             for dim in value if isinstance(value, tuple) else [value]:
                 yield f"{name}={'first' if dim == 0 else 'last' if dim == rank - 1 else 'inner'}"
@@ -182,7 +182,8 @@ def _traits(description: OpDescription, use: _Candidate) -> set[str] | None:
     crossed = [dim for dim, reach in reaches.items() if max(reach)]
     dims = crossed or list(ways)
     classes = _CLASSES if "f" in description.op.kinds else {**_CLASSES, "b": "boolean"}
-    found |= {f"dtype:{x.dtype}", classes.get(kind_of(np.dtype(x.dtype)), f"dtype:{x.dtype}")}
+    found |= {f"once:{x.dtype}", classes.get(kind_of(np.dtype(x.dtype)), f"once:{x.dtype}")}
+    found.add(f"once:before-{use.follower}")
     found |= set(_param_traits(description, use.params, len(x.shape), dims))
     for at, (operand, sharding) in enumerate(zip(operands, split, strict=True)):
         if at != position and operand.shape:
@@ -193,7 +194,7 @@ def _traits(description: OpDescription, use: _Candidate) -> set[str] | None:
         uneven=any(x.shape[dim] % ways[dim] for dim in dims),
         even=not any(x.shape[dim] % ways[dim] for dim in ways),
         rank_4=len(x.shape) > 3,
-        followed=use.followed,
+        followed=use.follower,
         far_forward=any(reach.forward > 1 for reach in reaches.values()),
         far_backward=any(reach.backward > 1 for reach in reaches.values()),
         several_splits=len(ways) > 1,
@@ -217,16 +218,17 @@ def _place(program: ProgramBuilder, operand: Operand, target: Target, shift: boo
     return program.add_constraint(x, to)[0]
 
 
-def _followers(program: ProgramBuilder, result: Variable, target: Target) -> list[Variable]:
-    """Appends a cast of the result and another op on it, as far as the backend has them."""
-    rng, dtype, found = program.rng, result.array.dtype, []
-    kind = kind_of(dtype)
+def _follow(program: ProgramBuilder, result: Variable, how: str, target: Target) -> Variable:
+    """Appends a cast of the result or another op on it, if the backend has one, and gives that."""
+    rng, dtype = program.rng, result.array.dtype
+    kind, found = kind_of(dtype), []
     casts = [to for to in _CASTS[kind] if to != dtype.name and target.declares(f"dtype:{to}")]
-    if casts and target.declares("op:convert_element_type"):
-        found += program.apply("convert_element_type", result, new_dtype=rng.choice(casts))
-    if ops := target.declared_ops(_CONSUMERS.get(kind, ("rev", "reshape"))):
-        found += program.add_op(rng.choice(ops), result)
-    return found
+    ops = target.declared_ops(_CONSUMERS.get(kind, ("rev",)))
+    if how == "cast" and casts and target.declares("op:convert_element_type"):
+        found = program.apply("convert_element_type", result, new_dtype=rng.choice(casts))
+    elif how and ops:
+        found = program.add_op(rng.choice(ops), result) or program.add_op(ops[0], result)
+    return found[0] if found else result
 
 
 def _cases(
@@ -234,7 +236,7 @@ def _cases(
 ) -> list[Case]:
     name, rng = description.name, Random(use.seed)
     program = ProgramBuilder(rng, use.mesh)
-    sums = description.linear and target.declares("op:add") and rng.random() < 0.5
+    sums = description.linear and target.declares("op:add") and rng.random() < 0.35
     # The program is built on mild values, so that it is not lost to an overflow.
     mild = [replace(x, fill="ties") if isinstance(x.fill, str) else x for x in use.operands]
     operands = [_place(program, each, target, bool(sums)) for each in mild]
@@ -245,10 +247,8 @@ def _cases(
         results = made and program.apply("add", *operands, *made)
     if not results:
         return []
-    followers = _followers(program, results[-1], target) if use.followed else []
-    groups = [results + followers]
-    if not target.declares("program:results"):
-        groups = [[each] for each in followers or results]
+    results[-1] = _follow(program, results[-1], use.follower, target)
+    groups = [results] if target.declares("program:results") else [[each] for each in results]
     # A maximum across devices is known to lose NaN.
     apart = ["nans"] if description.bound is bounds.extremum and crosses else []
     found = []

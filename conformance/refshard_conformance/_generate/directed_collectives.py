@@ -92,7 +92,7 @@ def _candidates(op: str, rng: Random, target: Target) -> Iterator[tuple[set[str]
             continue
         shared = (each for each in found.features if dtype not in each and ":size-" not in each)
         traits = {each for each in shared if each.startswith((op, "rank:")) and "size-" not in each}
-        traits |= {"float" if "float" in dtype else "integer", f"dtype:{dtype}"}
+        traits |= {"float" if "float" in dtype else "integer", f"once:{dtype}"}
         if rng.random() < 0.4:
             yield traits | {"followed"}, _followed(found.case, rng, target)
         else:

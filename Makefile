@@ -16,7 +16,7 @@ PYTHON_312 ?= $(shell for python in $(NEWER_PYTHONS); do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null \
 	&& echo $$python && break; done)
 
-.PHONY: conform test lint docs stages records bench environments test-all clean
+.PHONY: conform test lint docs faults stages records bench environments test-all clean
 
 conform: .venv/installed
 	$(BIN)/refshard conform $(ARGS)
@@ -29,6 +29,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+faults: .venv/installed
+	$(BIN)/python -m tools.faults $(ARGS)
 
 docs: .venv/installed
 	$(BIN)/python -m tools.reference

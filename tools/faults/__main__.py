@@ -10,7 +10,7 @@ from refshard_conformance._generate.family import Target
 from refshard_conformance._generate.profiles import families
 from refshard_conformance._judge.known import load_known_failures
 from refshard_conformance._workers.session import Launch, Session
-from tools.faults.measure import is_caught
+from tools.faults.measure import missed_by
 from tools.faults.steps import faults_of
 
 _LEAST_SHARE = 0.95
@@ -33,11 +33,12 @@ def main() -> int:
 
     # The listed cases are the same at every seed.
     listed = [each for family in families().values() for each in family.listed_cases(target)]
-    left = [fault for fault in faults if not is_caught(fault, listed, backend, known)]
+    left = missed_by(listed, faults, backend, known)
+    print(f"the listed cases catch {len(faults) - len(left)}", flush=True)
     shares = []
     for seed in arguments.seed:
         drawn = [each for f in families().values() for each in f.sampled_cases(target, seed)]
-        missed = [fault.name for fault in left if not is_caught(fault, drawn, backend, known)]
+        missed = [fault.name for fault in missed_by(drawn, left, backend, known)]
         caught = len(faults) - len(missed)
         shares.append(caught / len(faults))
         print(f"seed {seed}: quick catches {caught} of {len(faults)} ({shares[-1]:.1%})")

@@ -2,38 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from refshard_backends import Description, Options, Rejected
+from refshard_backends import Answer, Description, Options, Rejected
 from refshard_conformance._case.errors import InvalidCase
 from refshard_conformance._expect.expectation import Expectation
 from refshard_conformance._expect.reference import ReferenceBackend
 from refshard_conformance._judge.judge import judge_answer
 from refshard_conformance._judge.known import KnownFailure
+from tools.faults.patterns import Use
 from tools.faults.planting import planted_in
-from tools.faults.steps import Fault
+from tools.faults.steps import Fault, goes_wrong
 
 
-def is_caught(
-    fault: Fault, cases: Iterable[Expectation], backend: Description, known: Sequence[KnownFailure]
-) -> bool:
-    """Whether some case that ``backend`` would be sent gives a wrong value under the fault.
-
-    It does not count if it fits the pattern of a known failure, which is the most that could be
-    excused. Nor does a fault that only leaves a later step with no answer.
-    """
+def _answer(fault: Fault, case: Expectation, backend: Description) -> Answer | None:
+    """None if the fault only leaves a later step with no answer, which is no catch."""
     reference = ReferenceBackend(Options(devices=len(backend.devices)))
-    with planted_in({fault.step: fault}), np.errstate(all="ignore"):
+    with planted_in({fault.step: fault}):
+        try:
+            return reference.run(case.case.question)
+        except (Rejected, InvalidCase):
+            return None
+
+
+def _uses(step: str, case: Expectation, backend: Description) -> list[Use]:
+    """The case's sharded uses of the step, which tell cheaply whether a fault is set off at all."""
+    uses: list[Use] = []
+    _answer(Fault(step, "watched", uses.append), case, backend)
+    return uses
+
+
+def missed_by(
+    cases: Sequence[Expectation],
+    faults: Sequence[Fault],
+    backend: Description,
+    known: Sequence[KnownFailure],
+) -> list[Fault]:
+    """The faults under which every case that ``backend`` would be sent still passes.
+
+    A failure that fits the pattern of a known one counts as a pass. No more could be excused.
+    """
+
+    def catches(case: Expectation, uses: Sequence[Use], fault: Fault) -> bool:
+        if not any(goes_wrong(fault.pattern, use) for use in uses):
+            return False
+        if (answer := _answer(fault, case, backend)) is None:
+            return False
+        outcome = judge_answer(case, answer)
+        excusable = (entry.matches(case, outcome, backend) for entry in known)
+        return outcome.verdict.is_failure and not any(excusable)
+
+    left = list(faults)
+    with np.errstate(all="ignore"):
         for case in cases:
-            if f"op:{fault.step}" not in case.needs or case.refusal or case.missing_from(backend):
+            if case.refusal or case.missing_from(backend):
                 continue
-            try:
-                outcome = judge_answer(case, reference.run(case.case.question))
-            except (Rejected, InvalidCase):
-                continue
-            excusable = (entry.matches(case, outcome, backend) for entry in known)
-            if outcome.verdict.is_failure and not any(excusable):
-                return True
-    return False
+            for step in {fault.step for fault in left if f"op:{fault.step}" in case.needs}:
+                uses = _uses(step, case, backend)
+                left = [each for each in left if each.step != step or not catches(case, uses, each)]
+    return left

@@ -211,7 +211,7 @@ def _random_moved_use(name: str, rng: Random) -> Use:
     return Use(blocks, list, {}, 0, _traits(params), _CONSUMERS, earlier)
 
 
-def _goes_wrong(pattern: Pattern, use: Use) -> bool:
+def goes_wrong(pattern: Pattern, use: Use) -> bool:
     wrong = pattern(use)
     pairs = zip(wrong or (), use.compute(use.data) if wrong else (), strict=True)
     return any(not np.array_equal(a, b, equal_nan=a.dtype.kind in "fc") for a, b in pairs)
@@ -225,6 +225,6 @@ def faults_of(step: str) -> Iterator[Fault]:
     traits = sorted(frozenset().union(*(use.traits for use in uses)))
     combined = {f"wrong-if-{t}-and-{c}": crossed(t, c) for t in traits for c in CONDITIONS}
     for name, pattern in {**PATTERNS, **combined}.items():
-        showing = (use for use in uses if _goes_wrong(pattern, use))
+        showing = (use for use in uses if goes_wrong(pattern, use))
         if len(list(zip(range(_SHOWN), showing, strict=False))) == _SHOWN:
             yield Fault(step, name, pattern)

@@ -9,18 +9,22 @@ from refshard_conformance._case.ids import parse_id
 from refshard_conformance._expect.expectation import expect
 from refshard_conformance._judge.controls import unsharded
 from refshard_conformance._judge.known import KnownFailure
-from tools.faults.measure import is_caught
+from tools.faults.measure import missed_by
 from tools.faults.steps import faults_of
 
 BACKEND = REFERENCE.describe()
 NEGATIVE = "c/x=2/f32[4]:negative@P(x)/reduce_max(v0,axes=(0))/jit,out=P()"
 
 
+def is_caught(fault, cases, backend, known):
+    return not missed_by(cases, [fault], backend, known)
+
+
 @pytest.mark.parametrize("step", ["cumsum", "all_gather"])
 def test_quick_catches_every_fault_of(step):
     cases, faults = quick_cases(step if step == "all_gather" else f"op-{step}"), [*faults_of(step)]
     assert len(faults) > 15
-    assert [each.name for each in faults if not is_caught(each, cases, BACKEND, [])] == []
+    assert [each.name for each in missed_by(cases, faults, BACKEND, [])] == []
 
 
 def test_a_fault_shows_only_when_sharded_and_set_off_and_not_excused():

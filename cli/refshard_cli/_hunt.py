@@ -99,6 +99,10 @@ def hunt(
         int | None, typer.Option(metavar="N", min=1, help="Stop sooner, after this many cases.")
     ] = None,
     jobs: Jobs = None,
+    library: Annotated[
+        bool,
+        typer.Option("--library", help="Search the framework's own functions, against one device."),
+    ] = False,
 ) -> int:
     """Search a backend for defects with random programs, and shrink what fails.
 
@@ -106,12 +110,14 @@ def hunt(
     Examples:
       refshard hunt --minutes 10 --seed 1 --out findings
       refshard hunt --backend torch --python other-env/bin/python
+      refshard hunt --library --backend torch
 
     Findings are saved as they come, so Ctrl-C loses none. Exits with 0 if nothing new was found,
     1 if something was, and 2 if the hunt shows nothing.
     """
+    search = suite.hunt_library if library else suite.hunt
     with _live(60 * minutes) as show:
-        report = suite.hunt(
+        report = search(
             launch,
             minutes=minutes,
             seed=seed,
@@ -129,6 +135,8 @@ def hunt(
     if report.skipped:
         verdicts.append(f"{report.skipped} more skipped as repeats")
     console.print(f"Cases: {', '.join(verdicts) or 'none'}")
+    if isinstance(report, suite.LibraryReport):
+        console.print(f"Functions: {report.reach}")
     console.print(
         f"{_totals(report)}, in {report.seconds:.0f} s: {out / 'findings.json'}",
         style="bold red" if report.exit_status else "bold green",

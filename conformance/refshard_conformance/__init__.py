@@ -14,6 +14,7 @@ from refshard_conformance._hunt.hunter import hunt
 from refshard_conformance._judge.assertion import assert_sharded_equal
 from refshard_conformance._judge.known import KnownFailure, load_known_failures
 from refshard_conformance._judge.verdict import Outcome, Result, Verdict
+from refshard_conformance._library.hunter import LibraryReport, hunt_library
 from refshard_conformance._report.baseline import Changes, compare_reports, known_failures_text
 from refshard_conformance._report.html.reports import matrix_html
 from refshard_conformance._report.report import Report, load_report
@@ -36,6 +37,7 @@ __all__ = [
     "HuntReport",
     "KnownFailure",
     "Launch",
+    "LibraryReport",
     "Measurement",
     "Outcome",
     "Report",
@@ -56,6 +58,7 @@ __all__ = [
     "conform",
     "hlo_collectives",
     "hunt",
+    "hunt_library",
     "issue_report",
     "known_failures_text",
     "load_bench",

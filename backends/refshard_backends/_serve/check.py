@@ -19,6 +19,8 @@ from refshard_backends._record.target import Call
 # For a backend and a kind of target, the module whose ``load(backend, target)`` gives the subject.
 _LOADERS = {
     ("jax", "program"): "refshard_backends._jax.check.loading",
+    ("jax", "library"): "refshard_backends._serve.library",
+    ("torch", "library"): "refshard_backends._serve.library",
 }
 # For a framework, the module whose ``subject_of(call)`` gives a subject in the user's own process,
 # or None if the call has none of its arrays. Its ``describe()`` describes the framework there.

@@ -26,6 +26,7 @@ from refshard_backends._serve.check import server_of
 from refshard_backends._serve.compiler import serve_compiler
 from refshard_backends._serve.environment import described, in_environment
 from refshard_backends._serve.hosts import placed, this_host
+from refshard_backends._serve.library import serve_library
 from refshard_backends._serve.ranks import Turns, fork_ranks
 from refshard_backends._serve.registry import load_backend
 from refshard_backends._serve.timing import time_question
@@ -70,6 +71,8 @@ def _served(backend: Backend, request: Message) -> Message:
     kind = request["type"]
     if kind in REQUESTS:
         return serve_compiler(backend, request)
+    if kind == "library":
+        return serve_library(backend, request)
     if kind == "check":
         return server_of(backend).serve(request)
     if kind not in ("run", "script", "hlo", "time"):

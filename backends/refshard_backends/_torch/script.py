@@ -9,7 +9,7 @@ from refshard_backends._record.stage import Expression, Recorder, with_imports
 from refshard_backends._torch import plain
 
 
-class _ForScript(ast.NodeTransformer):
+class ForScript(ast.NodeTransformer):
     """Leaves out what only the adapter needs: annotations, and checks of its limits."""
 
     def visit_arg(self, node: ast.arg) -> ast.arg:
@@ -39,7 +39,7 @@ class TorchRecorder(Recorder):
                     needed.append(plain.IMPORTS[name])
                 elif getattr(function, "__module__", "") == plain.__name__ and name not in copies:
                     unread.append(
-                        _ForScript().visit(ast.parse(inspect.getsource(vars(plain)[name])))
+                        ForScript().visit(ast.parse(inspect.getsource(vars(plain)[name])))
                     )
                     copies[name] = ast.unparse(unread[-1])
         source = "\n\n".join([imports, *map(copies.__getitem__, sorted(copies)), body])

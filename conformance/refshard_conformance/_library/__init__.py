@@ -1,0 +1,1 @@
+"""`hunt --library`: the framework's own functions, sharded against one device."""

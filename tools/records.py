@@ -80,7 +80,7 @@ def write_record(environment: str, reports: Path, resume: bool, jobs: int | None
     save_text(path, record_of(both, failures).to_json())
 
     recorded = {each.id for each in failures}
-    results = (replace(r, by_pattern=r.by_pattern and r.id not in recorded) for r in quick.results)
+    results = (replace(r, by_record=r.id in recorded) for r in quick.results)
     save_text(file, replace(quick, results=tuple(results)).to_json())
     faults = [
         *(f"new failure: {each.id}" for each in both.new_failures),

@@ -82,8 +82,8 @@ class Result:
     """A case's verdict. ``known_as`` names the known failure that explains it.
 
     ``repeated`` says whether a new failure showed again in a fresh worker (None: not tried).
-    If it did not, ``history`` has earlier cases after which it does. ``by_pattern`` says that
-    the known failure's pattern alone excuses it, and no record of this very failure.
+    If it did not, ``history`` has earlier cases after which it does. ``by_record`` says that
+    a release's record has this very failure.
     """
 
     id: str
@@ -94,7 +94,7 @@ class Result:
     repeated: bool | None = None
     history: tuple[str, ...] = ()
     seconds: float = 0.0
-    by_pattern: bool = False
+    by_record: bool = False
 
     @property
     def family(self) -> str:
@@ -103,6 +103,11 @@ class Result:
     @property
     def verdict(self) -> Verdict:
         return self.outcome.verdict
+
+    @property
+    def by_pattern(self) -> bool:
+        """Whether a known failure's pattern alone excuses it."""
+        return self.known_as is not None and not self.by_record
 
     @property
     def is_refusal(self) -> bool:

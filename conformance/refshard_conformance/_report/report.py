@@ -136,6 +136,7 @@ class Report:
         return [(label, str(text)) for label, text in lines.items() if text not in (None, "")]
 
     def to_json(self) -> str:
+        findings = {"fixed": self.fixed, "undecided": self.undecided}
         document = {
             "schema": SCHEMA,
             "refshard": __version__,
@@ -149,8 +150,7 @@ class Report:
             "summary": self.summary,
             "known_failures": [asdict(entry) for entry in self.known_failures],
             "stale": self.stale,
-            "fixed": self.fixed,
-            "undecided": self.undecided,
+            **{name: each for name, each in findings.items() if each},
             "unexercised_rules": self.unexercised_rules,
             "cases": [_result_json(result) for result in self.results],
         }
@@ -202,8 +202,8 @@ def _result_json(result: Result) -> dict[str, Any]:
         "rules": result.rules,
         "seconds": round(result.seconds, 4),
     }
-    if result.by_pattern:
-        entry["by_pattern"] = True
+    if result.by_record:
+        entry["by_record"] = True
     if result.verdict is not Verdict.PASS or result.outcome.signature:
         details = asdict(result.outcome)
         if result.verdict.is_failure:

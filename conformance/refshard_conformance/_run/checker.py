@@ -63,7 +63,7 @@ class Checker:
             features=tuple(sorted(expectation.features)),
             known_as=excuse.name if excuse else None,
             seconds=time.monotonic() - started,
-            by_pattern=bool(excuse and excuse.by_pattern),
+            by_record=bool(excuse and excuse.by_record),
         )
         if recheck and result.is_new_failure:
             return self._recheck(expectation, result, earlier[:ran_before])

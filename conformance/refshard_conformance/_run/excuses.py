@@ -31,10 +31,10 @@ _SPARED: WeakKeyDictionary[Session, dict[str, bool]] = WeakKeyDictionary()
 
 @dataclass(frozen=True)
 class Excuse:
-    """The entry that explains a failure. ``by_pattern`` says that no record has this failure."""
+    """The entry that explains a failure. ``by_record`` says that a record has this failure."""
 
     name: str
-    by_pattern: bool = True
+    by_record: bool = False
 
 
 def _ops_named(entry: KnownFailure) -> set[str]:
@@ -75,7 +75,7 @@ class Excuses:
         seen = [record.seen[key] for record in records if key in record.seen]
         for name, digest in filter(None, seen):
             if entry := self._as_recorded(name, digest, expectation, outcome):
-                return Excuse(entry.name, by_pattern=False)
+                return Excuse(entry.name, by_record=True)
         # Between two releases that differ on a case, a third may differ from both.
         settled = len(seen) == len(records) and len(set(seen)) == 1
         closed = {name for record in records for name in record.entries} if settled else set()

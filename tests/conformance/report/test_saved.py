@@ -77,7 +77,7 @@ def test_escapes_in_a_saved_report_are_shown_and_not_obeyed(tmp_path):
     backend = replace(report.backend, platform=escape)
     report = replace(report, profile=escape, results=results, backend=backend, stale=(escape,))
     (tmp_path / "r.json").write_text(report.to_json())
-    shown = refshard("report", tmp_path / "r.json").stdout
+    shown = refshard("report", tmp_path / "r.json", "--details").stdout
     assert "\x1b" not in shown
     assert r"profile \x1b]0;title\x07" in shown
     assert r"\x1b]0;title\x07placement " in shown

@@ -29,6 +29,7 @@ from refshard_backends._serve.hosts import placed, this_host
 from refshard_backends._serve.library import serve_library
 from refshard_backends._serve.ranks import Turns, fork_ranks
 from refshard_backends._serve.registry import load_backend
+from refshard_backends._serve.successors import fork_successors
 from refshard_backends._serve.timing import time_question
 from refshard_backends._serve.watchdog import end_with_runner
 
@@ -114,7 +115,7 @@ class _Worker:
     def __init__(self) -> None:
         self.requests, self.replies = _take_streams()
         self.request: Message = {}
-        self.process = 0
+        self.process = self.predecessors = 0
         self.turns = Turns()
         end_with_runner(self.replies)
 
@@ -138,8 +139,8 @@ class _Worker:
             )
         kind = load_backend(self.request["backend"])
         options = options_from_json(self.request["options"])
+        forks = kind.forkable and sys.platform == "linux"
         if "ranks" not in self.request and (size := kind.group_size(options)) > 1:
-            forks = kind.forkable and sys.platform == "linux"
             self.send({"type": "group", "processes": size, "forks": forks, "host": this_host()})
             if not self.receive():
                 sys.exit()
@@ -149,6 +150,8 @@ class _Worker:
             self.process, self.requests = fork_ranks(self.request["ranks"], self.requests)
             if os.getpgrp() != os.getppid():  # or else it ends with its parent's process group
                 end_with_runner(self.replies)
+        if self.request.get("respawn") and "ranks" not in self.request and forks:
+            self.predecessors = fork_successors(self.requests, self.replies)
         return kind(placed(options, self.process, self.request.get("hosts", ())))
 
 
@@ -158,7 +161,8 @@ def serve() -> None:
         return
     try:
         backend = worker.start()
-        worker.send({"type": "ready", "protocol": PROTOCOL, "description": described(backend)})
+        if not worker.predecessors:
+            worker.send({"type": "ready", "protocol": PROTOCOL, "description": described(backend)})
     except Exception as error:
         worker.send(_unavailable(error))
         return

@@ -232,7 +232,7 @@ class _Hunt:
     ) -> None:
         with self._lock:
             cause.absorb(1, expectation.features)
-        if outcome.verdict in _ENDS_WORKER:
+        if not session.has_workers:
             session.start()  # now, so that its cost falls on this cause
 
     def _second_look(self, session: Session, expectation: Expectation, outcome: Outcome) -> Outcome:
@@ -261,7 +261,9 @@ class _Hunt:
 
     @property
     def _share(self) -> float:
-        return self._shrinking / (self._shrinking + self._searching or 1)
+        """Shrinking's share of the time. Where its runs are screened, less goes as far."""
+        share = self._shrinking / (self._shrinking + self._searching or 1)
+        return share * 2 if can_screen(self._blank.backend) else share
 
     def _claim(self) -> Cause | None:
         """The cause to shrink next, if it is shrinking's turn."""
@@ -338,7 +340,7 @@ class _Hunt:
         return replace(finding, shrunk=done)
 
     def _confirmed(self, session: Session, expectation: Expectation, seen: Result) -> Result:
-        if seen.verdict in _ENDS_WORKER:
+        if seen.verdict in _ENDS_WORKER and session.history:
             session.retire()
         del session.history[:-_HISTORY]
         fresh = not session.history
@@ -404,7 +406,7 @@ def hunt(
         raise SetupError(f"a hunt takes a positive number of minutes, not {minutes:g}")
     directory = None if out is None else Directory(Path(out))
     save = directory.save if directory else lambda report: None
-    with _sole_use(directory), Session(launch) as first:
+    with _sole_use(directory), Session(launch, respawn=True) as first:
         backend = first.description
         check_devices(launch, backend)
         state = _Hunt(
@@ -418,7 +420,8 @@ def hunt(
             progress=progress or (lambda report: None),
         )
         save(state.report())
-        sessions = [first, *(Session(launch) for _ in range((jobs or default_jobs(launch)) - 1))]
+        others = range((jobs or default_jobs(launch)) - 1)
+        sessions = [first, *(Session(launch, respawn=True) for _ in others)]
 
         def stop_all() -> None:
             for session in sessions:

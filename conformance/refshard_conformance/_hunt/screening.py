@@ -18,7 +18,8 @@ from refshard_conformance._workers.session import Session
 
 _FEATURE = "screening"
 _LOUD = (Verdict.ERROR, Verdict.CRASH, Verdict.TIMEOUT)  # these lose a whole batch
-_RISKY = 0.08  # a feature's rate of loud failures, above which its cases run alone
+_MOST_JOINED = 8  # more would save little, and be spoilt too often
+_RISKY = 0.15  # a feature's rate of loud failures, above which its cases run alone
 
 
 def can_screen(backend: Description) -> bool:
@@ -93,8 +94,8 @@ class Batcher:
         case = expectation.case
         plain = case.jit and len(case.meshes) == 1 and not expectation.may_refuse
         special = {"program:calls", "program:donation", "op:peek"} & expectation.needs
-        # The ten further cases in the count keep one mishap from branding a rare feature.
-        risky = any(self._loud[f] > _RISKY * (self._seen[f] + 10) for f in expectation.features)
+        # The five further cases in the count keep one mishap from branding a rare feature.
+        risky = any(self._loud[f] > _RISKY * (self._seen[f] + 5) for f in expectation.features)
         return self._joins and plain and not special and not risky
 
     def batches(self, cases: Sequence[Expectation]) -> list[list[Expectation]]:
@@ -102,4 +103,8 @@ class Batcher:
         for each in cases:
             shared = each.case.meshes, tuple(sorted(each.case.config.items()))
             groups[shared if self._may_join(each) else each].append(each)
-        return list(groups.values())
+        return [
+            group[first : first + _MOST_JOINED]
+            for group in groups.values()
+            for first in range(0, len(group), _MOST_JOINED)
+        ]

@@ -21,6 +21,7 @@ _FATAL = re.compile(
     r"(Check failed|Assertion|terminate called|LLVM ERROR|"
     r"Invalid binary instruction|Fatal Python error).*"
 )
+_DIED = re.compile(rb'\{"died": (-\d+)\}')
 _TOO_LARGE = TooLarge(f"a message is past the protocol's limit of {MAX_MESSAGE >> 20} MiB")
 
 
@@ -30,6 +31,10 @@ class WorkerLost(Exception):
     def __init__(self, incident: Incident) -> None:
         super().__init__(incident.account)
         self.incident = incident
+
+
+class WorkerReplaced(WorkerLost):
+    """The worker died, but was forked from a process that will fork another."""
 
 
 class WorkerProcess:
@@ -109,13 +114,17 @@ class WorkerProcess:
         if b"\n" not in chunk:
             return []
         *lines, self._unread = self._unread.split(b"\n")
+        if died := _DIED.fullmatch(lines[-1]):
+            raise WorkerReplaced(self._death(int(died[1])))
         return list(map(bytes, lines))
 
     def _crash(self) -> WorkerLost:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._child.wait(2)
         self.kill()
-        status = self._child.wait()
+        return WorkerLost(self._death(self._child.wait()))
+
+    def _death(self, status: int) -> Died:
         for _ in range(4):
             self._read_log()
         how = f"exit status {status}"
@@ -128,7 +137,7 @@ class WorkerProcess:
         if found:  # its line begins with the source file that aborted
             start = min(self.log.rfind("\n", 0, found.start()) + 1, len(self.log) - len(log))
             log = self.log[start:][:_ABORT_SHOWN]
-        return WorkerLost(Died(account, log, how=how, fatal_line=line))
+        return Died(account, log, how=how, fatal_line=line)
 
     def kill(self) -> None:
         """Ends the whole process group. Any thread may call this."""

@@ -23,7 +23,7 @@ from refshard_conformance._judge.rulings import judge_incident, judge_joined, ju
 from refshard_conformance._judge.verdict import Outcome
 from refshard_conformance._workers.group import MAX_PROCESSES, Group, join
 from refshard_conformance._workers.launch import Launch, coordinator_of, worker_command
-from refshard_conformance._workers.process import WorkerLost
+from refshard_conformance._workers.process import WorkerLost, WorkerReplaced
 
 __all__ = ["Launch", "Session", "Stopped", "probe_backends"]
 
@@ -73,10 +73,16 @@ def _last_complaint(log: str) -> list[str]:
 
 
 class Session:
-    """Asks one question at a time. Only `stop` may be called from another thread."""
+    """Asks one question at a time. Only `stop` may be called from another thread.
 
-    def __init__(self, launch: Launch, memory_growth: int = _MEMORY_GROWTH) -> None:
+    With ``respawn``, a worker that can fork replaces itself after a crash, which is quicker.
+    """
+
+    def __init__(
+        self, launch: Launch, memory_growth: int = _MEMORY_GROWTH, *, respawn: bool = False
+    ) -> None:
         self.launch = launch
+        self._respawn = respawn
         self._memory_growth = memory_growth
         self.history: list[Expectation] = []  # what the present worker has run, in order
         self._group: Group | None = None
@@ -113,6 +119,10 @@ class Session:
         self._memory_limit = sum(reply["memory"] for reply in replies) + self._memory_growth
         return self._description
 
+    @property
+    def has_workers(self) -> bool:
+        return self._group is not None
+
     def _spawn(self, process: int, processes: int) -> Group:
         with self._lock:
             if self.stopped:
@@ -126,6 +136,8 @@ class Session:
         launch, coordinator = self.launch, coordinator_of(self.launch)
         timeout = max(_START_TIMEOUT, launch.timeout)
         hello: Message = {"type": "start", "protocol": PROTOCOL, "backend": launch.backend}
+        if self._respawn:
+            hello["respawn"] = True
         group = self._spawn(0, 1)
         first = self._exchange([{**hello, "options": launch.options}], timeout)[0]
         if first["type"] != "group":
@@ -175,6 +187,9 @@ class Session:
         numbered = [{**request, "serial": self._serial} for request in requests]
         try:
             return self._group.exchange(numbered, timeout, final)
+        except WorkerReplaced:
+            self.history = []
+            raise
         except WorkerLost:
             self.retire()
             if self.stopped:

@@ -1,11 +1,14 @@
 """The executable specification of how arrays are sharded over a device mesh."""
 
-from refshard import lax, replica, sharding
+from refshard import lax, replica, sharding, tree, tree_util
 from refshard._core import hooks as _hooks
 from refshard._core.array import Shard, ShardedArray
+from refshard._core.aval import ShapeDtypeStruct, typeof
 from refshard._core.context import (
     ResourceEnv,
+    empty_abstract_mesh,
     get_abstract_mesh,
+    get_concrete_mesh,
     get_mesh,
     set_mesh,
     thread_resources,
@@ -13,6 +16,7 @@ from refshard._core.context import (
 )
 from refshard._core.device import Device, as_process, process_index
 from refshard._core.errors import DuplicateSpecError, IndivisibleError, ShardingError
+from refshard._core.foreign import from_jax as _from_jax
 from refshard._core.host_local import (
     HostLocal,
     global_array_to_host_local_array,
@@ -28,7 +32,7 @@ from refshard._core.placement import (
     reshard,
 )
 from refshard._core.sdy import SdyArray, SdyDim
-from refshard._core.sharding import NamedSharding
+from refshard._core.sharding import NamedSharding, SingleDeviceSharding
 from refshard._core.spec import (
     AUTO,
     UNCONSTRAINED,
@@ -36,6 +40,7 @@ from refshard._core.spec import (
     P,
     PartitionSpec,
     array_mapping_to_axis_resources,
+    flatten_spec,
     get_array_mapping,
 )
 from refshard._notation.find import parse, parse_mesh
@@ -62,6 +67,7 @@ from refshard._per_device.pmap import PmapFunction, PmapLowering, pmap
 from refshard._per_device.shard_map import shard_map
 from refshard._per_device.sharded_device_array import (
     ShardedDeviceArray,
+    ShardedDeviceArrayBase,
     device_put_replicated,
     device_put_sharded,
 )
@@ -78,6 +84,7 @@ from refshard._per_device.trace import CollectiveRecord, CollectiveTrace, trace_
 from refshard._plan.collective import Collective
 from refshard._plan.plan import ReshardPlan, Transfer, plan_reshard
 
+_hooks.from_jax = _from_jax
 _hooks.picture_in_notebook = _picture_in_notebook
 _hooks.sharding_of = _sharding_of
 _hooks.sharding_spec_from_hlo = _sharding_spec_from_hlo
@@ -124,13 +131,16 @@ __all__ = [
     "ResourceEnv",
     "SdyArray",
     "SdyDim",
+    "ShapeDtypeStruct",
     "Shard",
     "ShardedArray",
     "ShardedAxis",
     "ShardedDeviceArray",
+    "ShardedDeviceArrayBase",
     "ShardingError",
     "ShardingList",
     "ShardingSpec",
+    "SingleDeviceSharding",
     "TrafficComparison",
     "Transfer",
     "Unstacked",
@@ -143,13 +153,16 @@ __all__ = [
     "device_put",
     "device_put_replicated",
     "device_put_sharded",
+    "empty_abstract_mesh",
     "explain",
     "explain_memory",
     "explain_move",
     "explain_reshard",
     "explicit_sharding",
+    "flatten_spec",
     "get_abstract_mesh",
     "get_array_mapping",
+    "get_concrete_mesh",
     "get_mesh",
     "global_array_to_host_local_array",
     "host_local_array_to_global_array",
@@ -176,5 +189,8 @@ __all__ = [
     "spec_to_indices",
     "thread_resources",
     "trace_collectives",
+    "tree",
+    "tree_util",
+    "typeof",
     "use_abstract_mesh",
 ]

@@ -182,7 +182,10 @@ def convert_inputs_to_dtensor(inputs: Any, mesh: Mesh) -> ShardedArray:
 
 
 class DTensorReplicaContext:
-    """What a function under `MirroredStrategy.run` sees: one context for all replicas."""
+    """What a function under `MirroredStrategy.run` sees: one context for all replicas.
+
+    ``with context:`` makes it current, as `MirroredStrategy.run` does.
+    """
 
     replica_id_in_sync_group = 0
 
@@ -192,6 +195,12 @@ class DTensorReplicaContext:
     @property
     def num_replicas_in_sync(self) -> int:
         return self.strategy.num_replicas_in_sync
+
+    def __enter__(self) -> None:
+        _contexts.set((*_contexts.get(), self))
+
+    def __exit__(self, *exception: object) -> None:
+        _contexts.set(_contexts.get()[:-1])
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise LocalOperationError(
@@ -204,12 +213,15 @@ class DTensorReplicaContext:
     _replica_id = property(_refuse)
 
 
-_context: ContextVar[DTensorReplicaContext | None] = ContextVar("refshard_replica", default=None)
+_contexts: ContextVar[tuple[DTensorReplicaContext, ...]] = ContextVar(
+    "refshard_replica", default=()
+)
 
 
 def get_replica_context() -> DTensorReplicaContext | None:
-    """The context of the `MirroredStrategy.run` that this thread is in, if any."""
-    return _context.get()
+    """The innermost replica context that this thread has entered, if any."""
+    entered = _contexts.get()
+    return entered[-1] if entered else None
 
 
 def _check_outside_run(name: str) -> None:
@@ -265,11 +277,8 @@ class MirroredStrategy(Frozen):
         positional, named = _map_structure(
             lambda leaf: convert_inputs_to_dtensor(leaf, self.mesh), (args, dict(kwargs or {}))
         )
-        token = _context.set(DTensorReplicaContext(self))
-        try:
+        with DTensorReplicaContext(self):
             result = fn(*positional, **named)
-        finally:
-            _context.reset(token)
         return _map_structure(DTensorDistributedValue, result)
 
     def reduce(self, reduce_op: ReduceOp | str, value: Any, axis: Axis) -> Array:

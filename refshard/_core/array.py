@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from refshard._core.aval import ShapedArray, typeof
 from refshard._core.copy import copy_blocks
 from refshard._core.device import Device, process_index
 from refshard._core.dtypes import Array, all_same_bits, same_bits
@@ -92,6 +93,14 @@ class ShardedArray(HostView):
     @property
     def is_fully_replicated(self) -> bool:
         return self.sharding.is_fully_replicated
+
+    @property
+    def weak_type(self) -> bool:
+        return False
+
+    @property
+    def aval(self) -> ShapedArray:
+        return typeof(self)
 
     def devices(self) -> set[Device]:
         return self.sharding.device_set

@@ -8,11 +8,14 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from refshard._core.errors import ShardingError, wrong_type
+from refshard._core.foreign import from_jax
 from refshard._core.mesh import EMPTY_MESH, AbstractMesh, AxisName, Mesh, entered_meshes
+
+empty_abstract_mesh = EMPTY_MESH.abstract_mesh
 
 _concrete: ContextVar[Mesh] = ContextVar("refshard_mesh", default=EMPTY_MESH)
 _abstract: ContextVar[AbstractMesh] = ContextVar(
-    "refshard_abstract_mesh", default=EMPTY_MESH.abstract_mesh
+    "refshard_abstract_mesh", default=empty_abstract_mesh
 )
 
 
@@ -56,8 +59,7 @@ class set_mesh:
     """Makes ``mesh`` current at once. As a context manager, it puts the last one back on exit."""
 
     def __init__(self, mesh: Mesh | None) -> None:
-        if mesh is None:
-            mesh = EMPTY_MESH
+        mesh = EMPTY_MESH if mesh is None else from_jax(mesh)
         if not isinstance(mesh, Mesh):
             raise wrong_type("set_mesh's argument", "a Mesh (see also use_abstract_mesh)", mesh)
         self._previous = _concrete.get(), _abstract.get()
@@ -89,6 +91,11 @@ def use_abstract_mesh(mesh: AbstractMesh) -> Iterator[None]:
 def get_mesh() -> Mesh:
     """The mesh of the last `set_mesh`, or an empty one."""
     return _concrete.get()
+
+
+def get_concrete_mesh() -> Mesh:
+    """`get_mesh`, under the name that it has inside JAX."""
+    return get_mesh()
 
 
 def get_abstract_mesh() -> AbstractMesh:

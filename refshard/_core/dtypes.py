@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import datetime
 import itertools
+import numbers
+from array import array as PackedNumbers
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from refshard._core.errors import ShardingError, wrong_type
+from refshard._core.errors import ArgumentTypeError, ShardingError, wrong_type
 
 Array = NDArray[Any]
 
 _CHUNK = 2**14  # elements: temporaries of this size stay in the cache
 _WIDEST = {"i": np.int64, "u": np.uint64, "f": np.float64, "c": np.complex128}
+_SCALARS = numbers.Number, str, bytes, datetime.date, datetime.timedelta, type(None)
+_PLAIN_DATA = (np.ndarray, list, tuple, range, bytearray, memoryview, PackedNumbers, *_SCALARS)
 
 
 def as_dtype(given: DTypeLike) -> np.dtype[Any]:
@@ -30,17 +35,36 @@ def as_dtype(given: DTypeLike) -> np.dtype[Any]:
     return dtype
 
 
+def _check_is_data(value: object) -> None:
+    """NumPy would make an array of anything: of a mapping's keys, or of one opaque object."""
+    kind = type(value)
+    if isinstance(value, _PLAIN_DATA) or hasattr(kind, "__array__"):
+        return
+    if not hasattr(kind, "__array_interface__"):
+        raise ArgumentTypeError(
+            "USE-1",
+            f"a {kind.__name__} is not an array; if it holds arrays, register its class with "
+            "refshard.tree_util.register_pytree_node or register_dataclass, or pass a dict",
+        )
+
+
 def as_array(value: ArrayLike, dtype: DTypeLike | None = None) -> Array:
     """``np.asarray``, which may share memory with ``value``."""
     wanted = None if dtype is None else as_dtype(dtype)
     if type(value).__name__ == "MaskedArray":  # by name, as `np.ma` is slow to import
         raise wrong_type("data", "an array without a mask (call its `filled`)", value)
+    _check_is_data(value)
     try:
         return np.asarray(value, wanted)
     except ShardingError:
         raise
     except (TypeError, ValueError, OverflowError) as error:
         raise wrong_type("data", f"an array ({error})", value) from None
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    """The shape of an array, or of what `as_array` makes one of. No sharded array is gathered."""
+    return tuple(value.shape if hasattr(value, "shape") else as_array(value).shape)
 
 
 def chunks(shape: Sequence[int], size: int = _CHUNK) -> Iterator[tuple[Any, ...]]:

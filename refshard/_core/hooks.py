@@ -14,3 +14,6 @@ sharding_spec_from_hlo: Callable[[str, int | None, int | None], Any]
 
 # The sharding that an array or a framework's object has, or None; its placements need the parser.
 sharding_of: Callable[[Any], Any]
+
+# The model's twin of a mesh or a spec of JAX, for the constructors that the conversion calls.
+from_jax: Callable[[Any], Any]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from refshard._core.dtypes import Array
+from refshard._core.sharding import NamedSharding
 
 _Method = Callable[..., Any]
 
@@ -25,6 +26,10 @@ def _both_sides(name: str) -> tuple[_Method, _Method]:
 
 class HostView:
     """For a class with ``__array__``. Nothing here writes: ``x += 1`` makes a new array."""
+
+    @property
+    def sharding(self) -> NamedSharding:
+        raise NotImplementedError
 
     __add__, __radd__ = _both_sides("add")
     __sub__, __rsub__ = _both_sides("sub")

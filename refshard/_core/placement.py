@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from refshard._core.array import ShardedArray, check_replicas, terms_of, value_of
-from refshard._core.context import require_mesh
+from refshard._core.context import get_mesh, require_mesh
 from refshard._core.copy import private_copy
 from refshard._core.device import Device, as_device
 from refshard._core.dtypes import Array, all_same_bits, as_array, as_dtype
@@ -18,9 +18,9 @@ from refshard._core.errors import ShardingError, listing, wrong_type
 from refshard._core.foreign import from_jax
 from refshard._core.layout import Index, Layout, Uneven
 from refshard._core.limits import as_sequence
-from refshard._core.mesh import AxisName, Mesh
+from refshard._core.mesh import AxisName
 from refshard._core.reduction import filler, reduced
-from refshard._core.sharding import NamedSharding, concrete_mesh
+from refshard._core.sharding import NamedSharding, SingleDeviceSharding, concrete_mesh
 from refshard._core.spec import UNCONSTRAINED, PartitionSpec
 from refshard._core.tree import leaves_by_path, settings_by_path, tree_map, with_settings
 
@@ -31,9 +31,11 @@ def as_sharding(target: Any) -> NamedSharding:
     if isinstance(target, PartitionSpec):
         return as_sharding(NamedSharding(require_mesh(f"the bare spec {target}"), target))
     if isinstance(target, Device):
-        return NamedSharding(Mesh(target, ()), PartitionSpec())
+        return SingleDeviceSharding(target)
     if not isinstance(target, NamedSharding):
         raise wrong_type("the target", "a NamedSharding, a PartitionSpec or a Device", target)
+    if not target.mesh.empty and target.mesh == get_mesh().abstract_mesh:  # as `typeof` gives
+        target = target.update(mesh=get_mesh())
     concrete_mesh(target)
     if UNCONSTRAINED in target.spec.partitions:
         raise ShardingError(

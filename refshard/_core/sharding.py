@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from refshard._core import hooks
-from refshard._core.device import Device, process_index
+from refshard._core.device import Device, as_device, process_index
 from refshard._core.errors import DuplicateSpecError, ShardingError, listing, wrong_type
 from refshard._core.frozen import Frozen
 from refshard._core.hlo import hlo_text
@@ -90,6 +90,8 @@ class NamedSharding(Frozen):
         logical_device_ids: Sequence[int] | None = None,
         _logical_device_ids: Sequence[int] | None = None,
     ) -> None:
+        if not (isinstance(mesh, Mesh | AbstractMesh) and isinstance(spec, PartitionSpec)):
+            mesh, spec = hooks.from_jax(mesh), hooks.from_jax(spec)
         if not isinstance(mesh, Mesh | AbstractMesh):
             raise wrong_type("mesh", "a refshard Mesh or AbstractMesh", mesh)
         if not isinstance(spec, PartitionSpec):
@@ -318,6 +320,16 @@ class NamedSharding(Frozen):
     def __repr__(self) -> str:
         given = (f"{name}={value}" for name, value in self._arguments.items() if value is not None)
         return f"NamedSharding({', '.join(given)})"
+
+
+class SingleDeviceSharding(NamedSharding):
+    """The whole array on one device: a `NamedSharding` on a mesh that has no axes."""
+
+    def __init__(self, device: Device, *, memory_kind: str | None = None) -> None:
+        super().__init__(Mesh(as_device(device), ()), PartitionSpec(), memory_kind=memory_kind)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(SingleDeviceSharding, memory_kind=self.memory_kind), tuple(self.device_set)
 
 
 def concrete_mesh(sharding: NamedSharding) -> Mesh:

@@ -12,6 +12,7 @@ from refshard._core.errors import ShardingError, listing, wrong_type
 from refshard._core.frozen import Frozen
 from refshard._core.limits import as_integers, as_rank
 from refshard._core.mesh import AbstractMesh, AxisName, Mesh
+from refshard._core.sdy import SdyArray, SdyDim
 
 
 class Marker(enum.Enum):
@@ -35,6 +36,15 @@ class AUTO:
     """Stands for a sharding that the compiler is to choose over ``mesh``."""
 
     mesh: Mesh | AbstractMesh
+
+    def to_sdy_array(self, ndim: int) -> SdyArray:
+        """Shardy's form: every dimension is open, and no axis splits it yet."""
+        dims = (SdyDim((), is_open=True),) * as_rank(ndim)
+        return SdyArray(mesh_shape=self.mesh.shape_tuple, dim_shardings=dims)
+
+    def to_sdy(self, ndim: int) -> str:
+        """The Shardy attribute of a value of rank ``ndim``."""
+        return str(self.to_sdy_array(ndim))
 
 
 def _normalised(entry: Any) -> Hashable:
@@ -165,6 +175,11 @@ class PartitionSpec(Frozen):
 
 
 P = PartitionSpec
+
+
+def flatten_spec(spec: Iterable[Any]) -> list[Any]:
+    """A spec's entries in order, with each tuple of axes spread out. None stays."""
+    return [each for entry in spec for each in (entry if isinstance(entry, tuple) else (entry,))]
 
 
 @overload

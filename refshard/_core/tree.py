@@ -1,19 +1,32 @@
-"""Pytrees: nests of tuples, lists, dicts and namedtuples, in which None is an empty nest."""
+"""Pytrees: nests of tuples, lists, dicts and registered containers. None is an empty nest."""
 
 from __future__ import annotations
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from refshard._core.errors import ShardingError
 
 Path = tuple[Any, ...]
 
 
+class Container(NamedTuple):
+    """How the instances of a registered class are taken apart, and put together again."""
+
+    # Its children by position or field name, and its static data: all that is not a child.
+    split: Callable[[Any], tuple[dict[Any, Any], Any]]
+    build: Callable[[Any, dict[Any, Any]], Any]
+
+
+CONTAINERS: dict[type, Container] = {}
+
+
 def children(tree: Any) -> dict[Any, Any] | None:
     """A node's children by key or position, or None for a leaf. As in JAX, keys are sorted."""
+    if container := CONTAINERS.get(type(tree)):
+        return container.split(tree)[0]
     if isinstance(tree, (tuple, list)):
         return dict(enumerate(tree))
     if not isinstance(tree, dict):
@@ -24,16 +37,29 @@ def children(tree: Any) -> dict[Any, Any] | None:
     return tree
 
 
+def static_data(node: Any) -> Any:
+    """What it takes, beside its class and its `children`, to build a node again."""
+    if container := CONTAINERS.get(type(node)):
+        return container.split(node)[1]
+    return node.default_factory if isinstance(node, defaultdict) else None
+
+
+def built(kind: type, static: Any, nested: dict[Any, Any]) -> Any:
+    """A node of the class ``kind``, from its `static_data` and its `children`."""
+    if container := CONTAINERS.get(kind):
+        return container.build(static, nested)
+    if kind is type(None):
+        return None
+    if issubclass(kind, defaultdict):
+        return defaultdict(static, nested)
+    if issubclass(kind, dict):
+        return kind(nested)
+    return kind(*nested.values()) if hasattr(kind, "_fields") else kind(nested.values())
+
+
 def rebuilt(node: Any, nested: dict[Any, Any]) -> Any:
     """A node like ``node`` with these `children`."""
-    if node is None:
-        return None
-    if isinstance(node, defaultdict):
-        return defaultdict(node.default_factory, nested)
-    if isinstance(node, dict):
-        return type(node)(nested)
-    values = nested.values()
-    return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
+    return built(type(node), static_data(node), nested)
 
 
 def map_with_path(function: Callable[[Path, Any], Any], tree: Any, path: Path = ()) -> Any:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from refshard._core.array import ShardedArray
+from refshard._core.aval import call_signature
 from refshard._core.device import Device, as_devices
-from refshard._core.dtypes import Array
+from refshard._core.dtypes import Array, shape_of
 from refshard._core.errors import ShardingError, listing, wrong_type
 from refshard._core.host_local import HostLocal
 from refshard._core.limits import Shape, as_integers
@@ -67,7 +68,7 @@ class _Input:
     def shapes(self) -> list[Shape]:
         """Its shape on each process."""
         parts = self.value.values() if isinstance(self.value, HostLocal) else [self.value]
-        return [np.shape(part) for part in parts]
+        return [shape_of(part) for part in parts]
 
 
 def _dimension(axis: Any, rank: int, what: str) -> int | None:
@@ -107,6 +108,14 @@ class PmapFunction:
     def __init__(self, fun: Callable[..., Any], settings: _Settings) -> None:
         functools.update_wrapper(self, fun, updated=())
         self._fun, self._settings = fun, settings
+        self._signatures: set[Hashable] = set()
+
+    def _cache_size(self) -> int:
+        """How many programs JAX would have compiled: one for each signature that was called."""
+        return len(self._signatures)
+
+    def _cache_clear(self) -> None:
+        self._signatures.clear()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -144,6 +153,7 @@ class PmapFunction:
         given, keywords = tree_map(lambda leaf: self._per_device(leaf, region), inputs)
         output, blocks = region.run(body, given, keywords, seat.run.mesh if seat else region.mesh)
         result = with_settings(join, output, self._settings.out_axes, "out_axes")
+        self._signatures.add(call_signature({**dict(enumerate(args)), **kwargs}, static))
         for leaf in leaves_by_path([args[position] for position in donated]).values():
             if isinstance(leaf, ShardedArray):
                 leaf.delete()

@@ -11,18 +11,28 @@ from typing import Any
 
 import numpy as np
 
-from refshard._core.array import ShardedArray, buffers_of, check_replicas
+from refshard._core.array import ShardedArray, buffers_of, check_replicas, terms_of
+from refshard._core.aval import spec_along
 from refshard._core.context import require_mesh, use_abstract_mesh
-from refshard._core.dtypes import Array
+from refshard._core.dtypes import Array, shape_of
 from refshard._core.errors import IndivisibleError, ShardingError, listing, wrong_type
+from refshard._core.foreign import from_jax
 from refshard._core.frozen import read_only
+from refshard._core.host_view import HostView
 from refshard._core.layout import Layout
 from refshard._core.limits import Shape
 from refshard._core.mesh import AbstractMesh, AxisName, AxisType, Mesh, make_mesh
 from refshard._core.placement import as_sharding, device_put
 from refshard._core.sharding import NamedSharding, concrete_mesh
-from refshard._core.spec import PartitionSpec, entry_axes
-from refshard._core.tree import Path, leaves_by_path, path_text, tree_map, with_settings
+from refshard._core.spec import PartitionSpec
+from refshard._core.tree import (
+    Path,
+    leaves_by_path,
+    map_with_path,
+    path_text,
+    tree_map,
+    with_settings,
+)
 from refshard._per_device.collectives import Grid, axis_indices, lines_of
 from refshard._per_device.lockstep import Blocks, Run, Seat, check_run_size, current_seat
 from refshard._per_device.weak import is_weak, weak
@@ -50,13 +60,20 @@ class Region:
         self._points: list[int] = axis_indices(mesh.shape_tuple, self._names).tolist()
 
     def placement(
-        self, spec: Any, shape: Shape, is_block: bool, what: str
+        self,
+        spec: Any,
+        shape: Shape,
+        is_block: bool,
+        what: str,
+        pending: Set[AxisName] = frozenset(),
     ) -> tuple[NamedSharding, Layout]:
         """Where a value lies that has this shape, or whose blocks have it."""
         if not isinstance(spec, PartitionSpec):
             raise wrong_type(f"the spec of {what}", "a PartitionSpec", spec)
+        if pending:
+            spec = spec.update(unreduced=spec.unreduced.union(pending))
         sharding = as_sharding(NamedSharding(self.mesh, spec))
-        if free := set(self.mesh.axis_names) - sharding.replicated_axes - set(self._names):
+        if free := set(self.mesh.axis_names) - sharding.replicated_axes - {*self._names, *pending}:
             raise ShardingError(
                 "SMAP-7",
                 f"{spec}, the spec of {what}, names {listing(sorted(free, key=str))}; "
@@ -82,7 +99,7 @@ class Region:
 
     def split(self, value: Any, spec: PartitionSpec, what: str = "the input") -> list[Array]:
         """Each point's block of a value, read-only."""
-        sharding, layout = self.placement(spec, np.shape(value), False, what)
+        sharding, layout = self.placement(spec, shape_of(value), False, what)
         # An array that already lies so is not moved, and replicas that differ go on differing.
         if not (isinstance(value, ShardedArray) and _lies_as(value, sharding, layout)):
             value = device_put(value, sharding)
@@ -90,12 +107,24 @@ class Region:
         return [buffers[row] for row in self._rows]
 
     def join(
-        self, blocks: Sequence[Array], spec: PartitionSpec, check: bool, what: str = "the output"
+        self,
+        blocks: Sequence[Array],
+        spec: PartitionSpec,
+        check: bool,
+        what: str = "the output",
+        pending: Set[AxisName] = frozenset(),
     ) -> ShardedArray:
-        """The array of these blocks, one for each point, which it takes over."""
-        sharding, layout = self.placement(spec, blocks[0].shape, True, what)
+        """The array of these blocks, one for each point, which it takes over.
+
+        If a nested map left sums ``pending`` along its axes, each block is a stack of their terms.
+        """
         locked = [read_only(each) for each in blocks]
         buffers = [locked[point] for point in self._points]
+        if pending:
+            axes = [name for name in self.mesh.axis_names if name in pending]
+            terms = axis_indices(self.mesh.shape_tuple, axes).tolist()
+            buffers = [stack[term, ...] for stack, term in zip(buffers, terms, strict=True)]
+        sharding, layout = self.placement(spec, buffers[0].shape, True, what, pending)
         unnamed = sharding.replicated_axes | spec.reduced
         if check and (same_along := [name for name in self._names if name in unnamed]):
             advice = (
@@ -156,11 +185,10 @@ class _Default(enum.Enum):
 
 def _inferred_spec(value: Any, region: Region) -> PartitionSpec:
     """The part of an array's own spec that names manual axes."""
-    if not isinstance(value, ShardedArray) or value.sharding.mesh.shape != region.mesh.shape:
+    if not isinstance(value, HostView) or value.sharding.mesh.shape != region.mesh.shape:
         return PartitionSpec()
-    spec, manual = value.sharding.spec, {name for name, _ in region.grid}
-    entries = [[axis for axis in entry_axes(entry) if axis in manual] for entry in spec]
-    return PartitionSpec(*entries, unreduced=spec.unreduced & manual, reduced=spec.reduced & manual)
+    spec = value.sharding.spec
+    return spec_along(spec, dict(region.grid), len(spec))
 
 
 def _concrete(mesh: Mesh | AbstractMesh | None, args: Any) -> Mesh:
@@ -169,7 +197,7 @@ def _concrete(mesh: Mesh | AbstractMesh | None, args: Any) -> Mesh:
         return require_mesh("shard_map")
     if isinstance(mesh, AbstractMesh):
         leaves = leaves_by_path(args).values()
-        found = [concrete_mesh(x.sharding) for x in leaves if isinstance(x, ShardedArray)]
+        found = [concrete_mesh(x.sharding) for x in leaves if isinstance(x, HostView)]
         for candidate in found or [require_mesh(f"shard_map over {mesh}")]:
             if candidate.shape_tuple == mesh.shape_tuple:
                 return candidate.update(axis_types=mesh.axis_types)
@@ -179,6 +207,23 @@ def _concrete(mesh: Mesh | AbstractMesh | None, args: Any) -> Mesh:
     if mesh.empty:
         raise ShardingError("MESH-5", "shard_map cannot run on the empty mesh")
     return mesh
+
+
+def _stacking_terms(
+    function: Callable[..., Any], pending: dict[Path, Set[AxisName]]
+) -> Callable[..., Any]:
+    """``function``, but a result that is unreduced comes as a stack of its terms.
+
+    The axes of each such result are noted in ``pending``.
+    """
+
+    def stacked(path: Path, leaf: Any) -> Any:
+        if not (isinstance(leaf, ShardedArray) and leaf.sharding.spec.unreduced):
+            return leaf
+        pending[path] = leaf.sharding.spec.unreduced
+        return np.stack(terms_of(leaf))
+
+    return functools.wraps(function)(lambda *args: map_with_path(stacked, function(*args)))
 
 
 def _nested_region(seat: Seat, mesh: Mesh | AbstractMesh | None, names: Set[AxisName]) -> Region:
@@ -217,6 +262,7 @@ def shard_map(
     which ``f`` runs per device. With ``check_vma``, replicas of an output must be equal. Without
     ``f``, it returns a decorator.
     """
+    mesh = from_jax(mesh)
     if not isinstance(mesh, Mesh | AbstractMesh | None):
         raise wrong_type("mesh", "a refshard Mesh or AbstractMesh", mesh)
     if not isinstance(axis_names, Set):
@@ -232,15 +278,18 @@ def shard_map(
         def split(path: Path, leaf: Any, spec: Any) -> Any:
             if spec is None:
                 return leaf
-            spec = _inferred_spec(leaf, region) if spec is _Default.INFER else spec
+            spec = _inferred_spec(leaf, region) if spec is _Default.INFER else from_jax(spec)
             return PerDevice(leaf, region.split(leaf, spec, f"args{path_text(path)}"))
 
         def join(path: Path, _: Any, spec: Any) -> Any:
-            array = region.join(blocks[path], spec, check_vma, f"output{path_text(path)}")
-            return np.array(array) if seat else array
+            what, inner = f"output{path_text(path)}", pending.get(path, frozenset())
+            array = region.join(blocks[path], from_jax(spec), check_vma, what, inner)
+            return np.array(array) if seat and not array.sharding.spec.unreduced else array
 
+        pending: dict[Path, Set[AxisName]] = {}
+        body = _stacking_terms(function, pending)
         inputs = with_settings(split, args, in_specs, "in_specs")
-        output, blocks = region.run(function, inputs, {}, seat.run.mesh if seat else region.mesh)
+        output, blocks = region.run(body, inputs, {}, seat.run.mesh if seat else region.mesh)
         return with_settings(join, output, out_specs, "out_specs")
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:

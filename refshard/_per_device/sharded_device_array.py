@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from refshard._core.array import ShardedArray, buffers_of
 from refshard._core.device import as_devices
 from refshard._core.dtypes import Array, as_array
-from refshard._core.errors import ShardingError, wrong_type
+from refshard._core.errors import ShardingError, listing, wrong_type
 from refshard._core.limits import as_sequence
 from refshard._core.placement import make_array_from_single_device_arrays
 from refshard._core.tree import leaves_by_path, map_with_path, tree_map
@@ -30,18 +30,27 @@ def _unstacked_dims(spec: ShardingSpec) -> tuple[int, ...]:
     return tuple(dim for dim, entry in enumerate(spec.sharding) if isinstance(entry, Unstacked))
 
 
-class ShardedDeviceArray(ShardedArray):
+class ShardedDeviceArrayBase:
+    """The base class that jaxlib gave `ShardedDeviceArray`, for ``isinstance``."""
+
+
+class ShardedDeviceArray(ShardedArray, ShardedDeviceArrayBase):
     """A `ShardedArray` that also has pmap's view of itself.
 
     ``aval`` is the shape, or anything with a ``shape``. There is one buffer for each device, in
-    the spec's order, without the Unstacked dimensions. Replicas must be equal.
+    the spec's order, without the Unstacked dimensions. Replicas must be equal. ``indices``
+    follow from the spec, so any that are given must be those.
     """
+
+    _weak_type = False
 
     def __init__(
         self,
         aval: Any,
         sharding_spec: ShardingSpec,
         device_buffers: Sequence[ArrayLike],
+        indices: Sequence[LegacyIndex] | None = None,
+        weak_type: bool = False,
         *,
         devices: Sequence[Any] | None = None,
     ) -> None:
@@ -62,6 +71,31 @@ class ShardedDeviceArray(ShardedArray):
         sharding = sharding_spec.to_named_sharding(devices)
         array = make_array_from_single_device_arrays(layout.shape, sharding, blocks)
         self._adopt(array, sharding_spec)
+        self._weak_type = bool(weak_type)
+        if (
+            indices is not None
+            and tuple(as_sequence(indices, "indices", "indices")) != self.indices
+        ):
+            raise ShardingError(
+                "ARRAY-2",
+                f"{sharding_spec} gives the buffers the indices {listing(self.indices)}, not "
+                f"{listing(indices)}; pass spec_to_indices(shape, sharding_spec), or None",
+            )
+
+    @staticmethod
+    def make(
+        aval: Any,
+        sharding_spec: ShardingSpec,
+        device_buffers: Sequence[ArrayLike],
+        indices: Sequence[LegacyIndex] | None = None,
+        weak_type: bool = False,
+    ) -> ShardedDeviceArray:
+        """jaxlib's other spelling of the constructor."""
+        return ShardedDeviceArray(aval, sharding_spec, device_buffers, indices, weak_type)
+
+    @property
+    def weak_type(self) -> bool:
+        return self._weak_type
 
     def _adopt(self, array: ShardedArray, spec: ShardingSpec) -> None:
         super().__init__(array.sharding, array.layout, buffers=buffers_of(array))

@@ -38,25 +38,6 @@ from refshard._per_device.lockstep import (
 )
 from refshard._per_device.weak import is_python_number, is_weak, weak
 
-__all__ = [
-    "all_gather",
-    "all_to_all",
-    "axis_index",
-    "axis_size",
-    "pbroadcast",
-    "pcast",
-    "pmax",
-    "pmean",
-    "pmin",
-    "ppermute",
-    "pshuffle",
-    "psum",
-    "psum_scatter",
-    "pswapaxes",
-    "pvary",
-    "ragged_all_to_all",
-]
-
 _Axes = AxisName | Sequence[AxisName]
 _Groups = Iterable[Iterable[int]] | None
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import os
 import select
@@ -15,9 +14,9 @@ def fork_successors(requests: BinaryIO, replies: BinaryIO) -> int:
     The parent never returns. When a signal ends a child, it writes ``{"died": STATUS}`` in place
     of the reply, and forks the next child once there is another request. Otherwise it ends too.
     """
-    for predecessors in itertools.count():
-        if (child := os.fork()) == 0:
-            break
+    predecessors = 0
+    while child := os.fork():
+        predecessors += 1
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         if status >= 0:
             os._exit(status)

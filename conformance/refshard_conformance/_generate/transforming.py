@@ -38,7 +38,7 @@ _MOST_PROBING = 160  # for a gradient: elements that are probed, times the work 
 _VMAP_AXIS = "i"
 _WITHOUT_GRADIENT = (
     *("iota", "lt", "eq", "argmax", "argmin"),
-    *("convert_element_type", "bitcast_convert_type", "rfft"),
+    *("convert_element_type", "bitcast_convert_type", "rfft", "variadic_reduce_window"),
 )
 
 

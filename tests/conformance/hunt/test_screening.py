@@ -74,6 +74,7 @@ def under(*transforms):
             return expect(transformed(Random(seed), chain, *transforms))
         except InvalidCase:
             continue
+    raise AssertionError(transforms)
 
 
 def ops_left(failing, *needed):

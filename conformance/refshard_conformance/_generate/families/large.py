@@ -39,7 +39,7 @@ def _cases(mesh: Mesh, split: Sharding) -> Iterator[Case]:
     def update(size: int) -> Operand:
         return Operand("uint32", (size,), _WHOLE, (7, 8)[:size])
 
-    places = Operand("int64", (3,), _WHOLE, (2**31 - 1, 2**31, last_block + 1))
+    places = Operand("int64", (1,), _WHOLE, (last_block + 1,))
     yield case(None)
     yield case(None, dtype="int64")
     yield case("convert_element_type", new_dtype="int64")

@@ -25,7 +25,7 @@ _OF_THE_WHOLE = "".join(
 # What the text of a compiler can hold. Where two anchors match, the first counts.
 _COMPILER_ANCHORS = {
     "noise": r"(?:metadata|backend_config)=(?=\{)|loc(?=\(\")",
-    "mesh_definition": r"sdy\.mesh\s*+@",
+    "mesh_definition": r"sdy\.mesh\s*+@|@[\w$.-]{1,200}+\s*+=\s*+\{?<\s*+\[",
     "mesh_attribute": r"#sdy\.mesh\s*+<",
     "hlo": r"(?<!\{)\{[\s{]{0,200}+(?:devices\s*+=|mesh\s*+\[|maximal\s*+device"
     r"|single_device|maximal_mesh|(?:replicated|manual|unreduced|unknown)\s*+(?:\}|metadata|shard_))",

@@ -16,10 +16,9 @@ from refshard._notation.anchors import Found, Scan
 from refshard._notation.axes import mesh_text, ways
 from refshard._notation.context import (
     ManualComputations,
-    Module,
+    PythonValues,
     ValueInfo,
     instruction_between,
-    python_value,
 )
 from refshard._notation.meshes import (
     Binder,
@@ -30,6 +29,7 @@ from refshard._notation.meshes import (
     mesh_from_object,
     read_typed_mesh,
 )
+from refshard._notation.mlir import Module
 from refshard._notation.parsed import ParsedSharding, ShardingList, changed, dims_at, reshaped
 from refshard._notation.scanner import Scanner, shortened
 from refshard._notation.transport import cleaned, uncut, unquoted, unwrapped
@@ -102,7 +102,7 @@ class _Reading:
         """Each sharding with its value, and whether that is an HLO instruction."""
         text, reached = self.text, 0
         module = Module(text) if "tensor<" in text or "manual_axes" in text else None
-        computations = ManualComputations(text)
+        computations, printed = ManualComputations(text), PythonValues(text)
         values: deque[tuple[Found, ValueInfo, bool]] = deque()
         instruction = None
         keys: dict[str, int] = {}  # the instruction's own shardings so far, and where in `values`
@@ -124,7 +124,7 @@ class _Reading:
             elif module:
                 values.append((found, module.value_at(found.start, found.size, key), False))
             else:
-                values.append((found, python_value(text, reached, found.start), False))
+                values.append((found, printed.value_between(reached, found.start), False))
             reached = found.end
         return values
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from refshard._core.device import Ints
 from refshard._core.errors import ShardingError, listing
+from refshard._core.limits import MAX_EXTENT
 from refshard._core.mesh import Mesh, ids_of
 from refshard._notation import sdy
 from refshard._notation.axes import (
@@ -45,7 +47,9 @@ from refshard._notation.transport import cleaned
 _EVERYWHERE = ("replicated", "manual", "unreduced")
 _ANNOTATIONS = ("metadata", "shard_as", "shard_like")
 _GROUPS_KEY = re.compile(r"replica_groups\s*=")
-_BARE_ROLE = re.compile(r"(?:replicated|manual|unreduced)\b(?!\s*=)")
+_BARE_ROLE = re.compile(r"(replicated|manual|unreduced)\b(?:\s*+=\s*+(sum|max|min)\b|(?!\s*=))")
+# A tile assignment has no place for the kind of a pending reduction, so metadata carries it.
+_REDUCTION_METADATA = re.compile(r"\{(?=[^{}]*?sdy::reduction_op)[^{}]*?op_name\W{1,8}+(MAX|MIN)\b")
 
 
 def _read_iota(scanner: Scanner, count: int) -> Iota:
@@ -191,6 +195,12 @@ def everywhere(notation: str, role: str, own: TextMesh | None = None) -> Binder:
 
 def _maximal(position: int) -> Binder:
     def bind(setting: Setting) -> ParsedSharding:
+        if position < 0:
+            doubt = f"Device {position} is a number that XLA reserves, and no device of any mesh."
+            role = f"maximal device={position}"
+            return ParsedSharding(
+                "hlo", None, Roles(), "pad", _everywhere=role, assumptions=(doubt,)
+            )
         device, doubt = position, ""
         if setting.given and position >= setting.given.mesh.size:
             doubt = setting.conflict(f"device {position}")
@@ -219,11 +229,18 @@ def read_mesh(scanner: Scanner) -> TextMesh:
     return mesh._replace(order=order)
 
 
+def _reducing(sharding: ParsedSharding, reduction: Any) -> ParsedSharding:
+    return changed(sharding, _roles=sharding._roles._replace(reduction=reduction))
+
+
 def _read_on_mesh(scanner: Scanner) -> Binder:
     mesh = read_mesh(scanner)
-    scanner.expect(",")
+    scanner.take(",")
     if role := scanner.match(_BARE_ROLE):
-        return everywhere("hlo", role[0], None if mesh.mesh.empty else mesh)
+        if role[2] and scanner.peek() == "{":  # XLA lets the axes be listed, and takes them all
+            sdy.read_refs(scanner)
+        bind_all = everywhere("hlo", role[1], None if mesh.mesh.empty else mesh)
+        return lambda setting: _reducing(bind_all(setting), role[2] or "sum")
     dims, tail = sdy.read_dims(scanner), sdy.AxisSets()
     while scanner.take(",") and scanner.next_word() not in _ANNOTATIONS:
         tail.read(scanner, *_EVERYWHERE)
@@ -263,14 +280,20 @@ def read(scanner: Scanner) -> list[Binder]:
         bind = _unknown
     elif kind == "maximal":
         scanner.expect("device", "=")
-        bind = _maximal(scanner.integer())
+        bind = _maximal(scanner.integer(-MAX_EXTENT))
     else:
         scanner.expect("[", "device_id", "=")
         bind = _maximal(scanner.integer())
         scanner.expect("]")
     annotations = _read_annotations(scanner)
     text = scanner.text[start : scanner.position]
-    return [lambda setting: changed(bind(setting), _annotations=annotations, text=text)]
+    marked = _REDUCTION_METADATA.search(annotations)
+
+    def annotated(setting: Setting) -> ParsedSharding:
+        sharding = changed(bind(setting), _annotations=annotations, text=text)
+        return _reducing(sharding, marked[1].lower()) if marked else sharding
+
+    return [annotated]
 
 
 def _groups_on_mesh(scanner: Scanner) -> Ints:

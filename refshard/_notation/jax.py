@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast, get_args
 
 import numpy as np
 
 from refshard._core.device import Ints
 from refshard._core.dtype_names import known_dtype
 from refshard._core.errors import ShardingError
+from refshard._core.layout import Uneven
 from refshard._core.limits import Shape
 from refshard._core.mesh import AxisType
 from refshard._core.reduction import Reduction
@@ -37,6 +38,7 @@ from refshard._notation.transport import cleaned
 
 MESHES = ("Mesh", "AbstractMesh", "make_mesh", "OrderedDict")
 _CALLEE = re.compile(r"(?:[a-z_]\w*+\.)*+(?:PartitionSpec|PS|P)(?=\s*\()")
+_ID_ENTRY = re.compile(r"\?|_(?!\w)")  # a case id's open and whole dimensions
 _SPECS = ("P", "PartitionSpec")
 _HIDDEN = "The text does not show the devices, so they are numbered 0, 1, ... in mesh order."
 
@@ -173,15 +175,18 @@ def _binder(dims: Sequence[NamedDim], exact: bool, tail: sdy.AxisSets) -> Binder
 def _read_entry(scanner: Scanner) -> NamedDim:
     if (word := scanner.next_word()) in ("None", "UNCONSTRAINED"):
         return NamedDim(is_open=scanner.one_of(word) == "UNCONSTRAINED")
+    if mark := scanner.match(_ID_ENTRY):
+        return NamedDim(is_open=mark[0] == "?")
     if scanner.peek() == "{":
         raise scanner.expected("an axis name, a tuple of names or None")
     return NamedDim(list(map(Ref, _read_names(scanner))))
 
 
 def read_spec(scanner: Scanner) -> Binder:
-    """``P(('x', 'y'), None, unreduced={'z'})``."""
+    """``P(('x', 'y'), None, unreduced={'z'})``, or a sharding as a case id spells it."""
     scanner.one_of(*_SPECS)
     tail = sdy.AxisSets()
+    fields: dict[str, Any] = {}
 
     def argument() -> NamedDim | None:
         keyword = scanner.keyword()
@@ -189,11 +194,18 @@ def read_spec(scanner: Scanner) -> Binder:
             tail.sets[keyword] = list(map(Ref, _read_names(scanner)))
         elif keyword == "unreduced_kind":
             tail.reduction = cast(Reduction, scanner.one_of("sum", "max", "min"))
+        elif keyword == "reduction":
+            tail.reduction = cast(Reduction, scanner.one_of(*get_args(Reduction)))
+        elif keyword == "uneven":
+            fields["uneven"] = scanner.one_of(*get_args(Uneven))
+        elif keyword == "memory":
+            fields["memory_kind"] = scanner.name()
         elif keyword:
             raise scanner.error("a spec takes unreduced, reduced and unreduced_kind, once each")
         return None if keyword else _read_entry(scanner)
 
-    return _binder([dim for dim in scanner.few("(", argument) if dim], False, tail)
+    bind = _binder([dim for dim in scanner.few("(", argument) if dim], False, tail)
+    return lambda setting: changed(bind(setting), **fields)
 
 
 def spec_from_text(text: str) -> PartitionSpec:

@@ -25,6 +25,7 @@ COMPUTED_MESH = (
 
 _TYPED_NAME = re.compile(r"[^\W\d][\w.-]*+")
 _TYPED_SEPARATOR = re.compile(r"[,;*]|[xX](?=\s*+[0-9]++(?!\s*+[=:]))")
+_AXIS_TYPES = re.compile("[aem]++")
 _BINDS = re.compile("[=:]")
 
 
@@ -97,12 +98,15 @@ def read_nested(scanner: Scanner, leaf: Callable[[], Ints]) -> tuple[Shape, Ints
 
 
 def read_typed_mesh(scanner: Scanner) -> TextMesh:
-    """``x=2,y=4``, ``x:2 y:4``, ``{'x': 2, 'y': 4}``, pairs or, with no names, ``2x4``."""
+    """``x=2,y=4``, ``x:2 y:4``, ``{'x': 2, 'y': 4}``, pairs or, with no names, ``2x4``.
+
+    As in a case id, the axes' types and the devices may follow: ``x=2,y=2:ae@3,1,0,2``.
+    """
     closer = next((pair[1] for pair in ("{}", "()", "[]") if scanner.take(pair[0])), "")
     named = not scanner.peek().isdigit()
     names: list[str] = []
     sizes: list[int] = []
-    while not sizes or (scanner.peek() != closer and len(sizes) <= MAX_AXES):
+    while not sizes or (scanner.peek() not in (closer, ":", "@") and len(sizes) <= MAX_AXES):
         paired = named and scanner.take("(")
         if named:
             names.append(scanner.string() or scanner.need(_TYPED_NAME, "an axis name")[0])
@@ -112,7 +116,10 @@ def read_typed_mesh(scanner: Scanner) -> TextMesh:
         scanner.expect(")" if paired else "")
         scanner.match(_TYPED_SEPARATOR)
     scanner.expect(closer)
-    return text_mesh(sizes, names if named else None)
+    letters = scanner.need(_AXIS_TYPES, "axis types, as in :ae")[0] if scanner.take(":") else None
+    types = letters and [next(t for t in AxisType if t.name[0].lower() == c) for c in letters]
+    ids = scanner.device_list() if scanner.take("@") else None
+    return text_mesh(sizes, names if named else None, ids, types or None)
 
 
 def mesh_from_object(mesh: Any) -> TextMesh:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, cast
 
 from refshard._core.errors import ShardingError
+from refshard._core.mesh import AnyMesh
 from refshard._core.reduction import Reduction
 from refshard._core.sdy import dim_text
-from refshard._notation.axes import Part, Parts, Ref, merged, ref_of
+from refshard._notation.axes import Part, Parts, Ref, merged, ref_of, resolved
 from refshard._notation.meshes import (
     Binder,
     NamedDim,
@@ -21,12 +22,13 @@ from refshard._notation.meshes import (
     one_device,
     text_mesh,
 )
-from refshard._notation.parsed import Dim, ParsedSharding, required_mesh
+from refshard._notation.parsed import Dim, ParsedSharding, changed, required_mesh
 from refshard._notation.scanner import Scanner, shortened
 
 _SYMBOL = re.compile(r"[\w$.-]++")
 _PREFIX = re.compile(r"#?(?:sdy\.)?sharding(?:_per_value)?")
 _MESH_PREFIX = re.compile(r"#?(?:sdy\.)?mesh")
+_PADDED_PRIORITY = re.compile(r"\}\s*+p0[0-9]")
 _PRIORITY = re.compile(r"p(?=[0-9])")
 
 
@@ -83,20 +85,23 @@ class AxisSets:
         self.sets[role] = read_refs(scanner)
 
 
+def _with_device_ids(scanner: Scanner, mesh: TextMesh) -> TextMesh:
+    if not scanner.take(","):
+        return mesh
+    scanner.expect("device_ids", "=", "[")
+    ids = scanner.device_list()
+    scanner.expect("]")
+    if mesh.mesh.empty and len(ids) == 1:
+        return one_device(int(ids[0]))
+    check_permutation(ids, max(mesh.mesh.size, 1), "PARSE-6")
+    return mesh._replace(order=ids)
+
+
 def read_mesh(scanner: Scanner) -> TextMesh:
     """``<["x"=2, "y"=2], device_ids=[3, 2, 1, 0]>``, with or without ``#sdy.mesh``."""
     scanner.match(_MESH_PREFIX)
     scanner.expect("<")
-    mesh = read_axis_sizes(scanner)
-    if scanner.take(","):
-        scanner.expect("device_ids", "=", "[")
-        ids = scanner.device_list()
-        scanner.expect("]")
-        if mesh.mesh.empty and len(ids) == 1:
-            mesh = one_device(int(ids[0]))
-        else:
-            check_permutation(ids, max(mesh.mesh.size, 1), "PARSE-6")
-            mesh = mesh._replace(order=ids)
+    mesh = _with_device_ids(scanner, read_axis_sizes(scanner))
     scanner.expect(">")
     return mesh
 
@@ -107,11 +112,33 @@ def _read_symbol(scanner: Scanner) -> str:
 
 
 def read_mesh_definition(scanner: Scanner) -> tuple[str, TextMesh]:
-    """``sdy.mesh @name = <...>``."""
-    scanner.expect("sdy.mesh")
+    """``sdy.mesh @name = <...>``; or, as in Shardy's guide, ``@name = {<...>, device_ids=...}``."""
+    scanner.take("sdy.mesh")
     symbol = _read_symbol(scanner)
     scanner.expect("=")
-    return symbol, read_mesh(scanner)
+    if not scanner.take("{"):
+        return symbol, read_mesh(scanner)
+    mesh = _with_device_ids(scanner, read_mesh(scanner))
+    scanner.expect("}")
+    return symbol, mesh
+
+
+def _objections(
+    mesh: AnyMesh, dims: Sequence[NamedDim], tail: AxisSets, text: str
+) -> Iterator[str]:
+    """Why Shardy would refuse a sharding whose meaning is clear all the same."""
+    lists = [*(dim.refs for dim in dims), *tail.sets.values()]
+    if any(dim.priority is not None and not (dim.refs or dim.is_open) for dim in dims):
+        yield "an empty, closed dimension has a priority"
+    if _PADDED_PRIORITY.search(text):
+        yield "a priority has a leading zero"
+    if any(ref.sub == (1, mesh.shape.get(ref.name)) for refs in lists for ref in refs):
+        yield "a sub-axis is the whole axis"
+    if any(len(merged(resolved(mesh, refs))) < len(refs) for refs in lists):
+        yield "two sub-axes that follow one another must be written as one"
+    for role, refs in tail.sets.items():
+        if list(parts := resolved(mesh, refs)) != sorted(parts):
+            yield f"the {role} axes are not in the mesh's order"
 
 
 def _read_sharding(scanner: Scanner) -> Binder:
@@ -137,11 +164,13 @@ def _read_sharding(scanner: Scanner) -> Binder:
             setting = Setting()
         needs = f"the sharding is on {shortened(str(reference))}, which the text does not define"
         on = setting.mesh_for(own, needs if own is None else "")
-        taken = [ref for refs in tail.sets.values() for ref in refs]
+        taken = [ref for refs in (*(dim.refs for dim in dims), *tail.sets.values()) for ref in refs]
         manual = {"manual": [ref for ref in setting.manual if ref not in taken]}
         exact = bool(on.mesh.axis_sizes or dims)
         roles = named_roles(on.mesh, dims, exact, tail.sets | manual)
-        return on_mesh("sdy", on, roles._replace(reduction=tail.reduction), uneven="pad", text=text)
+        read = on_mesh("sdy", on, roles._replace(reduction=tail.reduction), uneven="pad", text=text)
+        objections = _objections(on.mesh, dims, tail, text)
+        return changed(read, *(f"Shardy refuses this: {each}." for each in objections))
 
     return bind
 

@@ -41,6 +41,9 @@ _LOG_PREFIX = re.compile(
 _QUOTATION = re.compile(
     r"\A\s*+((?:> ?){1,8}+|E {3}|# |// )|\n((?:> ){1,8}+|E {3}|# |// )[^\n]*+\n\2"
 )
+_DIRECTIVE = re.compile(r"// ?(?:CHECK[\w-]{0,40}+:|RUN:|expected-(?:error|note|warning))[^\n]*+")
+_COMMENT = re.compile(r"\n[ \t]*+//[^\n]*+")
+_LIVE_CODE = re.compile(r"\n[ \t]*+(?:func\.func|sdy\.mesh|module|HloModule|ENTRY)\s")
 # A line break that wrapping may have made: one that neither ends nor begins a statement of MLIR.
 _WRAP = re.compile(
     r"(?<!\{)\\?\n[ \t]*+"
@@ -89,6 +92,14 @@ def _unescaped(text: str) -> str:
     return _ESCAPED_MARK.sub(r"\1", text)
 
 
+def _without_comments(text: str) -> str:
+    """A comment beside code holds no value. A text that is all comment is a quotation."""
+    bare = _DIRECTIVE.sub("", text)
+    if _LIVE_CODE.search(bare):
+        return _COMMENT.sub("\n", bare)
+    return bare if bare.strip() else text
+
+
 def cleaned(given: str | bytes) -> str:
     """The text as it was printed, but for any wrapping of its lines."""
     if not isinstance(given, str | bytes):
@@ -103,6 +114,8 @@ def cleaned(given: str | bytes) -> str:
     text = _COLOUR.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
     text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
     text = _LOG_PREFIX.sub("\n", f"\n{text}")
+    if "//" in text:
+        text = _without_comments(text)
     if quotation := _QUOTATION.search(text):
         text = text.replace(f"\n{quotation[1] or quotation[2]}", "\n")
     return text[1:]

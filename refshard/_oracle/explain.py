@@ -131,10 +131,13 @@ class Explanation:
         if summary.mesh is None:
             meanings = {
                 "replicated": ("Replicas", "every device holds the whole array"),
-                "unreduced": ("Pending", "every device holds one term of a sum, at full shape"),
+                "unreduced": (
+                    "Pending",
+                    f"every device holds one term of a {roles.reduction}, at full shape",
+                ),
                 "manual": ("Manual", "every device holds an array of its own"),
             }
-            return [meanings[self.sharding._everywhere]]
+            return [meanings.get(self.sharding._everywhere, ("Devices", "none that has a number"))]
         copies, terms, manual = map(ways, (summary.spare, roles.unreduced, roles.manual))
         held = "the whole array" if math.prod(summary.tiles) == 1 else "each block"
         held = "the same data" if terms * manual > 1 else held

@@ -20,7 +20,7 @@ def unsharded(case: Case) -> Case:
 def unsharded_forms(case: Case) -> tuple[Case, ...]:
     """Ways to put it on one device, the best first. Per-device code may need its blocks."""
     try:
-        return on_one_device(case)
+        return tuple(each for each in on_one_device(case) if each.devices_needed == 1)
     except (LookupError, TypeError):  # its collectives name no mesh's axes, as a strategy's do
         return ()
 

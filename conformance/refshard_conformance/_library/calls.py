@@ -93,5 +93,4 @@ class RemoteLibrary:
         fitting = [each for each in known if each.describes(call.features, outcome, backend)]
         own = [each for each in fitting if each.witness == call.id]
         name = next((each.name for each in own + fitting), None)
-        by_pattern = bool(fitting) and not own
-        return Result(call.id, outcome, (), call.features, name, by_pattern=by_pattern)
+        return Result(call.id, outcome, (), call.features, name)

@@ -79,7 +79,7 @@ def test_errors_that_differ_in_the_mesh_alone_are_one_symptom_and_keep_their_sig
 
 
 def test_a_worker_that_grows_is_replaced(session, monkeypatch):
-    monkeypatch.setattr(_session, "_MEMORY_GROWTH", 2**25)
+    monkeypatch.setattr(session, "_memory_growth", 2**25)
     session.retire()
     run(session, "behave")
     assert len(session.history) == 1

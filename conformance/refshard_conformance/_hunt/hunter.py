@@ -196,7 +196,7 @@ class _Hunt:
     ) -> None:
         """Counts one case, on which screening has ``spent`` some seconds."""
         started = time.monotonic() - spent
-        outcome, old, new = self._first_look(session, expectation, screened), None, None
+        outcome, old, failed = self._first_look(session, expectation, screened), None, False
         if outcome.signature == OWN_ERROR:
             raise SetupError(f"{outcome.diagnosis}, on {expectation.case.id}")
         if outcome.verdict.is_failure:
@@ -205,10 +205,11 @@ class _Hunt:
                 self._count_repeat(session, old, expectation, outcome)
             else:
                 outcome = self._second_look(session, expectation, outcome)
-                if outcome.verdict.is_failure:
-                    new = self._cause(session, number, expectation, outcome)
+                failed = outcome.verdict.is_failure
         seconds = time.monotonic() - started
+        new = self._cause(session, number, expectation, outcome) if failed else None
         with self._lock:
+            self._shrinking += time.monotonic() - started - seconds  # an excuse cuts the case down
             self._verdicts[outcome.verdict] += 1
             self._searching += seconds
             if outcome.verdict is Verdict.PASS:

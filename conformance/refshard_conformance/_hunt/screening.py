@@ -5,7 +5,7 @@ Only a pass is taken at its word. Whatever fails here is run again alone, as `co
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -19,7 +19,8 @@ from refshard_conformance._workers.session import Session
 _FEATURE = "screening"
 _LOUD = (Verdict.ERROR, Verdict.CRASH, Verdict.TIMEOUT)  # these lose a whole batch
 _MOST_JOINED = 8  # more would save little, and be spoilt too often
-_RISKY = 0.15  # a feature's rate of loud failures, above which its cases run alone
+_RISKY = 0.06  # the rate of loud failures above which cases cost a batch more than they save
+_REMEMBERED = 2000
 
 
 def can_screen(backend: Description) -> bool:
@@ -77,25 +78,35 @@ def run_together(
     return outcomes
 
 
+def _traits(expectation: Expectation) -> frozenset[str]:
+    settings = (f"{name}={value}" for name, value in expectation.case.config.items())
+    return expectation.features.union(settings)
+
+
 class Batcher:
     """Says which cases share a compile, and learns which would spoil it for the others."""
 
     def __init__(self, backend: Description) -> None:
         self._joins = can_screen(backend)
-        self._seen: Counter[str] = Counter()
-        self._loud: Counter[str] = Counter()
+        self._recent: deque[tuple[frozenset[str], bool]] = deque(maxlen=_REMEMBERED)
+        # For each loud failure's signature: what all its cases had, and so what to run alone.
+        self._common: dict[str, frozenset[str]] = {}
+        self._risky: dict[str, frozenset[str]] = {}
 
     def note(self, expectation: Expectation, outcome: Outcome) -> None:
-        self._seen.update(expectation.features)
-        if outcome.verdict in _LOUD:
-            self._loud.update(expectation.features)
+        traits, loud, signature = _traits(expectation), outcome.verdict in _LOUD, outcome.signature
+        self._recent.append((traits, loud))
+        if loud:
+            common = self._common[signature] = self._common.get(signature, traits) & traits
+            alike = [was_loud for had, was_loud in self._recent if common <= had]
+            if sum(alike) > _RISKY * len(alike) and 5 * len(alike) < len(self._recent):
+                self._risky[signature] = common
 
     def _may_join(self, expectation: Expectation) -> bool:
-        case = expectation.case
+        case, traits = expectation.case, _traits(expectation)
         plain = case.jit and len(case.meshes) == 1 and not expectation.may_refuse
         special = {"program:calls", "program:donation", "op:peek"} & expectation.needs
-        # The five further cases in the count keep one mishap from branding a rare feature.
-        risky = any(self._loud[f] > _RISKY * (self._seen[f] + 5) for f in expectation.features)
+        risky = any(common <= traits for common in self._risky.values())
         return self._joins and plain and not special and not risky
 
     def batches(self, cases: Sequence[Expectation]) -> list[list[Expectation]]:

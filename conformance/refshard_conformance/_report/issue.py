@@ -66,7 +66,7 @@ class Issue:
             release = f"jax {backend.version}, partitioned by Shardy's own passes"
         rows = {
             "Version": release + (f" ({backend.mode})" if backend.mode else ""),
-            "Platform": f"{backend.platform}; reported from {platform.system()} {platform.machine()}",
+            "Platform": f"{backend.platform}, {platform.system()} {platform.machine()}",
             **{name.replace("_", " ").capitalize(): value for name, value in self.settings},
             "Flags": _code(assignments(backend)) if backend.environment else "none",
         }

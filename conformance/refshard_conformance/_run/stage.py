@@ -147,6 +147,8 @@ def _blame_compilation(reply: Message, snapshots: Sequence[Snapshot]) -> Blame:
             guilty = next((each for each in later if sign.search(each.text)), later[0])
         evidence = f"The verifier refuses an instruction that first appears after {guilty.name}."
         return Blame(guilty.stage, evidence, guilty.name)
+    if "verifier" in message and not points:
+        return Blame(LOWERING, "XLA's verifier refuses the module before any pass has changed it.")
     if last.before == "pipeline-end":
         evidence = f"Compilation fails after the pipeline {last.pipeline}, outside any HLO pass."
         stage, name = _stage_of(last.pipeline, "code generation", bool(later))

@@ -116,6 +116,7 @@ def use_defaults(backend: Backend) -> None:
     """Undoes what the adapter sets for cases: a user's program expects JAX's own defaults."""
     x64 = os.environ.get("JAX_ENABLE_X64", "").lower() in ("1", "true", "t", "yes", "y", "on")
     jax.config.update("jax_enable_x64", x64)
+    jax.sharding.set_mesh(None)
     partitioner = backend.describe().settings["partitioner"][0]
     jax.config.update("jax_use_shardy_partitioner", partitioner == "shardy")
 

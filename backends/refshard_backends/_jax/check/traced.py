@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -40,6 +41,7 @@ _QUICK_CODE: dict[str, Any] = {
 if VERSION[:2] == (0, 10):
     _QUICK_CODE["xla_cpu_use_fusion_emitters"] = False
 
+_NO_KERNEL = re.compile(r"^(UNIMPLEMENTED|NOT_FOUND).*(CPU|Host|platform)")
 _BODY_RAN_TWICE = (
     "The body of each shard_map ran on both sides, so a slip inside one, such as a missing psum, "
     "shows only if replicas disagree. A reference function finds the rest."
@@ -146,7 +148,10 @@ class Traced(Subject):
             try:
                 pairs = list(zip(self.paths, self.results(way), strict=True))
             except Exception as error:
-                if _is_refusal(error):
+                if isinstance(error, jax.errors.JaxRuntimeError):  # the compiler's, so no refusal
+                    if _NO_KERNEL.search(str(error)):
+                        raise CannotCheck(f"this platform lacks a kernel: {error}") from None
+                elif _is_refusal(error):
                     raise Rejected(f"{type(error).__name__}: {error}") from None
                 raise
             if way.side == "sharded":

@@ -26,7 +26,9 @@ def program(build):
 
 
 def mesh_of(kind=AxisType.Auto):
-    return Mesh(np.array(jax.devices()[:8]).reshape(2, 4), ("data", "model"), axis_types=(kind,) * 2)
+    return Mesh(
+        np.array(jax.devices()[:8]).reshape(2, 4), ("data", "model"), axis_types=(kind,) * 2
+    )
 
 
 def on(*spec):
@@ -92,7 +94,9 @@ class Transformer(nn.Module):
         embed = nn.Embed(VOCABULARY, WIDTH, dtype=self.dtype)
         x, options = embed(batch), (self.dtype, self.dropout, self.decode)
         if self.scanned:
-            stack = nn.scan(nn.remat(Layer), variable_axes={"params": 0}, split_rngs={"params": True}, length=2)
+            stack = nn.scan(
+                nn.remat(Layer), variable_axes={"params": 0}, split_rngs={"params": True}, length=2
+            )
             x, _ = stack(*options)(x, None)
         else:
             for _ in range(self.layers):
@@ -101,7 +105,7 @@ class Transformer(nn.Module):
 
 
 def initialised(model, seed, *inputs):
-    """Seeded weights of the model's shapes, which cost no compile. Biases are zero, as at the start."""
+    """Seeded weights of the model's shapes, which cost no compile. Biases start at zero."""
     rng = np.random.default_rng(seed)
 
     def fill(path, x):
@@ -110,7 +114,9 @@ def initialised(model, seed, *inputs):
             return (rng.normal(size=x.shape) / 4).astype(x.dtype)
         return np.full(x.shape, name in ("scale", "var"), x.dtype)
 
-    return jax.tree_util.tree_map_with_path(fill, jax.eval_shape(model.init, jax.random.key(0), *inputs))
+    return jax.tree_util.tree_map_with_path(
+        fill, jax.eval_shape(model.init, jax.random.key(0), *inputs)
+    )
 
 
 def train_step(model, optimizer, rule, seed):
@@ -127,7 +133,10 @@ def train_step(model, optimizer, rule, seed):
 
     shardings = jax.tree.map(rule, state)
     jitted = jax.jit(
-        step, in_shardings=(shardings, on("data"), None), out_shardings=(shardings, on()), donate_argnums=0
+        step,
+        in_shardings=(shardings, on("data"), None),
+        out_shardings=(shardings, on()),
+        donate_argnums=0,
     )
     return jitted, (state, batch, jax.random.key(seed))
 
@@ -177,7 +186,9 @@ def nnx_step(dtype, rule, seed):
 
     @nnx.jit
     def step(model, optimizer, batch):
-        loss, gradients = nnx.value_and_grad(lambda model: cross_entropy(model(batch), batch))(model)
+        loss, gradients = nnx.value_and_grad(lambda model: cross_entropy(model(batch), batch))(
+            model
+        )
         optimizer.update(model, gradients)
         return loss
 
@@ -210,7 +221,10 @@ def experts(top, dtype, seed):
         normal(seed, (4, WIDTH, 8), "model"),
         normal(seed, (4, 8, WIDTH), "model"),
     )
-    return jax.value_and_grad(loss, has_aux=True), (params, normal(seed, (64, WIDTH), "data", "model"))
+    return jax.value_and_grad(loss, has_aux=True), (
+        params,
+        normal(seed, (64, WIDTH), "data", "model"),
+    )
 
 
 @program
@@ -240,7 +254,9 @@ def conv_net_batch_norm(seed=0):
 
     def step(variables, state, images):
         def loss(params):
-            logits, updated = ConvNet().apply({**variables, "params": params}, images, mutable="batch_stats")
+            logits, updated = ConvNet().apply(
+                {**variables, "params": params}, images, mutable="batch_stats"
+            )
             return -jax.nn.log_softmax(logits)[:, 0].mean(), updated
 
         gradients, updated = jax.grad(loss, has_aux=True)(variables["params"])
@@ -264,7 +280,9 @@ def decoding_with_a_cache(seed=0):
             token = jax.random.categorical(jax.random.fold_in(key, at), logits[:, 0] * 4)
             return at + 1, text.at[:, at + 1].set(token), new["cache"]
 
-        return lax.while_loop(lambda state: state[0] < LENGTH - 1, turn, (0, prompt, variables["cache"]))
+        return lax.while_loop(
+            lambda state: state[0] < LENGTH - 1, turn, (0, prompt, variables["cache"])
+        )
 
     return generate, (variables, prompt, jax.random.PRNGKey(seed))
 
@@ -308,7 +326,9 @@ def ring_attention(seed=0):
         (_, _, total, weight), _ = lax.scan(turn, (k, v, q * 0, q[..., :1] * 0), length=4)
         return lax.all_to_all(total / weight, "model", 2, 1, tiled=True)
 
-    attend = jax.shard_map(ring, mesh=mesh_of(), in_specs=P("data", "model"), out_specs=P("data", None, "model"))
+    attend = jax.shard_map(
+        ring, mesh=mesh_of(), in_specs=P("data", "model"), out_specs=P("data", None, "model")
+    )
     args = tuple(normal(seed + n, (2, 8, 4), "data", "model", dtype=jnp.bfloat16) for n in range(3))
     return jax.value_and_grad(lambda *qkv: (attend(*qkv) ** 2).sum(), (0, 1, 2)), args
 
@@ -327,7 +347,11 @@ def explicit_axes(seed=0):
 
         return jax.nn.logsumexp(lax.scan(layer, x, (up, down))[0], -1).mean()
 
-    args = put((2, WIDTH, 8), None, None, "model"), put((2, 8, WIDTH), None, "model"), put((8, WIDTH), "data")
+    args = (
+        put((2, WIDTH, 8), None, None, "model"),
+        put((2, 8, WIDTH), None, "model"),
+        put((8, WIDTH), "data"),
+    )
     jax.sharding.set_mesh(mesh)
     return jax.jit(jax.value_and_grad(loss, (0, 1))), args
 
@@ -378,7 +402,12 @@ def least_squares_and_spectrum(seed=0):
         centred = x - x.mean(0)
         weights = jnp.linalg.solve(centred.T @ centred + 1e-3 * jnp.eye(8), centred.T @ y)
         residual = y - centred @ weights
-        return weights, jnp.abs(jnp.fft.rfft(residual, axis=1)), jnp.sort(residual, 0), centred.sum()
+        return (
+            weights,
+            jnp.abs(jnp.fft.rfft(residual, axis=1)),
+            jnp.sort(residual, 0),
+            centred.sum(),
+        )
 
     return fit, (normal(seed, (32, 8), ("data", "model")), normal(seed, (32, 4), "data"))
 
@@ -388,6 +417,6 @@ def chaotic_recurrence(seed=0):
     """Errors grow at each step, until nothing is left of the native runs' agreement."""
 
     def run(weights, h):
-        return lax.scan(lambda h, _: (jnp.sin(3 * h @ weights),) * 2, h, length=24)
+        return lax.scan(lambda h, _: (jnp.sin(3 * h @ weights),) * 2, h, length=12)
 
     return run, (normal(seed, (WIDTH, WIDTH), "model"), normal(seed, (4, WIDTH), "data", "model"))

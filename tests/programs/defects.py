@@ -65,7 +65,7 @@ def cropping_pad():
     mesh = mesh_of(x=4)
 
     def fn(x):
-        h = jnp.exp(x)
+        h = constrained(jnp.exp(x), mesh)
         h = lax.pad(h, -1.0, [(-4, -11, 1)])  # crop
         return jnp.tanh(constrained(h, mesh, "x")) + x.sum()
 
@@ -114,7 +114,8 @@ def shifting_pad_in_cond():
     mesh = mesh_of(x=2)
 
     def shifted(h):
-        return lax.pad(h, 0.0, [(1, -1, 0)])  # shifting
+        h = lax.pad(constrained(h, mesh), 0.0, [(1, -1, 0)])  # shifting
+        return constrained(h, mesh, "x")
 
     def fn(x):
         h = lax.cond(x.sum() < 100, shifted, jnp.cos, jnp.exp(x))

@@ -1,6 +1,6 @@
 """Runs `check` on every correct program and on every defect in a larger program, for one release.
 
-    python tests/programs/survey.py [--python PATH] [--seeds N...] [--only correct|defects] [NAME ...]
+    python tests/programs/survey.py [--python PATH] [--seeds N...] [--only KIND] [NAME...]
 
 It fails on a false alarm, on a defect that is missed, and unless nine in ten are at the right line.
 """
@@ -20,6 +20,9 @@ from refshard_conformance._workers.session import Session
 
 HERE = Path(__file__).parent
 _CALL = re.compile(r"^( +)result = jax\.jit\(program(, .*)?\)\(((?:v\d+(?:, )?)*)\)$", re.MULTILINE)
+# JAX computes these wrongly while it traces, so they are the same on one device.
+_NEED_A_REFERENCE = ("jax-pmean-unequal-groups",)
+_CALLS = {"select_and_scatter_add": "reduce_window"}  # as a script writes an op
 # Put in the place of a witness's call: other work, on which its operands and results depend.
 _LARGER = """
 
@@ -63,25 +66,40 @@ def false_alarms(session, folder, names, seeds):
             yield report.verdict != "agrees"
 
 
-def witnesses(session, folder):
+def witnesses(session, folder, names):
     """For each wrong value that is listed: its name, its file, and the lines of its own steps."""
     for entry in load_known_failures():
         if not (entry.has_case and entry.holds_for(session.description) and entry.kind == "silent"):
             continue
+        if names and entry.name not in names:
+            continue
         case = parse_id(entry.witness)
-        is_traced = case.jit and case.steps and "peek" not in entry.witness
-        if not is_traced or session.run(expect(case)).signature != "values":
+        is_traced = case.jit and entry.name not in _NEED_A_REFERENCE and "peek" not in entry.witness
+        if not is_traced or session.run(expect(case)).signature not in ("values", "shape"):
             continue
         source = session.script(case.question).source
         source, calls = _CALL.subn(r"\1return larger(mesh, program, [\3]\2)", source)
         if calls:
-            source = re.sub(r"with jax\.(sharding\.use|set)_mesh\(mesh\):", "if [jax.sharding.set_mesh(mesh)]:", source)
+            source = re.sub(
+                r"with jax\.(sharding\.use|set)_mesh\(mesh\):",
+                "if [jax.sharding.set_mesh(mesh)]:",
+                source,
+            )
             file = folder / f"{entry.name.replace('-', '_')}.py"
             file.write_text(source + _LARGER)
-            ops = {each.removeprefix("op:").partition(":")[0] for f in entry.features for each in f.split("|")}
-            ops -= {"with_sharding_constraint", "vjp"}
+            ops = {
+                each.removeprefix("op:").partition(":")[0]
+                for f in entry.features
+                for each in f.split("|")
+            }
+            ops = {_CALLS.get(op, op) for op in ops - {"with_sharding_constraint", "vjp"}}
             lines = enumerate(source.splitlines(), 1)
-            yield entry.name, file, "run", {n for n, text in lines if any(f".{op}(" in text for op in ops)}
+            yield (
+                entry.name,
+                file,
+                "run",
+                {n for n, text in lines if any(f".{op}(" in text for op in ops)},
+            )
 
 
 def marked_defects():
@@ -90,7 +108,12 @@ def marked_defects():
     lines = file.read_text().splitlines()
     for name in functions_of("defects.py"):
         start = lines.index(f"def {name}():")
-        yield name, file, name, {next(n for n, x in enumerate(lines, 1) if n > start and "  # " in x)}
+        yield (
+            name,
+            file,
+            name,
+            {next(n for n, x in enumerate(lines, 1) if n > start and "  # " in x)},
+        )
 
 
 def findings(session, defects, names):
@@ -117,7 +140,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder, Session(launch, 2**32) as session:
         print(f"jax {session.description.version}")
         if given.only != "correct":
-            defects = [*witnesses(session, Path(folder)), *marked_defects()]
+            defects = [*witnesses(session, Path(folder), given.names), *marked_defects()]
             results = list(findings(session, defects, given.names))
         if given.only != "defects":
             alarms = list(false_alarms(session, Path(folder), given.names, given.seeds))

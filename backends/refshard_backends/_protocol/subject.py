@@ -12,6 +12,7 @@ may be left out. They name further subjects, such as one step alone, by a *key*:
 from __future__ import annotations
 
 import abc
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -116,6 +117,10 @@ class Subject(abc.ABC):
     def run(self, way: Way) -> Sequence[Held]:
         """Every output, in the same order whatever the way. The inputs must survive the run."""
 
+    def context(self) -> contextlib.AbstractContextManager[Any]:
+        """It is entered around every call of a method, of the subject's variants too."""
+        return contextlib.nullcontext()
+
     def suspects(self, wide: bool) -> Sequence[Suspect]:
         """The steps whose operands are the same on both sides and whose results are not."""
         return ()
@@ -141,6 +146,19 @@ class Subject(abc.ABC):
     def script(self) -> str | None:
         """A standalone script that runs both sides, and fails if they differ."""
         return None
+
+
+@dataclass(frozen=True)
+class Refused(Subject):
+    """In the place of a subject that could not be made, so that the report can say ``why``."""
+
+    why: str
+
+    def outline(self) -> Outline:
+        raise CannotCheck(self.why)
+
+    def run(self, way: Way) -> Sequence[Held]:
+        raise CannotCheck(self.why)
 
 
 def nudged(array: NDArray[Any], way: Way, epsilon: float) -> NDArray[Any]:

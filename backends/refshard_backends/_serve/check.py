@@ -19,6 +19,7 @@ from refshard_backends._record.target import Call
 # For a backend and a kind of target, the module whose ``load(backend, target)`` gives the subject.
 _LOADERS = {
     ("jax", "program"): "refshard_backends._jax.check.loading",
+    ("shardy", "program"): "refshard_backends._jax.check.loading",
     ("jax", "library"): "refshard_backends._serve.library",
     ("torch", "library"): "refshard_backends._serve.library",
 }
@@ -54,13 +55,10 @@ class CheckServer:
         self._variant = functools.lru_cache(_KEPT)(lambda of, key: of.variant(json.loads(key)))
         self._last_run: Sequence[Held] = ()
 
-    def _subject(self, request: Message) -> Subject:
-        if self._target is None or self._target[0] != request["target"]:
-            self._target = request["target"], self._load(request["target"])
-        subject = self._target[1]
-        for key in request["keys"]:
-            subject = self._variant(subject, json.dumps(key))
-        return subject
+    def _subject(self, target: Mapping[str, Any]) -> Subject:
+        if self._target is None or self._target[0] != target:
+            self._target = target, self._load(target)
+        return self._target[1]
 
     def _page(self, subject: Subject, way: Way, first: int) -> Message:
         if first == 0 or not self._last_run:
@@ -76,8 +74,10 @@ class CheckServer:
         shards = _shards(page, first) if speaks else []
         return {"shards": shards, "facts": {"outputs": outputs, "count": count}}
 
-    def _answer(self, request: Message) -> Message:
-        subject, action = self._subject(request), request["action"]
+    def _answer(self, subject: Subject, request: Message) -> Message:
+        for key in request["keys"]:
+            subject = self._variant(subject, json.dumps(key))
+        action = request["action"]
         if action == "run":
             return self._page(subject, Way(**request["way"]), request["first"])
         if action not in ("outline", "suspects", "count_steps", "step", "question", "script"):
@@ -87,7 +87,9 @@ class CheckServer:
     def serve(self, request: Message) -> Message:
         """The reply. It raises what the subject raised, other than `CannotCheck`."""
         try:
-            return {"type": "answer", **self._answer(request)}
+            subject = self._subject(request["target"])
+            with subject.context():
+                return {"type": "answer", **self._answer(subject, request)}
         except CannotCheck as error:
             return {"type": "unsupported", "limit": str(error)}
 

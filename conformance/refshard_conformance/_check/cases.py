@@ -23,7 +23,7 @@ from refshard_conformance._workers.session import Session
 
 _MOST_LITERAL = 4096  # elements of an input that a case writes out
 # What shrinking may spend, counted in runs. An abort costs a fresh worker.
-_BUDGET = 150
+_BUDGET = 120
 _ABORT_COST = 25
 
 

@@ -14,7 +14,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -37,8 +37,14 @@ _WIDE_EPSILON = 1e-9  # of an output's largest value: what float64 may lose in a
 _WIDE_SHARE = 1e-3  # of the native rounding error: what may be left of it in float64
 _MARGIN = 16  # times a measured rounding error: what another order of sums may reach
 _NUDGES = 16
+_MOSTLY = 0.9
+_KINDS = "buifc"  # of dtype, each of which can stand for those before it
 _MASK = 1e8  # values past this stand for infinity, and do not set the scale of the others
 _DECIDED_BY_ROUNDING = "rounding alone moves it as far as sharding does"
+_NOT_THE_BACKEND = (
+    "The function gives the same on one device, so look for the cause in the function or in the "
+    "reference."
+)
 # Signs that the machine gave out, which says nothing about the backend.
 _EXHAUSTED = ("SIGKILL", "Termination timeout", "RESOURCE_EXHAUSTED", "MemoryError", "bad_alloc")
 
@@ -125,6 +131,13 @@ def _value(held: Held) -> Array:
     return held.shards[0].data.numpy()
 
 
+def _converted(held: Held, dtype: np.dtype[Any]) -> Held:
+    value = _value(held)
+    if _KINDS.index(kind_of(value.dtype)) > _KINDS.index(kind_of(dtype).replace("u", "i")):
+        return held
+    return Held.whole(held.path, value.astype(dtype))
+
+
 def _as_placed(value: Array, held: Held) -> rs.ShardedArray | Array:
     """The value under the output's sharding, from which the model knows each device's block."""
     if held.mesh is None or held.sharding is None:
@@ -194,11 +207,19 @@ class _Trial:
     def __init__(self, outline: Outline, run: Callable[[Way], Sequence[Held]]) -> None:
         self.outline = outline
         self.notes = list(outline.notes)
-        self._run_afresh = run
-        self.run = functools.cache(run)
+        self._ask = run
+        self.run = functools.cache(self._run_afresh)
         self._optional = functools.cache(self._try)
         self._sway = functools.cache(self._measure_sway)
         self.shown_wide = False
+
+    def _run_afresh(self, way: Way) -> Sequence[Held]:
+        """A reference may compute in a dtype of its own, and is compared in the function's."""
+        outputs = self._ask(way)
+        if way.side != "reference":
+            return outputs
+        own = [_value(each).dtype for each in self.run(Way("plain", way.wide))]
+        return [*map(_converted, outputs, own), *outputs[len(own) :]]
 
     def _try(self, way: Way) -> Sequence[Held] | None:
         try:
@@ -283,15 +304,23 @@ class _Trial:
         return self._ruling(at, "undecided", _DECIDED_BY_ROUNDING) if alone else self._ruling(at)
 
     def output(self, at: int, side: Side) -> OutputRuling:
+        ruling, want = self._compared(at, side), _value(self.run(Way(side))[at])
+        if ruling.verdict != "agrees" or kind_of(want.dtype) not in "fc" or not want.size:
+            return ruling
+        if not np.isfinite(want).any():
+            what = "NaN" if np.isnan(want).all() else "NaN or infinite"
+            return self._ruling(at, "undecided", f"every value is {what} on both sides")
+        if np.isnan(want).mean() > _MOSTLY:
+            return self._ruling(at, "undecided", "nearly every value is NaN on both sides")
+        return ruling
+
+    def _compared(self, at: int, side: Side) -> OutputRuling:
         right, got = self.run(Way(side))[at], self.run(Way("sharded"))[at]
         if why := right.unchecked or got.unchecked:
             return self._ruling(at, "undecided", why)
         want = _value(right)
         outcome = _compare(want, got)
         if outcome is PASSED:
-            if want.size and kind_of(want.dtype) in "fc" and not np.isfinite(want).any():
-                what = "NaN" if np.isnan(want).all() else "NaN or infinite"
-                return self._ruling(at, "undecided", f"every value is {what} on both sides")
             return self._ruling(at)
         if outcome.signature not in ("values", "bits") or self.outline.epsilon == 0:
             return self._differs(at, want, got, 0.0)
@@ -310,7 +339,7 @@ def _judge_against(trial: _Trial, side: Side) -> Ruling:
     outcome = next((each.outcome for each in outputs if each.verdict == "differs"), PASSED)
     if outcome is PASSED:
         outcome = _judge_coverage(outputs)
-    return Ruling(outcome, outputs, tuple(trial.notes), side, trial.shown_wide)
+    return Ruling(outcome, outputs, tuple(dict.fromkeys(trial.notes)), side, trial.shown_wide)
 
 
 def _judge_coverage(outputs: Sequence[OutputRuling]) -> Outcome:
@@ -341,9 +370,11 @@ def judge_subject(outline: Outline, run: Callable[[Way], Sequence[Held]]) -> Rul
     try:
         ruling = _judge_against(trial, "plain")
         if outline.has_reference and ruling.verdict != "differs":
-            return _judge_against(trial, "reference")
+            ruling = _judge_against(trial, "reference")
+            notes = (_NOT_THE_BACKEND,) if ruling.verdict == "differs" else ()
+            return replace(ruling, notes=ruling.notes + notes)
     except RunFailed as failed:
-        return undecided(f"a run on one device failed: {failed}")
+        return undecided(f"the reference, or a further run on one device, failed: {failed}")
     if ruling.verdict == "agrees" and not outline.is_split:
         why = "nothing in the program is sharded; place its arguments on a mesh of several devices"
         return replace(ruling, outcome=undecided(why, "not sharded").outcome)

@@ -73,14 +73,17 @@ class Input:
     value: NDArray[Any]
     sharding: Any = None
     key_impl: Any = None  # for a PRNG key, whose ``value`` is its bits
+    weak_type: bool = False
 
     @classmethod
     def of(cls, array: Any) -> Input:
-        sharding = array.sharding if getattr(array, "committed", False) else None
+        is_placed = isinstance(array, jax.Array) and (array.committed or len(array.devices()) > 1)
+        sharding = array.sharding if is_placed else None
         value = to_host(array)
         if is_key(array):
             return cls(value, sharding, jax.random.key_impl(array))
-        return cls(value.astype(jax.dtypes.canonicalize_dtype(value.dtype)), sharding)
+        value = value.astype(jax.dtypes.canonicalize_dtype(value.dtype))
+        return cls(value, sharding, weak_type=getattr(array, "weak_type", False))
 
     def widened(self) -> Input:
         return replace(self, value=self.value.astype(wide_dtype(self.value.dtype)))
@@ -89,6 +92,13 @@ class Input:
         if self.key_impl is None:
             return self.value.copy()
         return jax.random.wrap_key_data(self.value, impl=self.key_impl)
+
+    def as_given(self) -> Any:
+        """As the user's own function got it. A weak type decides the dtypes of what follows."""
+        if not self.weak_type:
+            return jax.numpy.asarray(self.placed())
+        weak = {"new_dtype": self.value.dtype, "weak_type": True, "sharding": None}
+        return jax.lax.convert_element_type_p.bind(self.placed(), **weak)
 
     def placed(self) -> Any:
         sharding, value = self.sharding, self.unplaced()

@@ -21,14 +21,14 @@ class Eager(Subject):
 
     function: Flat
     inputs: Sequence[Input]
-    reference: Flat | None
     why: str  # it cannot be traced
+    reference: Subject | None = None
 
     def outline(self) -> Outline:
-        # Its casts cannot be seen, so it is taken to compute in the coarsest dtype in common use.
         dtypes = [each.value.dtype for each in self.inputs if is_inexact(each.value.dtype)]
+        # Its casts cannot be seen, so it is allowed to round more than its arguments' dtypes do.
         return Outline(
-            epsilon=max(float(jnp.finfo(each).eps) for each in (*dtypes, jnp.bfloat16)),
+            epsilon=max(float(jnp.finfo(each).eps) for each in (*dtypes, jnp.float16)),
             is_split=any(splits(each.sharding) for each in self.inputs),
             has_reference=self.reference is not None,
             notes=(f"The function ran without jit, since tracing it raised {self.why}",),
@@ -36,16 +36,18 @@ class Eager(Subject):
 
     def run(self, way: Way) -> Sequence[Held]:
         if way.wide:
-            raise CannotCheck("the function cannot be traced")
-        function = self.reference if way.side == "reference" and self.reference else self.function
+            raise CannotCheck("it cannot be traced")
+        if way.side == "reference" and self.reference is not None:
+            return self.reference.run(replace(way, side="plain"))
+        function = self.function
         if way.side == "sharded":
-            results = function(*(each.placed() for each in self.inputs))
+            results = function(*(each.as_given() for each in self.inputs))
             return [held(*each) for each in zip(function.paths, results, strict=True)]
         epsilon = self.outline().epsilon
         inputs = [replace(each, value=nudged(each.value, way, epsilon)) for each in self.inputs]
         with running(way):
             try:
-                results = function(*(jax.device_put(each.unplaced()) for each in inputs))
+                results = function(*(replace(each, sharding=None).as_given() for each in inputs))
             except Exception as error:
                 raise CannotCheck(
                     f"on one device the function raised {account_of(error)}"

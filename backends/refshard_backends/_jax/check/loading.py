@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from refshard_backends._jax.check.arrays import Input, to_host
+from refshard_backends._jax.check.arrays import Input, on_one_device, to_host, use_mesh
 from refshard_backends._jax.check.eager import Eager
 from refshard_backends._jax.check.flat import Flat
 from refshard_backends._jax.check.limits import require_memory, require_sendable
@@ -21,7 +21,7 @@ from refshard_backends._jax.check.rewriting import given_shardings, opened
 from refshard_backends._jax.check.seeding import inputs_for, made_positive
 from refshard_backends._jax.check.traced import Traced, running
 from refshard_backends._protocol.backend import Backend, Description, Device
-from refshard_backends._protocol.subject import CannotCheck, Subject, Way
+from refshard_backends._protocol.subject import CannotCheck, Refused, Subject, Way
 from refshard_backends._record.target import Call, account_of, built_call
 
 # What tracing raises for a function that needs the values of its arguments.
@@ -44,10 +44,6 @@ def _with_own_shardings(subject: Program) -> Program:
     return replace(subject, inputs=inputs, out_shardings=[asked.get(id(v)) for v in jaxpr.outvars])
 
 
-def _traced(flat: Flat) -> Any:
-    return jax.make_jaxpr(lambda *arrays: flat(*arrays))(*flat.arrays)
-
-
 def _count_nans(subject: Traced, inputs: Sequence[Input]) -> int:
     subject.inputs = inputs
     with running(Way("plain")):
@@ -55,32 +51,68 @@ def _count_nans(subject: Traced, inputs: Sequence[Input]) -> int:
     return sum(int(np.count_nonzero(each != each)) for each in results)
 
 
-def traced_subject(call: Call) -> Subject:
-    """The subject for a function and its arguments. Raises `CannotCheck`."""
-    flat = Flat(call.fn, call.args)
-    other = Flat(call.reference, call.args) if call.reference else None
-    seeded = [n for n, each in enumerate(flat.arrays) if isinstance(each, jax.ShapeDtypeStruct)]
-    require_memory(flat.arrays)
-    try:
-        jaxpr, reference = _traced(flat), other and _traced(other)
-    except Exception as error:
-        if not isinstance(error, _NEEDS_VALUES) or seeded:
-            raise CannotCheck(f"tracing the function raised {account_of(error)}") from None
-        why = account_of(error).partition("\n")[0]
-        return Eager(flat, list(map(Input.of, flat.arrays)), other, why)
+def _untraceable(flat: Flat, inputs: Sequence[Input], error: Exception) -> Eager:
+    return Eager(flat, inputs, account_of(error).partition("\n")[0])
+
+
+def _program(flat: Flat, jaxpr: Any) -> Program:
     require_memory([*flat.arrays, *jaxpr.out_avals])
     require_sendable(jaxpr.out_avals)
-    subject = _with_own_shardings(Program(jaxpr, inputs_for(flat.arrays, jaxpr), flat.paths))
-    is_jitted = subject.out_shardings is not None
-    subject.native = flat if is_jitted else jax.jit(lambda *arrays: flat(*arrays))
-    if seeded:
-        inputs = subject.inputs
-        with contextlib.suppress(Exception):  # the judge will meet the same failure, and tell it
-            inputs = made_positive(inputs, seeded, functools.partial(_count_nans, subject))
-        subject.inputs = inputs
-    if other is not None:
-        subject.reference = Traced(reference, subject.inputs, other.paths)
+    inputs = inputs_for(flat.arrays, jaxpr)
+    program = _with_own_shardings(Program(jaxpr, inputs, flat.paths, mesh=flat.mesh))
+    is_jitted = program.out_shardings is not None
+    program.native = flat if is_jitted else jax.jit(lambda *arrays: flat(*arrays))
+    seeded = [n for n, each in enumerate(flat.arrays) if isinstance(each, jax.ShapeDtypeStruct)]
+    inputs = list(program.inputs)
+    with contextlib.suppress(Exception):  # the judge will meet the same failure, and tell it
+        inputs = made_positive(inputs, seeded, functools.partial(_count_nans, program))
+    program.inputs = inputs
+    return program
+
+
+def _reference(call: Call, inputs: Sequence[Input]) -> Subject | None:
+    """It is written for one device, so it is traced with arguments that have no shardings."""
+    if call.reference is None:
+        return None
+    flat = Flat(call.reference, call.args)
+    with on_one_device():
+        flat.arrays = [each.unplaced() for each in inputs]
+        try:
+            return Traced(flat.traced(), inputs, flat.paths)
+        except Exception as error:  # one in NumPy, perhaps; if it is wrong, its run will say so
+            return _untraceable(flat, inputs, error)
+
+
+def _subject(call: Call, mesh: Any) -> Subject:
+    flat = Flat(call.fn, call.args, mesh)
+    subject: Eager | Program
+    with contextlib.nullcontext() if mesh is None else use_mesh(mesh):
+        try:
+            subject = _program(flat, flat.traced())
+        except _NEEDS_VALUES as error:
+            subject = _untraceable(flat, inputs_for(flat.arrays, None), error)
+    subject.reference = _reference(call, subject.inputs)
     return subject
+
+
+def traced_subject(call: Call) -> Subject:
+    """The subject for a function and its arguments. Raises `CannotCheck`.
+
+    A function that cannot be traced as it is may need a mesh to be set: that of its arguments.
+    """
+    arrays = Flat(call.fn, call.args).arrays
+    require_memory(arrays)
+    meshes = (getattr(getattr(each, "sharding", None), "mesh", None) for each in arrays)
+    mesh = next((each for each in meshes if isinstance(each, jax.sharding.Mesh)), None)
+    errors = []
+    for each in dict.fromkeys([None, mesh]):
+        try:
+            return _subject(call, each)
+        except CannotCheck:
+            raise
+        except Exception as error:
+            errors.append(error)
+    raise CannotCheck(f"tracing the function raised {account_of(errors[-1])}")
 
 
 def subject_of(call: Call) -> Subject | None:
@@ -88,7 +120,10 @@ def subject_of(call: Call) -> Subject | None:
     leaves = jax.tree.leaves(call.args)
     if any(type(each).__module__.startswith("torch") for each in leaves):
         return None
-    return traced_subject(call)
+    try:
+        return traced_subject(call)
+    except CannotCheck as error:
+        return Refused(str(error))
 
 
 def describe() -> Description:
@@ -121,7 +156,21 @@ def use_defaults(backend: Backend) -> None:
     jax.config.update("jax_use_shardy_partitioner", partitioner == "shardy")
 
 
+def _xla_flags() -> set[str]:
+    """Those that could change a result here."""
+    idle = ("device_count", "dump", *(["_gpu_", "_tpu_"] if jax.default_backend() == "cpu" else []))
+    flags = os.environ.get("XLA_FLAGS", "").split()
+    return {flag for flag in flags if not any(word in flag for word in idle)}
+
+
 def load(backend: Backend, target: Mapping[str, Any]) -> Subject:
     use_defaults(backend)
+    flags = _xla_flags()
     with _devices_settled():
-        return traced_subject(built_call(target))
+        call = built_call(target)
+    if late := sorted(_xla_flags() - flags):
+        raise CannotCheck(
+            "the program sets XLA_FLAGS after XLA has read them; set them for the command, "
+            f"as in XLA_FLAGS='{' '.join(late)}' refshard check ..."
+        )
+    return traced_subject(call)

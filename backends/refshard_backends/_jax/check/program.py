@@ -176,7 +176,7 @@ class Program(Traced):
         return Traced(jaxpr, self.inputs, paths, shardings)
 
     def _replicating(self, address: Address, shape: Sequence[int] | None) -> Traced:
-        """A constraint in the user's source holds in the gradient too: on every step of the line."""
+        """A constraint in the source holds in the gradient too: on every step of the line."""
         line = line_of(self._sites[address])
         chosen = {
             at

@@ -20,6 +20,7 @@ from jax.sharding import PartitionSpec
 
 from refshard_backends._jax.check import emulation
 from refshard_backends._jax.check.arrays import Input, is_inexact, is_key, wide_dtype
+from refshard_backends._protocol.subject import CannotCheck
 
 # Where an equation stands: its number in each jaxpr on the way to it. A value's address is that of
 # its equation and then its own number. Addresses sort in the order of the program.
@@ -295,11 +296,12 @@ class Rewriter:
             return []
         if (self.plain and name in MOVES) or (self.wide and name == "reduce_precision"):
             return arrays
+        is_opaque = any(jaxprs_in(eqn.params.values())) and not name.startswith(_COMBINING)
+        if is_opaque and self.wide:
+            raise CannotCheck(f"the inside of a {name} cannot be widened")
         if self.plain and name in emulation.COLLECTIVES:
             results = emulation.collective(name, arrays, eqn.params)
-        elif name in _NATIVE_ONLY or (
-            any(jaxprs_in(eqn.params.values())) and not name.startswith(_COMBINING)
-        ):
+        elif name in _NATIVE_ONLY or is_opaque:
             native = [_cast(x, var.aval.dtype) for x, var in zip(arrays, eqn.invars, strict=True)]
             results = _bind(eqn, native, eqn.params)
         else:

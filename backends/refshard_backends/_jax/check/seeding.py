@@ -79,13 +79,13 @@ def _seeded(struct: Any, number: int, bound: int) -> Input:
     else:  # indices repeat only if they must
         bound = max(min(bound, int(jnp.iinfo(dtype).max)), 1)
         values = rng.choice(bound, shape, replace=math.prod(shape) > bound)
-    return Input(np.asarray(values).astype(dtype), sharding)
+    return Input(np.asarray(values).astype(dtype), sharding, weak_type=struct.weak_type)
 
 
 def inputs_for(arrays: Sequence[Any], jaxpr: Any) -> list[Input]:
     """The inputs for a program's arguments, of which some may have no values."""
     bounds: dict[int, int] = {}
-    if any(isinstance(each, jax.ShapeDtypeStruct) for each in arrays):
+    if jaxpr is not None and any(isinstance(each, jax.ShapeDtypeStruct) for each in arrays):
         integers = [jax.dtypes.issubdtype(each.dtype, np.integer) for each in arrays]
         _follow(jaxpr, [frozenset([n] if i else []) for n, i in enumerate(integers)], bounds)
     return [

@@ -19,6 +19,7 @@ from refshard_backends._jax.check.arrays import (
     on_one_device,
     splits,
     to_host,
+    use_mesh,
 )
 from refshard_backends._jax.check.limits import elements, memory_limit, require_bytes
 from refshard_backends._jax.check.rewriting import (
@@ -29,7 +30,7 @@ from refshard_backends._jax.check.rewriting import (
 )
 from refshard_backends._jax.program import VERSION
 from refshard_backends._protocol.backend import Rejected
-from refshard_backends._protocol.subject import Held, Outline, Subject, Way, nudged
+from refshard_backends._protocol.subject import CannotCheck, Held, Outline, Subject, Way, nudged
 
 # Most of a compile is code generation, which has nothing to do with sharding. Only the user's own
 # sharded run keeps the default settings.
@@ -76,14 +77,15 @@ class Traced(Subject):
     paths: Sequence[str]
     out_shardings: Sequence[Any] | None = None
     native: Callable[..., Sequence[Any]] | None = None
-    reference: Traced | None = None
+    reference: Subject | None = None
+    mesh: Any = None  # that must be set for the sharded side
     notes: tuple[str, ...] = ()
     _compiled: dict[tuple[str, bool], Any] = field(default_factory=dict, init=False)
 
     @functools.cached_property
     def epsilon(self) -> float:
         own = coarsest_epsilon(self.jaxpr)
-        return max(own, self.reference.epsilon) if self.reference else own
+        return max(own, self.reference.epsilon) if isinstance(self.reference, Traced) else own
 
     def shardings(self) -> Iterator[Any]:
         """Every sharding that the program names."""
@@ -105,6 +107,8 @@ class Traced(Subject):
         )
 
     def arguments(self, way: Way) -> list[Any]:
+        if way == Way("sharded") and self.native is not None:
+            return [each.as_given() for each in self.inputs]
         inputs = [each.widened() if way.wide else each for each in self.inputs]
         inputs = [replace(each, value=nudged(each.value, way, self.epsilon)) for each in inputs]
         return [each.placed() if way.side == "sharded" else each.unplaced() for each in inputs]
@@ -115,6 +119,9 @@ class Traced(Subject):
 
     def rewriter(self, way: Way, **options: Any) -> Rewriter:
         return Rewriter(plain=way.side != "sharded", wide=way.wide, **options)
+
+    def context(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if self.mesh is None else use_mesh(self.mesh)
 
     def _rewritten(self, way: Way) -> Any:
         def rewritten(*arrays: Any) -> list[Any]:

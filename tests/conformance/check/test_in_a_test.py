@@ -1,0 +1,192 @@
+"""`check` in the user's own process, on the real JAX."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from refshard_conformance import CheckFailed, check
+
+MESH = Mesh(np.array(jax.devices()[:4]).reshape(2, 2), ("x", "y"))
+VALUES = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
+
+
+def split(value=VALUES, spec=("x", "y"), mesh=MESH):
+    return jax.device_put(value, NamedSharding(mesh, P(*spec)))
+
+
+def struct(shape, dtype, *spec):
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(MESH, P(*spec)))
+
+
+def per_device(body, out_specs, **options):
+    return jax.shard_map(body, mesh=MESH, in_specs=P("x", "y"), out_specs=out_specs, **options)
+
+
+def failure(fn, *args, **options):
+    with pytest.raises(CheckFailed) as raised:
+        check(fn, *args, **options)
+    assert isinstance(raised.value, AssertionError)
+    assert raised.value.report.summary in str(raised.value)
+    return raised.value.report
+
+
+def test_a_closure_over_a_pytree_agrees_and_its_donated_arguments_survive():
+    scale, x = jnp.bfloat16(3), split()
+
+    @functools.partial(jax.jit, donate_argnums=0, static_argnums=3)
+    def step(tree, key, rate, name):
+        noise = jax.random.normal(key, (4, 4), jnp.bfloat16)
+        return {name: (tree["w"] @ tree["w"]).astype(jnp.bfloat16) * scale * rate + noise}, key
+
+    report = check(step, {"w": x}, jax.random.key(0), jnp.asarray(0.5), "out")
+    outputs = [(each.path, each.dtype, each.verdict) for each in report.ruling.outputs]
+    assert outputs == [
+        ("result[0]['out']", "bfloat16", "agrees"),
+        ("result[1]", "uint32", "agrees"),
+    ]
+    np.testing.assert_array_equal(x, VALUES)
+
+
+def test_a_mean_in_place_of_a_sum_is_found_only_with_a_reference():
+    total = per_device(lambda block: lax.pmean(block.sum(0), "x"), P("y"))
+    assert "ran on both sides" in check(total, split()).ruling.notes[0]
+    report = failure(total, split(), reference=lambda x: x.sum(0))
+    assert (report.verdict, report.ruling.against, report.culprit) == ("differs", "reference", None)
+    assert "0.5 times the right one" in str(report)
+
+
+def test_a_reference_may_be_numpy_in_its_own_dtype():
+    def reference(x):
+        return np.asarray(x, np.float64).sum(0)
+
+    assert check(lambda x: x.sum(0), split(), reference=reference).verdict == "agrees"
+    assert failure(lambda x: x.mean(0), split(), reference=reference).verdict == "differs"
+
+
+def test_replicas_that_disagree_are_found_without_a_reference(monkeypatch):
+    monkeypatch.setattr("refshard_conformance._check.culprit.as_case", lambda *_: None)
+    report = failure(per_device(lambda block: block.sum(0), P("y"), check_vma=False), split())
+    assert report.ruling.outputs[0].devices == (2, 3)
+    assert "replicas disagree" in report.ruling.outputs[0].why
+    assert report.culprit.op == "shard_map"
+
+
+def test_collectives_on_one_device_are_those_of_the_backend():
+    def body(block):
+        axes, groups = ("x", "y"), [[3, 0], [1, 2]]
+        return [
+            lax.psum(block, axes, axis_index_groups=groups),
+            lax.pmax(block, "y") + lax.axis_index(("y", "x")),
+            lax.all_gather(block, ("y", "x"), axis=1, tiled=True),
+            lax.all_gather(block, axes, axis_index_groups=groups),
+            lax.psum_scatter(block, "x", scatter_dimension=1, tiled=True),
+            lax.psum_scatter(block, "y")[None],
+            lax.all_to_all(block, "y", 0, 1, tiled=True),
+            lax.all_to_all(block, "x", 1, 0),
+            lax.ppermute(block, axes, [(0, 3), (3, 1)]),
+        ]
+
+    x = split(np.arange(16, dtype=np.int32).reshape(4, 4))
+    assert len(check(per_device(body, P("y", "x"), check_vma=False), x).outputs("agrees")) == 9
+
+
+def test_a_function_may_set_its_own_explicit_mesh():
+    mesh = Mesh(MESH.devices, MESH.axis_names, axis_types=(AxisType.Explicit,) * 2)
+
+    @jax.jit
+    def product(x):
+        return jnp.einsum("ab,cb->ac", jax.reshard(x, P(None, "y")), x, out_sharding=P("x"))
+
+    def step(x):
+        with jax.set_mesh(mesh):
+            return product(x)
+
+    assert check(step, split(mesh=mesh), reference=lambda x: x @ x.T).verdict == "agrees"
+    assert jax.sharding.get_abstract_mesh().empty
+
+
+def test_a_function_that_reads_values_runs_without_jit():
+    report = check(lambda x: x * 2 if float(x.max()) > 0 else x, split())
+    assert "without jit" in report.ruling.notes[0]
+
+
+def test_seeded_indices_are_in_range_and_variances_positive():
+    seen = []
+
+    def step(table, tokens, variance):
+        rows = jnp.take(table, tokens, axis=0)  # which is NaN out of range
+        return rows * lax.rsqrt(variance), jax.pure_callback(record, tokens, tokens, table)
+
+    def record(tokens, table):
+        seen.append((int(tokens.max()), bool((table < 0).any())))
+        return tokens
+
+    args = struct((16, 4), "float32", "x"), struct((16,), "int32"), struct((4,), "float32", "y")
+    assert check(step, *args).outputs("undecided") == []
+    assert seen[-1] == (15, True)
+
+
+def test_rounding_that_decides_an_output_is_no_alarm():
+    def signs(x):
+        h = jnp.tanh(x)
+        return jnp.sign((h - h.mean(0)).sum(0)), h
+
+    x = split(np.random.default_rng(1).normal(size=(16, 32)).astype(np.float32), [("x", "y")])
+    (unchecked,) = check(signs, x).outputs("undecided")
+    assert (unchecked.path, "rounding" in unchecked.why) == ("result[0]", True)
+
+
+@pytest.mark.parametrize(
+    ("fn", "argument", "why"),
+    [
+        (lambda x: (jnp.log(-abs(x)), x.size), split(), "every value is NaN"),
+        (jnp.sin, VALUES, "nothing in the program is sharded"),
+        (lambda x: None, split(), "no values"),
+        (lambda x: jax.ffi.ffi_call("a_gpu_kernel", x)(x), split(), "a_gpu_kernel"),
+        (
+            lambda x: (x.sum() * jax.random.normal(jax.random.key(0), (2**20,) * 2)).sort()[0],
+            split(),
+            "shrink the model",
+        ),
+    ],
+    ids=["NaN", "unsharded", "no outputs", "no kernel", "large inside"],
+)
+def test_what_was_not_looked_at_does_not_pass(fn, argument, why):
+    report = failure(fn, argument)
+    assert (report.verdict, report.exit_status) == ("undecided", 2)
+    assert why in report.summary
+
+
+@pytest.mark.parametrize(
+    ("fn", "argument", "why"),
+    [
+        (jnp.sin, struct((2**20, 2**20), "float32", "x"), "keep the mesh"),
+        (lambda x: x @ x[:3], split(), "test_in_a_test.py:"),
+    ],
+    ids=["large input", "bad function"],
+)
+def test_what_cannot_be_loaded_does_not_pass(fn, argument, why):
+    report = failure(fn, argument)
+    assert (report.verdict, why in report.summary) == ("undecided", True)
+
+
+def test_updates_that_collide_are_no_defect():
+    def last_wins(indices, updates):
+        return jnp.zeros(2).at[indices].set(updates)
+
+    indices, updates = split(np.int32([0, 0, 0, 0]), ["x"]), split(np.float32([1, 2, 3, 4]), ["x"])
+    try:
+        assert check(last_wins, indices, updates).verdict == "agrees"
+    except CheckFailed as failed:
+        assert "any of them may win" in failed.report.summary
+
+
+def test_the_function_comes_first():
+    with pytest.raises(TypeError, match="a function and then its arguments"):
+        check(split(), jnp.sin)

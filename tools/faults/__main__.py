@@ -26,24 +26,25 @@ def main() -> int:
         backend = session.description
     target, known = Target.of(backend), load_known_failures()
     steps = [step for step in arguments.steps if f"op:{step}" in backend.features]
-    faults = [fault for step in steps for fault in faults_of(step)]
-    if not faults:
+    planted = 0
+    missed: dict[int, list[str]] = {seed: [] for seed in arguments.seed}
+    for step in steps:
+        # Only the step's own family is run, so the share is a lower bound.
+        faults, family = list(faults_of(step)), families()[f"op-{step}" if step in OPS else step]
+        planted += len(faults)
+        # The listed cases are the same at every seed.
+        left = missed_by(family.listed_cases(target), faults, backend, known)
+        for seed, names in missed.items():
+            drawn = family.sampled_cases(target, seed) if left else []
+            names += [fault.name for fault in missed_by(drawn, left, backend, known)]
+        print(f"{step}: {len(faults)} faults, {len(left)} left to sampled cases", file=sys.stderr)
+    if not planted:
         parser.error(f"no pattern is a fault of these steps on {backend.name}")
-    print(f"{len(faults)} faults in {len({fault.step for fault in faults})} steps", flush=True)
-
-    # The listed cases are the same at every seed.
-    listed = [each for family in families().values() for each in family.listed_cases(target)]
-    left = missed_by(listed, faults, backend, known)
-    print(f"the listed cases catch {len(faults) - len(left)}", flush=True)
-    shares = []
-    for seed in arguments.seed:
-        drawn = [each for f in families().values() for each in f.sampled_cases(target, seed)]
-        missed = [fault.name for fault in missed_by(drawn, left, backend, known)]
-        caught = len(faults) - len(missed)
-        shares.append(caught / len(faults))
-        print(f"seed {seed}: quick catches {caught} of {len(faults)} ({shares[-1]:.1%})")
-        print(*(f"  missed {name}\n" for name in missed), sep="", end="", flush=True)
-    return int(min(shares) < _LEAST_SHARE)
+    for seed, names in missed.items():
+        caught = planted - len(names)
+        print(f"seed {seed}: quick catches {caught} of {planted} faults ({caught / planted:.1%})")
+        print(*(f"  missed {name}\n" for name in names), sep="", end="")
+    return int(any(1 - len(names) / planted < _LEAST_SHARE for names in missed.values()))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import refshard as rs
-from refshard._internals import KERNELS, OPS, Array, kind_of
+from refshard._internals import KERNELS, OPS, Array, CollectiveCall, collectives, kind_of
 from refshard_backends import Body, Question, Step
 from refshard_conformance._case.errors import InvalidCase
 from refshard_conformance._expect.types import Scope
@@ -19,7 +19,7 @@ from refshard_conformance._expect.values import whole
 from refshard_conformance._ops import DESCRIPTIONS
 from refshard_conformance._ops.bounds import Bounded
 from tools.faults.patterns import CONDITIONS, PATTERNS, Arrays, Pattern, Use, crossed
-from tools.faults.planting import Blocks, Right
+from tools.faults.planting import Right
 
 _TRIALS = 120  # random uses of a step, on which a pattern has to show that it is a fault at all
 _SHOWN = 3  # times that it has to
@@ -121,8 +121,9 @@ def _collective(
         return results
 
     def compute(data: Arrays) -> Arrays:
-        given: Blocks = right(scope, replace(x, blocks=list(data)), **params)
-        return given.blocks
+        options = {name: each for name, each in params.items() if name not in ("axes", "groups")}
+        call = CollectiveCall(right.site.step.op, params["axes"], params.get("groups"), options)
+        return collectives.apply(scope.grid, call, list(data))
 
     calls = right.site.evaluations[-2:-1] if scope.question.calls > 1 else []
     earlier = next((call[0].arrays for call in calls), None)

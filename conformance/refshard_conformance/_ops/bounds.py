@@ -276,8 +276,9 @@ def reduction_error(terms: Sequence[Bounded], reduction: str, result: Array) -> 
         floor = 1 if reduction == "product" else 0
         with np.errstate(all="ignore"):
             whole = combine(np.maximum(sizes * scale, floor), axis=0)
-            if count == 1:
-                error = margins[0]
+            if count == 1:  # even so, a subnormal may be flushed
+                flushed = np.where(sizes[0] < float(ml_dtypes.finfo(dtype).tiny), sizes[0], 0)
+                error = margins[0] + flushed
             elif not (is_exact(terms) and (whole <= exact_limit(dtype)).all()):
                 size = combine(sizes + margins, axis=0)
                 peak = combine(np.maximum(sizes + margins, floor), axis=0)

@@ -8,6 +8,8 @@ from functools import partial
 from random import Random
 from typing import Any
 
+import numpy as np
+
 from refshard._internals import Array, dot_as_einsum
 from refshard_conformance._ops import bounds, draw
 from refshard_conformance._ops.description import (
@@ -58,6 +60,13 @@ def _einsum_edges(*arrays: Array, inputs: Sequence[Ints], output: Ints) -> set[s
     )
 
 
+def _has_one_grouping(*arrays: Array, inputs: Sequence[Ints], output: Ints) -> bool:
+    """A label of one operand alone may be summed before the product: (2 - 1) * inf is no NaN."""
+    summed = {label for labels in inputs for label in labels}.difference(output)
+    alone = any(sum(label in labels for labels in inputs) == 1 for label in summed)
+    return not alone or not any(np.isinf(bounds.as_float(each)).any() for each in arrays)
+
+
 def _generate_dot(rng: Random, shape: Shape, dtype: DType) -> Use:
     other, labels, contracted, batch = _draw_other(rng, shape)
     position = rng.randrange(2)
@@ -98,7 +107,13 @@ _product = partial(
 
 DESCRIPTIONS = (
     _product("dot_general", _generate_dot, edges=_dot_edges),
-    _product("einsum", _generate_einsum, edges=_einsum_edges, kin="dot_general"),
+    _product(
+        "einsum",
+        _generate_einsum,
+        edges=_einsum_edges,
+        settled=_has_one_grouping,
+        kin="dot_general",
+    ),
     OpDescription(
         "ragged_dot",
         _generate_ragged_dot,

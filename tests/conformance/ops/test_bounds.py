@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from refshard_conformance._case.errors import InvalidCase
 from refshard_conformance._ops import DESCRIPTIONS
 from refshard_conformance._ops.bounds import Bounded, reduction_error
 
@@ -60,3 +61,15 @@ def test_a_sum_that_only_some_orders_round_is_not_exact():
     x = np.array([2**24, 1, -(2**24)], np.float32)
     assert evaluate("reduce_sum", x, axes=(0,)).error >= 1
     assert reduction_error([Bounded(each) for each in x], "sum", x.sum()) >= 1
+
+
+def test_a_sum_of_one_term_may_flush_a_subnormal():
+    x = np.array([1e-45, 1], np.float32)
+    assert reduction_error([Bounded(x)], "sum", x).tolist() == [float(x[0]), 0]
+
+
+def test_an_infinity_times_a_sum_that_may_be_factored_out_has_no_answer():
+    x, y = np.array([2, -1], np.float32), np.array([math.inf, 1], np.float32)
+    assert evaluate("einsum", x, y, inputs=((0,), (0,)), output=()).value == math.inf
+    with pytest.raises(InvalidCase):
+        evaluate("einsum", x, y, inputs=((0,), (1,)), output=(1,))

@@ -16,7 +16,7 @@ PYTHON_312 ?= $(shell for python in $(NEWER_PYTHONS); do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null \
 	&& echo $$python && break; done)
 
-.PHONY: conform test lint docs faults stages records bench environments test-all clean
+.PHONY: conform test lint docs faults survey stages records bench environments test-all clean
 
 conform: .venv/installed
 	$(BIN)/refshard conform $(ARGS)
@@ -32,6 +32,12 @@ lint: .venv/installed
 
 faults: .venv/installed
 	$(BIN)/python -m tools.faults $(ARGS)
+
+# `check` on correct programs, and on defects inside larger ones, in three releases of JAX.
+survey: .venv/installed .venvs/jax-0.6.2/installed .venvs/jax-0.12.1/installed
+	set -e; for python in .venv .venvs/jax-0.6.2 .venvs/jax-0.12.1; do \
+		$(BIN)/python tests/programs/survey.py --python $$python $(ARGS); \
+	done
 
 docs: .venv/installed
 	$(BIN)/python -m tools.reference
@@ -74,6 +80,7 @@ clean:
 VENV_PYTHON = $(PYTHON)
 .venvs/jax-0.12.1/installed: VENV_PYTHON = $(or $(PYTHON_312), \
 	$(error JAX 0.12.1 needs Python 3.12 or later: make PYTHON_312=PATH))
+.venvs/jax-0.6.2/installed .venvs/jax-0.12.1/installed: PIP_FLAGS = --no-deps
 .venvs/torch-2.16/installed: PIP_FLAGS = --no-deps --no-cache-dir
 .venvs/%/installed: constraints/%.txt
 	$(VENV_PYTHON) -m venv .venvs/$*

@@ -60,7 +60,9 @@ def test_a_verdict_on_a_transformer(benchmark, compare):
 
 def test_a_culprit_in_a_transformer(benchmark, compare):
     own, built = _own_run(Pooled()), _step(Pooled())
-    seconds, suspect = benchmark.pedantic(_cold, (lambda: first_wrong_step(*_judged(*built)),), rounds=1)
+    seconds, suspect = benchmark.pedantic(
+        _cold, (lambda: first_wrong_step(*_judged(*built)),), rounds=1
+    )
     assert suspect.op == "select_and_scatter_add"
     compare.figure("time / its own run", seconds / own, at_most=10, note=f"{seconds:.1f} s")
 

@@ -15,6 +15,7 @@ from refshard_conformance._case.values import DTYPES
 from refshard_conformance._expect.expectation import Expectation
 from refshard_conformance._hunt.causes import same_symptom
 from refshard_conformance._hunt.generator import Generator
+from refshard_conformance._hunt.screening import cheaply
 from refshard_conformance._judge.known import KnownFailure
 from refshard_conformance._judge.verdict import Result, Verdict
 from refshard_conformance._run.checker import Checker
@@ -64,7 +65,7 @@ def _shrunk(session: Session, shrinker: Shrinker, first: Result) -> Expectation:
     spent = 0
     while not shrinker.is_done and spent < _BUDGET:
         if (proposal := shrinker.propose()) is not None:
-            outcome = session.run(proposal)
+            outcome = session.run(cheaply(session.description, proposal))
             spent += _ABORT_COST if outcome.verdict is Verdict.CRASH else 1
             if same_symptom(outcome, first.outcome):
                 shrinker.accept(proposal)

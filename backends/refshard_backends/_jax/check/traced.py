@@ -28,19 +28,10 @@ from refshard_backends._jax.check.rewriting import (
     coarsest_epsilon,
     given_shardings,
 )
-from refshard_backends._jax.program import VERSION
+from refshard_backends._jax.program import knows_option
+from refshard_backends._jax.screening import CHEAP_CODE
 from refshard_backends._protocol.backend import Rejected
 from refshard_backends._protocol.subject import CannotCheck, Held, Outline, Subject, Way, nudged
-
-# Most of a compile is code generation, which has nothing to do with sharding. Only the user's own
-# sharded run keeps the default settings.
-_QUICK_CODE: dict[str, Any] = {
-    "xla_backend_optimization_level": 0,
-    "xla_llvm_disable_expensive_passes": True,
-    "xla_cpu_parallel_codegen_split_count": 1,
-}
-if VERSION[:2] == (0, 10):
-    _QUICK_CODE["xla_cpu_use_fusion_emitters"] = False
 
 _NO_KERNEL = re.compile(r"^(UNIMPLEMENTED|NOT_FOUND).*(CPU|Host|platform)")
 _BODY_RAN_TWICE = (
@@ -50,7 +41,8 @@ _BODY_RAN_TWICE = (
 
 
 def quick_jit(fn: Callable[..., Any], **options: Any) -> Any:
-    quick = _QUICK_CODE if jax.default_backend() == "cpu" else None
+    """With cheap code generation. Only the user's own sharded run keeps the default settings."""
+    quick = {name: value for name, value in CHEAP_CODE.items() if knows_option(name, value)}
     return jax.jit(fn, compiler_options=quick, **options)
 
 

@@ -83,3 +83,12 @@ class Release(ReferenceBackend):
 class RaisesAlways(ReferenceBackend):
     def run(self, question):
         raise RuntimeError("no kernel")
+
+
+class WrongWhenTiny(ReferenceBackend):
+    """It is wrong when sharded; and so on one device too, but only for the tiniest inputs."""
+
+    def run(self, question):
+        answer = super().run(question)
+        tiny = sum(each.value.numpy().size for each in question.inputs) <= 4
+        return spoilt(answer) if tiny or is_split(question) else answer

@@ -126,3 +126,8 @@ def test_a_killed_run_is_resumed(tmp_path):
     assert (resumed.results[0], len(resumed.results)) == (saved.results[0], 2)
     with pytest.raises(SetupError, match="the saved run has seed 0, not 1"):
         conform(launch, select=[case("behave")], seed=1, resume=saved)
+
+
+def test_a_hunt_keeps_a_finding_that_would_shrink_into_an_unsharded_fault():
+    report = hunt(Launch("disguised:WrongWhenTiny"), cases=3, jobs=1, known=[])
+    assert {(each.result.verdict, each.shrunk) for each in report.findings} == {("wrong", True)}

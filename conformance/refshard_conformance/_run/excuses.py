@@ -183,8 +183,11 @@ class Excuses:
         case, ops = whole.case, _ops_named(entry).difference(_CARRIERS)
         guilty = {notes.path[0] for notes in whole.steps if notes.op in ops and notes.path}
         values = values_of(case, Target.of(self._session.description).processes)
-        for at, (_, results) in enumerate(edits.Flow.of_case(case).numbered()):
-            for number in results if at in guilty else ():
+        flow = edits.Flow.of_case(case)
+        # To replace a result that nothing uses would give the same case, and so never end.
+        used = {*flow.results, *(arg for step in flow.steps for arg in step.args)}
+        for at, (_, results) in enumerate(flow.numbered()):
+            for number in sorted(used.intersection(results)) if at in guilty else ():
                 if value := values[number]:
                     yield edits.with_input_for(case, number, input_holding(value.value))
 

@@ -12,6 +12,7 @@ from refshard_conformance._judge import known as known_module
 from refshard_conformance._judge.records import Record
 from refshard_conformance._run import checker
 from refshard_conformance._run.checker import Checker
+from refshard_conformance._run.excuses import Excuses
 from refshard_conformance._workers.session import Session
 from tools.records import record_of, steady_failures
 
@@ -101,3 +102,11 @@ def test_a_release_is_held_to_the_nearest_records(monkeypatch):
     mended, patched = run("3.0", ""), run("2.0", "")
     assert (mended.fixed, mended.stale, mended.exit_status) == (("toy-rev",), (), 0)
     assert (patched.fixed, patched.stale, patched.exit_status) == ((), ("toy-rev",), 1)
+
+
+def test_taking_out_a_trigger_always_changes_the_case():
+    body = "body={v0|rev(v0,dimensions=(0));neg(v0)|v1,v2},in_specs=(P(x)),out_specs=(P(x),P(x))"
+    whole = expect(parse_id(f"c/x=2/f32[4]@P(x)/shard_map(v0,{body}):2;neg(v2)/jit"))
+    with Session(Launch("reference")) as session:
+        (rest,) = Excuses(session, [ENTRY], [])._without_trigger(ENTRY, whole)
+    assert [step.op for step in rest.steps] == ["neg"]

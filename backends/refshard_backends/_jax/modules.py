@@ -100,19 +100,30 @@ def run_module(executable: Any, code: Any, module: Module, devices: Sequence[Any
         buffers = [jax.device_put(x.numpy(), at) for x, at in zip(blocks, devices, strict=True)]
         return jax.make_array_from_single_device_arrays(blocks[0].shape, anywhere, buffers)
 
-    results = executable.execute_sharded([placed(each.blocks) for each in module.arguments])
-    outputs = results.disassemble_into_single_device_arrays()
-    types = main_of(code).type.results
+    arguments = [placed(each.blocks) for each in module.arguments]
+    shapes = [tuple(each.shape) for each in main_of(code).type.results]
+    return output_shards(executable, arguments, shapes, devices, module.devices)
+
+
+def output_shards(
+    executable: Any,
+    arguments: Sequence[Any],
+    shapes: Sequence[tuple[int, ...]],
+    devices: Sequence[Any],
+    positions: Sequence[int],
+) -> list[Shard]:
+    """Runs it, and gives each output's shards in turn. ``positions`` number the ``devices``."""
+    outputs = executable.execute_sharded(arguments).disassemble_into_single_device_arrays()
+    anywhere = GSPMDSharding.get_replicated(tuple(devices))
     claimed = executable.get_output_shardings()
     shards = []
-    for number, (buffers, tensor) in enumerate(zip(outputs, types, strict=True)):
-        shape = tuple(tensor.shape)
+    for number, (buffers, shape) in enumerate(zip(outputs, shapes, strict=True)):
         sharding = GSPMDSharding(tuple(devices), claimed[number]) if claimed else anywhere
         try:
             boxes = sharding.devices_indices_map(shape)
         except (ValueError, AssertionError, NotImplementedError):  # a pending reduction
             boxes = {}
-        for position, device, buffer in zip(module.devices, devices, buffers, strict=True):
+        for position, device, buffer in zip(positions, devices, buffers, strict=True):
             box = None
             if device in boxes:
                 box = tuple(s.indices(n)[:2] for s, n in zip(boxes[device], shape, strict=True))

@@ -21,6 +21,8 @@ _LOADERS = {
     ("jax", "program"): "refshard_backends._jax.check.loading",
     ("shardy", "program"): "refshard_backends._jax.check.loading",
     ("jax", "library"): "refshard_backends._serve.library",
+    ("jax", "dump"): "refshard_backends._jax.dump.subject",
+    ("shardy", "dump"): "refshard_backends._jax.dump.subject",
     ("torch", "library"): "refshard_backends._serve.library",
 }
 # For a framework, the module whose ``subject_of(call)`` gives a subject in the user's own process,

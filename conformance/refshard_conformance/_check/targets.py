@@ -9,9 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from refshard_conformance._case.errors import SetupError
+from refshard_conformance._case.files import read_text
 from refshard_conformance._workers.launch import Launch
 
-_DUMPS = (".mlir", ".mlirbc", ".stablehlo")
+_DUMPS = (".mlir", ".mlirbc", ".stablehlo", ".txt", ".gz")
+_PARTITIONS = re.compile(r"mhlo\.num_partitions = ([0-9]{1,9})")
+_MOST_DEVICES = 512  # on CPU; past that the run time gives out
 _FORMS = "give FILE.py:NAME, MODULE:NAME or DUMP.mlir"
 _IMPORT = re.compile(r"^\s*(?:import|from)\s+(jax|flax|torch)\b", re.MULTILINE)
 _DEVICE_COUNT = re.compile(
@@ -34,6 +37,8 @@ def parse_target(text: str) -> dict[str, Any]:
     is_file = target["kind"] == "dump" or target["source"].endswith(".py")
     if is_file and not os.path.isfile(target["source"]):
         raise SetupError(f"there is no file {target['source']}")
+    if target["kind"] == "dump" and not text.endswith(".mlirbc"):
+        target["text"] = read_text(Path(target["source"]))
     return target
 
 
@@ -46,6 +51,9 @@ def file_of(target: dict[str, Any]) -> Path | None:
 
 def launch_for(target: dict[str, Any], launch: Launch) -> Launch:
     """The framework and devices that a program asks for, where flags left the default."""
+    if launch.options.devices is None and (count := _PARTITIONS.search(target.get("text", ""))):
+        devices = min(max(int(count[1]), 2), _MOST_DEVICES)
+        return replace(launch, options=replace(launch.options, devices=devices))
     file = file_of(target)
     if file is None or target["kind"] != "program":
         return launch

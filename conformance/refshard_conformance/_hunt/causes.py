@@ -12,7 +12,7 @@ from refshard_conformance._case.case import Case
 from refshard_conformance._case.values import DTYPES
 from refshard_conformance._expect.expectation import Expectation
 from refshard_conformance._hunt.findings import Finding
-from refshard_conformance._judge.verdict import Outcome, Result, Verdict
+from refshard_conformance._judge.verdict import Outcome, Result, Verdict, names_its_cause
 from refshard_conformance._ops import DESCRIPTIONS
 from refshard_conformance._run.stage import UNKNOWN
 from refshard_conformance._shrink.shrinker import Shrinker, Size, size_of
@@ -77,11 +77,6 @@ def _symptom(outcome: Outcome) -> tuple[Verdict, str]:
 
 def same_symptom(one: Outcome, other: Outcome) -> bool:
     return _symptom(one) == _symptom(other)
-
-
-def names_its_cause(outcome: Outcome) -> bool:
-    """Whether the backend said what went wrong. A wrong value or a bare signal says nothing."""
-    return outcome.verdict in (Verdict.ERROR, Verdict.CRASH) and ": " in outcome.signature
 
 
 @dataclass(eq=False)

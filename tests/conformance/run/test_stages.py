@@ -176,8 +176,8 @@ def test_shardy_partitions_with_its_own_passes(interpreter, tmp_path):
     with Session(Launch("shardy", python)) as session:
         # XLA's partitioner fails this one.
         assert session.run(witness_of(KNOWN["jax-rotations-verifier"])).verdict is Verdict.PASS
-        expectation, result, blame = failure(session, "shardy-gather-of-empty")
-        assert blame.label == KNOWN["shardy-gather-of-empty"].stage
+        expectation, result, blame = failure(session, "shardy-collective-of-empty")
+        assert blame.label == KNOWN["shardy-collective-of-empty"].stage
         report = issue_of(session, expectation, result, blame)
     assert "all_gather_dim" in run_script(report, tmp_path, python)[1].stderr
 

@@ -48,7 +48,7 @@ stages: .venv/installed environments
 
 # One environment at a time, as in: make records RECORDED=torch ARGS=--resume
 # Each run's `quick` report goes to build/reports.
-RECORDED ?= words dev $(ENVIRONMENTS)
+RECORDED ?= words dev $(ENVIRONMENTS) shardy
 records: .venv/installed environments
 	$(BIN)/python -m tools.records $(ARGS) $(RECORDED)
 
@@ -60,8 +60,8 @@ environments: $(ENVIRONMENTS:%=.venvs/%/installed) .venvs/lowest/installed
 # Each framework gets `smoke` and the regression cases.
 test-all: .venv/installed environments
 	$(PYTEST) -m environments $(ARGS)
-	set -e; for name in $(ENVIRONMENTS); do \
-		flags="--backend $${name%%-*} --python .venvs/$$name/bin/python"; \
+	set -e; for name in $(ENVIRONMENTS) shardy:jax-0.12.1; do \
+		flags="--backend $${name%%[-:]*} --python .venvs/$${name#*:}/bin/python"; \
 		$(BIN)/refshard conform $$flags --profile smoke; \
 		$(BIN)/refshard conform $$flags --select regression; \
 	done

@@ -2,7 +2,7 @@
 
     python -m tools.records [--reports DIRECTORY] [--resume] [--pools] [--jobs N] [ENVIRONMENT ...]
 
-An environment is `dev`, which is this interpreter's JAX, or a folder of `.venvs`.
+An environment is `dev`, which is this interpreter's JAX, `shardy`, or a folder of `.venvs`.
 """
 
 from __future__ import annotations
@@ -29,6 +29,8 @@ ROOT = Path(__file__).parents[1]
 def launch_of(environment: str) -> Launch:
     if environment == "dev":
         return Launch("jax")
+    if environment == "shardy":
+        return Launch("shardy", f"{ROOT}/.venvs/jax-0.12.1/bin/python")
     return Launch(environment.partition("-")[0], f"{ROOT}/.venvs/{environment}/bin/python")
 
 

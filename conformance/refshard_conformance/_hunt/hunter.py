@@ -17,14 +17,14 @@ from pathlib import Path
 from refshard_backends import Description
 from refshard_conformance._case.errors import SetupError
 from refshard_conformance._expect.expectation import Expectation
-from refshard_conformance._hunt.causes import Cause, Steering, names_its_cause, ops_of, same_symptom
+from refshard_conformance._hunt.causes import Cause, Steering, ops_of, same_symptom
 from refshard_conformance._hunt.examination import examined, with_every_issue
 from refshard_conformance._hunt.findings import Directory, Finding, HuntReport
 from refshard_conformance._hunt.generator import BLOCK, Generator
 from refshard_conformance._hunt.screening import Batcher, can_screen, cheaply, run_together
 from refshard_conformance._judge.known import KnownFailure, load_known_failures
 from refshard_conformance._judge.undecided import undecided_hunt
-from refshard_conformance._judge.verdict import OWN_ERROR, Outcome, Result, Verdict
+from refshard_conformance._judge.verdict import OWN_ERROR, Outcome, Result, Verdict, names_its_cause
 from refshard_conformance._run.checker import Checker, second_opinion
 from refshard_conformance._run.runner import check_devices, default_jobs, run_on_sessions
 from refshard_conformance._run.script import complete_script

@@ -147,7 +147,7 @@ class JaxBackend(Backend):
 
     def _enzyme_setting(self) -> dict[str, tuple[str, str]]:
         """Where the release has it. It is off by default, unless XLA_FLAGS turns it on."""
-        if self._owners or not knows_option(ENZYME_OPTION):
+        if not knows_option(ENZYME_OPTION):
             return {}
         is_on = re.search(rf"--{ENZYME_OPTION}(=true|=1)?(\s|$)", os.environ.get("XLA_FLAGS", ""))
         return {ENZYME_SETTING: ("on", "off") if is_on else ("off", "on")}

@@ -23,12 +23,14 @@ _LOADERS = {
     ("jax", "library"): "refshard_backends._serve.library",
     ("jax", "dump"): "refshard_backends._jax.dump.subject",
     ("shardy", "dump"): "refshard_backends._jax.dump.subject",
+    ("torch", "program"): "refshard_backends._torch.check.loading",
     ("torch", "library"): "refshard_backends._serve.library",
 }
 # For a framework, the module whose ``subject_of(call)`` gives a subject in the user's own process,
 # or None if the call has none of its arrays. Its ``describe()`` describes the framework there.
 _IN_PROCESS = {
     "jax": "refshard_backends._jax.check.loading",
+    "torch": "refshard_backends._torch.check.loading",
 }
 
 _PAGE = 2**24  # bytes of outputs after which a reply is full

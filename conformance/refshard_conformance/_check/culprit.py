@@ -46,10 +46,10 @@ def _by_bisection(subject: Remote, ruling: Ruling) -> Suspect | None:
 
 def first_wrong_step(subject: Remote, ruling: Ruling) -> Suspect | None:
     """Watching every value is quick, but can hide a defect, and an abort leaves none to watch."""
-    if ruling.outcome.verdict is Verdict.WRONG:
-        with contextlib.suppress(RunFailed):
-            if suspects := subject.suspects(ruling.wide):
-                return suspects[0]
+    with contextlib.suppress(RunFailed):
+        watches = ruling.outcome.verdict is Verdict.WRONG or not subject.count_steps()
+        if watches and (suspects := subject.suspects(ruling.wide)):
+            return suspects[0]
     with contextlib.suppress(RunFailed):
         return _by_bisection(subject, ruling)
     return None

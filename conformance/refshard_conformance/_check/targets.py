@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from dataclasses import replace
@@ -20,6 +21,9 @@ _IMPORT = re.compile(r"^\s*(?:import|from)\s+(jax|flax|torch)\b", re.MULTILINE)
 _DEVICE_COUNT = re.compile(
     r"^[^#\n]*(?:host_platform_device_count=|jax_num_cpu_devices['\"],\s*)([1-9]\d{0,2})\b",
     re.MULTILINE,
+)
+_TORCH_MESH = re.compile(
+    r"^[^#\n]*init_device_mesh\([^,()]+,[\s\w=]*[(\[]([\d, ]+)[)\]]", re.MULTILINE
 )
 
 
@@ -59,7 +63,11 @@ def launch_for(target: dict[str, Any], launch: Launch) -> Launch:
         return launch
     text = file.read_text("utf-8-sig", errors="replace")
     if launch.backend == Launch.backend and set(_IMPORT.findall(text)) == {"torch"}:
-        return replace(launch, backend="torch")
+        launch = replace(launch, backend="torch")
+    if launch.backend == "torch" and not (launch.options.devices or launch.options.processes):
+        shapes = (map(int, re.findall(r"\d+", each)) for each in _TORCH_MESH.findall(text))
+        ranks = max(map(math.prod, shapes), default=None)
+        return replace(launch, options=replace(launch.options, devices=ranks))
     if launch.options.devices is None and (count := _DEVICE_COUNT.search(text)):
         return replace(launch, options=replace(launch.options, devices=int(count[1])))
     return launch

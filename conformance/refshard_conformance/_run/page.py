@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
+from refshard_backends._protocol.library import PREFIX
 from refshard_conformance._case.errors import SetupError
 from refshard_conformance._generate.family import Target
 from refshard_conformance._generate.profiles import expect_id
@@ -25,6 +26,8 @@ def _evidence(report: Report, launch: Launch) -> tuple[dict[str, str], dict[str,
     with Session(launch) as session, contextlib.suppress(SetupError, KeyboardInterrupt):
         for result in failures_of(report)[:_MOST_SCRIPTS]:
             if result.history:  # a script runs one case, so it would pass
+                continue
+            if result.id.startswith(PREFIX):  # `replay --script` writes a library call's
                 continue
             expectation = expect_id(result.id, Target.of(report.backend))
             if script := session.script(expectation.case.question):

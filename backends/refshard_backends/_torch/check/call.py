@@ -145,6 +145,24 @@ class Call:
         return list(dict.fromkeys(_functions(tree, self.arguments)))
 
 
+def literal(value: Any, tensors: list[Any]) -> str:
+    """An argument as text. Its tensors are added to ``tensors``. Raises `ValueError`."""
+    if isinstance(value, torch.Tensor):
+        if value.layout != torch.strided or value.dtype not in DTYPES.values():
+            raise ValueError(value.dtype)
+        tensors.append(value.detach())
+        return f"v{len(tensors) - 1}"
+    if isinstance(value, list | tuple):
+        items = ",".join(literal(each, tensors) for each in value)
+        if isinstance(value, list):
+            return f"[{items}]"
+        return f"({items},)" if len(value) == 1 else f"({items})"
+    plain = (bool, int, float, complex, str, slice, torch.dtype, torch.memory_format, torch.layout)
+    if value is None or value is ... or type(value) in plain:
+        return "..." if value is ... else repr(value).replace(", ", ",")
+    raise ValueError(type(value))
+
+
 @functools.cache
 def _tensor_functions() -> set[Any]:
     return set(torch.overrides.get_testing_overrides())

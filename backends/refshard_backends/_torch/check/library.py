@@ -170,11 +170,5 @@ class TorchLibrary(Library):
         return CallSubject(parse_call(call_id), self._ranks)
 
 
-def ranks_of(backend: Backend) -> Ranks:
-    described = backend.describe()
-    device_type = "cpu" if described.platform == "cpu" else "cuda"
-    return Ranks(len(described.devices), described.mode == "local", device_type)
-
-
 def library(backend: Backend) -> Library:
-    return TorchLibrary(ranks_of(backend))
+    return TorchLibrary(Ranks.of(backend.describe()))

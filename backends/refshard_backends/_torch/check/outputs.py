@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 
+from refshard_backends._protocol.backend import Shard
 from refshard_backends._protocol.question import Mesh, Sharding
 from refshard_backends._protocol.subject import Held
 from refshard_backends._torch.check.portable import settled
@@ -44,8 +45,10 @@ def as_tensor(value: Any) -> Any:
     return torch.tensor(value, dtype=wide.get(type(value)))
 
 
-def _dtype(x: Any) -> str:
-    return str(x.dtype).removeprefix("torch.")
+def _shard(device: int, box: tuple[slice, ...], x: Any) -> Shard:
+    """Floats of 16 bits travel as float32, since a mixed-precision policy gives either."""
+    is_narrow = x.dtype in (torch.bfloat16, torch.float16)
+    return as_shard(device, box, x.float() if is_narrow else x)
 
 
 def _whole_box(x: Any) -> tuple[slice, ...]:
@@ -54,8 +57,8 @@ def _whole_box(x: Any) -> tuple[slice, ...]:
 
 def on_one_device(path: str, value: Any, unchecked: str = "") -> Held:
     x = as_tensor(value)
-    shards = [as_shard(0, _whole_box(x), x)]
-    return Held(path, tuple(x.shape), _dtype(x), shards, unchecked=unchecked)
+    shards = [_shard(0, _whole_box(x), x)]
+    return Held(path, tuple(x.shape), shards[0].data.dtype, shards, unchecked=unchecked)
 
 
 def _sharding(x: Any) -> tuple[Mesh, Sharding]:
@@ -81,10 +84,11 @@ def pieces(value: Any, simulated: list[int] | None) -> tuple[Any, list[Any]]:
 
 
 def held(path: str, x: Any, parts: list[Any]) -> Held:
-    shards = [as_shard(*part) for part in parts]
+    shards = [_shard(*part) for part in parts]
+    dtype = shards[0].data.dtype
     if not isinstance(x, DTensor):
-        return Held(path, shards[0].data.shape, _dtype(x), shards)
-    return Held(path, tuple(map(int, x.shape)), _dtype(x), shards, *_sharding(x))
+        return Held(path, shards[0].data.shape, dtype, shards)
+    return Held(path, tuple(map(int, x.shape)), dtype, shards, *_sharding(x))
 
 
 def on_real_ranks(outputs: Mapping[str, Any], devices: int) -> list[Held]:
@@ -93,6 +97,9 @@ def on_real_ranks(outputs: Mapping[str, Any], devices: int) -> list[Held]:
     A rank that thinks otherwise of an output's shape then holds a wrong block.
     """
     own = [held(path, *pieces(value, None)) for path, value in outputs.items()]
+    for at, each in enumerate(own):  # one of several such meshes, as in two-dimensional parallelism
+        if each.mesh and len(each.mesh.devices) < devices:
+            own[at] = replace(each, mesh=None, sharding=None)
     described = [[replace(each, shards=()) for each in own]]
     dist.broadcast_object_list(described)
     if dist.get_rank() >= devices:

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode, resolve_name
 from torch.utils._pytree import tree_leaves
 
 from refshard_backends._protocol.subject import CannotCheck
-from refshard_backends._torch.check.call import DTYPES
+from refshard_backends._torch.check.call import literal
 
 _MOST_SAMPLES = 120
 _MOST_ELEMENTS = 1500
@@ -69,24 +69,6 @@ def _on_a_grid(x: Any) -> Any:
     return next((each for each in roundings if distinct(each) == distinct(x)), x)
 
 
-def _text(value: Any, tensors: list[Any]) -> str:
-    """Raises `ValueError` for what an id cannot hold."""
-    if isinstance(value, torch.Tensor):
-        if value.layout != torch.strided or value.dtype not in DTYPES.values():
-            raise ValueError(value.dtype)
-        tensors.append(_on_a_grid(value.detach()))
-        return f"v{len(tensors) - 1}"
-    if isinstance(value, list | tuple):
-        items = ",".join(_text(each, tensors) for each in value)
-        if isinstance(value, list):
-            return f"[{items}]"
-        return f"({items},)" if len(value) == 1 else f"({items})"
-    plain = (bool, int, float, complex, str, slice, torch.dtype, torch.memory_format, torch.layout)
-    if value is None or value is ... or type(value) in plain:
-        return "..." if value is ... else repr(value).replace(", ", ",")
-    raise ValueError(type(value))
-
-
 class _Called(Exception):
     """Carries the function and arguments of a call that was stopped."""
 
@@ -131,9 +113,9 @@ def samples_of(name: str, dtype: Any) -> list[Sample]:
             continue
         with contextlib.suppress(ValueError, TypeError, RuntimeError):
             function, args, kwargs = _unwrapped(op, args, given.kwargs)
-            first, *others = (_text(each, tensors) for each in args)
-            others += [f"{key}={_text(each, tensors)}" for key, each in kwargs.items()]
-            samples.append(Sample(function, first, tuple(others), tuple(tensors)))
+            first, *others = (literal(each, tensors) for each in args)
+            others += [f"{key}={literal(each, tensors)}" for key, each in kwargs.items()]
+            samples.append(Sample(function, first, tuple(others), tuple(map(_on_a_grid, tensors))))
     large = [each for each in samples if max(x.numel() for x in each.tensors) > 1]
     return [each for each in large or samples if all(x.numel() for x in each.tensors)]
 

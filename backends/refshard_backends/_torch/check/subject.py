@@ -17,8 +17,16 @@ from torch.distributed._local_tensor import LocalTensorMode
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
-from refshard_backends._protocol.backend import Rejected
-from refshard_backends._protocol.subject import CannotCheck, Held, Outline, Subject, Way, nudged
+from refshard_backends._protocol.backend import Description, Rejected
+from refshard_backends._protocol.subject import (
+    CannotCheck,
+    Held,
+    Key,
+    Outline,
+    Subject,
+    Way,
+    nudged,
+)
 from refshard_backends._torch.check import portable
 from refshard_backends._torch.check.call import DTYPES, Call, Operand, namespace
 from refshard_backends._torch.check.outputs import (
@@ -29,10 +37,12 @@ from refshard_backends._torch.check.outputs import (
     on_real_ranks,
     pieces,
 )
+from refshard_backends._torch.check.simpler import simpler_calls
 from refshard_backends._torch.plain import simulate_ranks
 from refshard_backends._torch.script import ForScript
 
 _UNINITIALISED = re.compile(r"empty|resize_|resize_as_")
+_SMALLER = 12  # simpler calls that `check` may try
 _FLOAT64 = 2.0**-52
 
 _ABOUT = "# Runs f on plain tensors and on DTensors, and fails if a rank holds a wrong value.\n"
@@ -65,6 +75,11 @@ class Ranks:
     simulated: bool = False
     device_type: str = "cpu"
 
+    @classmethod
+    def of(cls, backend: Description) -> Ranks:
+        device_type = "cpu" if backend.platform == "cpu" else "cuda"
+        return cls(len(backend.devices), backend.mode == "local", device_type)
+
     def mesh(self, shape: tuple[int, ...]) -> Any:
         """Real ranks that a mesh leaves over form copies of it, so that all run the same code."""
         size = math.prod(shape)
@@ -90,6 +105,10 @@ def nudged_tensor(x: Any, way: Way, epsilon: float) -> Any:
     if not way.nudge or not x.is_floating_point():
         return x
     return torch.from_numpy(nudged(x.double().cpu().numpy(), way, epsilon)).to(x)
+
+
+def _elements(call: Call) -> int:
+    return sum(math.prod(each.shape) for each in call.operands)
 
 
 def _definitions(call: Call) -> str:
@@ -171,7 +190,14 @@ class CallSubject(Subject):
         size, count = math.prod(self.call.mesh), self._ranks.count
         if count % size:
             raise CannotCheck(f"a mesh of {size} ranks does not divide the {count} that there are")
-        return Outline(self._epsilon)
+        return Outline(self._epsilon, smaller=tuple(range(_SMALLER)))
+
+    def variant(self, key: Key) -> Subject:
+        """A simpler call, by its number. An op from a real model needs smaller operands first."""
+        simpler = sorted(simpler_calls(self.call), key=_elements)
+        if key >= len(simpler):
+            raise CannotCheck("there is no simpler call")
+        return CallSubject(simpler[key], self._ranks)
 
     def _unchecked(self, x: Any) -> str:
         """Terms of opposite signs give NaN where their sum gives an infinity, and nobody minds."""

@@ -65,6 +65,17 @@ def _explains(finding: Finding, call: LibraryCall, outcome: Outcome) -> bool:
     return seen.verdict is outcome.verdict and set(finding.result.features) <= set(call.features)
 
 
+def shrunk(library: RemoteLibrary, call: LibraryCall, seen: Outcome) -> tuple[LibraryCall, int]:
+    """The simplest call that was found to fail in the same way, and how many were tried."""
+    tried: set[str] = set()
+    smaller = library.smaller(call.id)
+    while len(tried) < _MOST_RUNS and (left := [each for each in smaller if each not in tried]):
+        tried.add(left[0])
+        if same_symptom(library.judge(left[0]), seen):
+            call, smaller = library.describe(left[0]), library.smaller(left[0])
+    return call, len(tried)
+
+
 class _Hunt:
     """The state that the workers' threads share. No lock is held while a backend is asked."""
 
@@ -126,15 +137,10 @@ class _Hunt:
         return False
 
     def _shrunk(self, library: RemoteLibrary, call: LibraryCall, seen: Outcome) -> LibraryCall:
-        """The simplest call that was found to fail in the same way."""
-        tried, smaller = {call.id}, library.smaller(call.id)
-        while len(tried) <= _MOST_RUNS and (left := [c for c in smaller if c not in tried]):
-            tried.add(left[0])
-            with self._lock:
-                self._shrink_runs += 1
-            if same_symptom(library.judge(left[0]), seen):
-                call, smaller = library.describe(left[0]), library.smaller(left[0])
-        return call
+        small, runs = shrunk(library, call, seen)
+        with self._lock:
+            self._shrink_runs += runs
+        return small
 
     def _record(
         self, screen: RemoteLibrary, real: RemoteLibrary, first: Finding, call: LibraryCall

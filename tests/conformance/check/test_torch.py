@@ -1,0 +1,113 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from command import refshard
+from refshard_backends import Options
+from refshard_conformance import Launch, load_known_failures
+from refshard_conformance._check.checking import _examine
+from refshard_conformance._check.culprit import Explainer
+from refshard_conformance._check.remote import Remote
+from refshard_conformance._check.targets import launch_for, parse_target
+from refshard_conformance._workers.session import Session
+
+PROGRAMS = Path(__file__).with_name("torch_programs.py")
+
+
+@pytest.fixture(scope="module", params=["torch", "torch-2.16"])
+def checked(request, interpreter):
+    """Checks a program by its name, on one warm group of ranks."""
+    launch = Launch("torch", interpreter(request.param), Options(devices=4), timeout=300)
+    explainer = Explainer(launch, load_known_failures())
+    with Session(launch) as session:
+
+        def check(name):
+            subject = Remote.in_session(session, parse_target(f"{PROGRAMS}:{name}"))
+            return _examine(name, subject, session.description, explainer)
+
+        yield check
+
+
+@pytest.mark.environments
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("tp_adam", "tp_bfloat16", "tp_module", "tp_loss_parallel", "tp_with_reference"),
+        *("fsdp_adam", "fsdp_bfloat16", "fsdp_and_tp"),
+    ],
+)
+def test_a_correct_program_raises_no_alarm(checked, name):
+    report = checked(name)
+    assert report.verdict == "agrees", report
+    if name != "tp_with_reference":
+        assert any(each.path.endswith("up.weight.grad") for each in report.ruling.outputs)
+
+
+@pytest.mark.environments
+@pytest.mark.parametrize(
+    ("name", "known"),
+    [
+        ("lost_write", "torch-write-through-view-lost"),
+        ("uneven_local_map", "torch-local-map-uneven"),
+    ],
+)
+def test_a_defect_is_found_at_its_line(checked, name, known):
+    report = checked(name)
+    assert report.verdict == "differs"
+    assert report.culprit.source.endswith("# culprit")
+    assert report.known.name == known
+
+
+@pytest.mark.environments
+def test_a_reference_finds_the_users_own_slip(checked):
+    report = checked("mean_for_sum")
+    assert (report.verdict, report.ruling.against) == ("differs", "reference")
+
+
+@pytest.mark.environments
+@pytest.mark.parametrize(
+    ("name", "says"),
+    [("on_own_shards", "own shard"), ("dropout", "random"), ("not_sharded", "nothing in the")],
+)
+def test_what_cannot_be_decided_is_said(checked, name, says):
+    report = checked(name)
+    assert report.verdict == "undecided"
+    assert says in report.summary
+
+
+@pytest.mark.environments
+def test_a_mean_over_an_uneven_batch_gets_a_script_and_a_workaround(interpreter, tmp_path):
+    python, report, script = interpreter("torch-2.16"), tmp_path / "r.json", tmp_path / "s.py"
+    flags = ["--python", python, "--devices", 2, "--json", report, "--script", script]
+    done = refshard("check", f"{PROGRAMS}:uneven_last_batch", *flags)
+    assert done.returncode == 1, done.stderr
+    assert "Replicate()" in done.stdout
+    found = json.loads(report.read_text())
+    assert PROGRAMS.read_text().splitlines()[found["culprit"]["line"] - 1].endswith("# culprit")
+    assert found["known_as"] == "torch-mean-loss-uneven"
+    alone = subprocess.run([python, script], capture_output=True, text=True)
+    assert (alone.returncode, "WRONG" in alone.stdout) == (1, True), alone.stderr
+
+
+@pytest.mark.environments
+def test_check_in_a_users_own_distributed_test(interpreter, tmp_path):
+    python, test = interpreter("torch"), PROGRAMS.with_name("torch_in_process.py")
+    ours = os.pathsep.join(path for path in sys.path if "python3" not in Path(path).name)
+    environment = {**os.environ, "PYTHONPATH": ours}  # it lends the suite and what that needs
+    done = subprocess.run(
+        [python, test, tmp_path / "store"], capture_output=True, text=True, env=environment
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("F.mse_loss(predicted, y)") == 2
+
+
+def test_a_program_gets_as_many_ranks_as_its_mesh_has(tmp_path):
+    (tmp_path / "train.py").write_text('import torch\nm = init_device_mesh("cpu", (2, 3))\n')
+    target = parse_target(f"{tmp_path}/train.py:build")
+    launch = launch_for(target, Launch())
+    assert (launch.backend, launch.options.devices) == ("torch", 6)
+    assert launch_for(target, Launch(options=Options(devices=2))).options.devices == 2

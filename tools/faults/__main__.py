@@ -9,6 +9,7 @@ from refshard._internals import KERNELS, OPS
 from refshard_conformance._generate.family import Target
 from refshard_conformance._generate.profiles import families
 from refshard_conformance._judge.known import load_known_failures
+from refshard_conformance._judge.records import shipped_records
 from refshard_conformance._workers.session import Launch, Session
 from tools.faults.measure import missed_by
 from tools.faults.steps import faults_of
@@ -24,7 +25,7 @@ def main() -> int:
     arguments = parser.parse_args()
     with Session(Launch()) as session:
         backend = session.description
-    target, known = Target.of(backend), load_known_failures()
+    target, known, records = Target.of(backend), load_known_failures(), shipped_records()
     steps = [step for step in arguments.steps if f"op:{step}" in backend.features]
     planted = 0
     missed: dict[int, list[str]] = {seed: [] for seed in arguments.seed}
@@ -33,10 +34,10 @@ def main() -> int:
         faults, family = list(faults_of(step)), families()[f"op-{step}" if step in OPS else step]
         planted += len(faults)
         # The listed cases are the same at every seed.
-        left = missed_by(family.listed_cases(target), faults, backend, known)
+        left = missed_by(family.listed_cases(target), faults, backend, known, records)
         for seed, names in missed.items():
             drawn = family.sampled_cases(target, seed) if left else []
-            names += [fault.name for fault in missed_by(drawn, left, backend, known)]
+            names += [fault.name for fault in missed_by(drawn, left, backend, known, records)]
         print(f"{step}: {len(faults)} faults, {len(left)} left to sampled cases", file=sys.stderr)
     if not planted:
         parser.error(f"no pattern is a fault of these steps on {backend.name}")

@@ -12,6 +12,7 @@ from refshard_conformance._expect.expectation import Expectation
 from refshard_conformance._expect.reference import ReferenceBackend
 from refshard_conformance._judge.judge import judge_answer
 from refshard_conformance._judge.known import KnownFailure
+from refshard_conformance._judge.records import Record, key_of, nearest_records
 from tools.faults.patterns import Use
 from tools.faults.planting import planted_in
 from tools.faults.steps import Fault, goes_wrong
@@ -39,11 +40,14 @@ def missed_by(
     faults: Sequence[Fault],
     backend: Description,
     known: Sequence[KnownFailure],
+    records: Sequence[Record] = (),
 ) -> list[Fault]:
     """The faults under which every case that ``backend`` would be sent still passes.
 
-    A failure that fits the pattern of a known one counts as a pass. No more could be excused.
+    A failure counts as a pass if it fits the pattern of a known one, unless the ``records`` have
+    that case as a pass: no more could be excused. One that they have as a failure is no use.
     """
+    seen = [record.seen for record in nearest_records(backend, records)]
 
     def catches(case: Expectation, uses: Sequence[Use], fault: Fault) -> bool:
         if not any(goes_wrong(fault.pattern, use) for use in uses):
@@ -51,8 +55,12 @@ def missed_by(
         if (answer := _answer(fault, case, backend)) is None:
             return False
         outcome = judge_answer(case, answer)
-        excusable = (entry.matches(case, outcome, backend) for entry in known)
-        return outcome.verdict.is_failure and not any(excusable)
+        if not outcome.verdict.is_failure:
+            return False
+        key = key_of(case.case)
+        if seen and all(key in each for each in seen):
+            return not any(each[key] for each in seen)
+        return not any(entry.matches(case, outcome, backend) for entry in known)
 
     left = list(faults)
     with np.errstate(all="ignore"):

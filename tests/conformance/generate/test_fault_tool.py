@@ -9,6 +9,7 @@ from refshard_conformance._case.ids import parse_id
 from refshard_conformance._expect.expectation import expect
 from refshard_conformance._judge.controls import unsharded
 from refshard_conformance._judge.known import KnownFailure
+from refshard_conformance._judge.records import Record
 from tools.faults.measure import missed_by
 from tools.faults.steps import faults_of
 
@@ -16,8 +17,8 @@ BACKEND = REFERENCE.describe()
 NEGATIVE = "c/x=2/f32[4]:negative@P(x)/reduce_max(v0,axes=(0))/jit,out=P()"
 
 
-def is_caught(fault, cases, backend, known):
-    return not missed_by(cases, [fault], backend, known)
+def is_caught(fault, cases, *excuses):
+    return not missed_by(cases, [fault], *excuses)
 
 
 @pytest.mark.parametrize("step", ["cumsum", "all_gather"])
@@ -35,4 +36,10 @@ def test_a_fault_shows_only_when_sharded_and_set_off_and_not_excused():
     assert not is_caught(fault, [expect(parse_id(NEGATIVE.replace(":negative", "")))], BACKEND, [])
     entry = KnownFailure("max", "reference", "why", NEGATIVE, ("wrong",), ("op:reduce_max",), ".")
     assert not is_caught(fault, [expect(case)], BACKEND, [entry])
+    passes, fails = (
+        Record.of(BACKEND, ["max"], [], [case]),
+        Record.of(BACKEND, ["max"], [("max", case, "")], []),
+    )
+    assert is_caught(fault, [expect(case)], BACKEND, [entry], [passes])
+    assert not is_caught(fault, [expect(case)], BACKEND, [], [fails])
     assert is_caught(fault, [expect(case)], BACKEND, [replace(entry, features=("op:pad",))])

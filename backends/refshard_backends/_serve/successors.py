@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import select
@@ -14,6 +15,7 @@ def fork_successors(requests: BinaryIO, replies: BinaryIO) -> int:
     The parent never returns. When a signal ends a child, it writes ``{"died": STATUS}`` in place
     of the reply, and forks the next child once there is another request. Otherwise it ends too.
     """
+    gc.freeze()  # or each child's first collection would copy the whole heap
     predecessors = 0
     while child := os.fork():
         predecessors += 1

@@ -256,7 +256,7 @@ def _keeping_blocks(case: Case, smaller: Case) -> Case:
 def on_one_device(case: Case) -> tuple[Case, Case]:
     """With every axis of size 1: once with the inputs' shapes, and once with their blocks'."""
     lone = edits.map_shardings(case, lambda each: replace(each, logical_ids=Sharding().logical_ids))
-    for axis in dict.fromkeys(name for mesh in case.meshes for name in mesh.names):
+    for axis in dict.fromkeys(name for mesh in case.meshes for name in mesh.shape):
         lone = _with_axis_size(lone, axis, 1)
     return lone, _keeping_blocks(case, lone)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from refshard_backends import Body, Question
+from refshard_backends import Body, Question, Step
 from refshard_conformance._case.errors import InvalidCase
 from refshard_conformance._expect.notes import Notes
 from refshard_conformance._expect.program import Definition, Site
@@ -117,6 +117,12 @@ class Vmap(Definition, ops="vmap"):
             for number, dim in enumerate(self.out_axes)
         ]
 
+    def _may_lack_rule(self, step: Step) -> bool:
+        """Whether TRANS-9 lets a backend decline to batch this step of the body."""
+        exchanges = step.op in ("all_to_all", "pswapaxes")
+        own_axis = self.axis_name in step.params.get("axes", ())
+        return bool(step.params.get("groups")) and (exchanges or own_axis)
+
     def note(self, site: Site, notes: Notes) -> None:
         note_transform(site, notes, "TRANS-1")
         notes.tag_traits(
@@ -132,3 +138,5 @@ class Vmap(Definition, ops="vmap"):
         if self.spmd_axis_name:
             notes.define_by("TRANS-3")
         note_rewriting(site, notes)
+        if any(map(self._may_lack_rule, Question((), steps=self.body.steps).all_steps())):
+            notes.allow_refusal("TRANS-9")

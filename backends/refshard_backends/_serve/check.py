@@ -21,6 +21,7 @@ _LOADERS = {
     ("jax", "program"): "refshard_backends._jax.check.loading",
     ("shardy", "program"): "refshard_backends._jax.check.loading",
     ("jax", "library"): "refshard_backends._serve.library",
+    ("shardy", "library"): "refshard_backends._serve.library",
     ("jax", "dump"): "refshard_backends._jax.dump.subject",
     ("shardy", "dump"): "refshard_backends._jax.dump.subject",
     ("torch", "program"): "refshard_backends._torch.check.loading",

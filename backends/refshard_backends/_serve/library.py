@@ -14,6 +14,8 @@ from refshard_backends._protocol.wire import Message
 
 # For a backend, the module whose ``library(backend)`` gives its `Library`.
 _LIBRARIES = {
+    "jax": "refshard_backends._jax.library.library",
+    "shardy": "refshard_backends._jax.library.library",
     "torch": "refshard_backends._torch.check.library",
 }
 

@@ -82,7 +82,10 @@ class Operand:
         match = _OPERAND.fullmatch(text)
         if match is None or match[1] not in DTYPES:
             raise ValueError(f"{text!r:.60} is not an operand such as f32[4]@P(x)")
-        shape, spec = tuple(map(int, filter(None, match[2].split(",")))), _parse_spec(match[4], mesh)
+        shape, spec = (
+            tuple(map(int, filter(None, match[2].split(",")))),
+            _parse_spec(match[4], mesh),
+        )
         if math.prod(shape) > _MOST_ELEMENTS:
             raise ValueError(f"an operand has over {_MOST_ELEMENTS} elements")
         if len(spec) > len(shape):

@@ -75,7 +75,9 @@ class Source:
         """It fails if the two sides differ."""
         names, sizes = zip(*self.call.mesh, strict=True)
         used = {name.rpartition(".")[0] for name in self.call.functions()}
-        imports = "".join(f"import {each}\n" for each in MODULES if each in used and "scipy" in each)
+        imports = "".join(
+            f"import {each}\n" for each in MODULES if each in used and "scipy" in each
+        )
         head = _HEAD.format(imports=imports, count=math.prod(sizes), sizes=sizes, names=names)
         outs = (
             "None" if spec is None else f"NamedSharding(mesh, {_spec_source(spec)})"

@@ -46,7 +46,7 @@ def functions() -> dict[str, Any]:
     for path in MODULES:
         module = importlib.import_module(path)
         for name in dir(module):
-            if name.startswith("_") or _NO_COMPUTATION.fullmatch(name):
+            if not name[0].islower() or _NO_COMPUTATION.fullmatch(name):
                 continue
             member = getattr(module, name)
             if callable(member) and not inspect.isclass(member):
@@ -65,7 +65,9 @@ def _function_named(path: str) -> str:
     is_method = last in _UFUNC_METHODS and isinstance(functions().get(owner), jnp.ufunc)
     if name in functions() or is_method or (owner == "jax.lax" and last in _LAX.split()):
         return name
-    raise ValueError(f"{path:.60} is not among the functions of JAX {jax.__version__} that it calls")
+    raise ValueError(
+        f"{path:.60} is not among the functions of JAX {jax.__version__} that it calls"
+    )
 
 
 def functions_in(node: ast.AST, operands: Collection[str]) -> Iterator[str]:

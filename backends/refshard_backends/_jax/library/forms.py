@@ -175,6 +175,7 @@ _LEADING = {
     },
     "jax.scipy.special": {
         "multigammaln": "{array},{small}",
+        "iv": "{small},{array}",
         "sph_harm_y": "jnp.arange(4),jnp.arange(4),jnp.resize({few},4),jnp.resize({few},4),n_max=3",
     },
     "jax.scipy.stats": {"rankdata": "{array},method={'average'|'min'|'max'|'dense'|'ordinal'}"},
@@ -251,6 +252,7 @@ def form_of(name: str, rng: random.Random) -> str:
     given = [_OWN[name]] if name in _OWN else []
     for each in parameters:
         is_required = each.default is each.empty
+        chance = 0.7 if each.name == "axis" else 0.3
         if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
             continue
         if is_required and name not in _OWN:
@@ -261,7 +263,6 @@ def form_of(name: str, rng: random.Random) -> str:
             continue
         elif each.name in _ALWAYS and (not is_required or each.kind is each.KEYWORD_ONLY):
             given.append(f"{each.name}={_ALWAYS[each.name]}")
-        elif not is_required and each.name in _OPTIONAL:
-            if rng.random() < (0.7 if each.name == "axis" else 0.3):
-                given.append(f"{each.name}={_OPTIONAL[each.name]}")
+        elif not is_required and each.name in _OPTIONAL and rng.random() < chance:
+            given.append(f"{each.name}={_OPTIONAL[each.name]}")
     return f"{name.replace('jax.numpy.', 'jnp.')}({','.join(given)})"

@@ -54,11 +54,17 @@ def _function_source(call: Call) -> str:
     return f"{head}def f({', '.join(call.names)}):\n    return {ast.unparse(call.tree())}\n"
 
 
+def defined(text: str, name: str, **given: Any) -> Any:
+    """The function that some source defines. `parse_call` vets the expression in it."""
+    scope = {**namespace(), **given}
+    exec(text, scope)  # noqa: S102
+    return scope[name]
+
+
 def result_types(call: Call) -> Any:
     """What the expression returns, as a tree of shapes and dtypes."""
-    scope = namespace()
-    exec(_function_source(call), scope)
-    return jax.eval_shape(scope["f"], *(each.array() for each in call.operands))
+    function = defined(_function_source(call), "f")
+    return jax.eval_shape(function, *(each.array() for each in call.operands))
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,7 @@ from refshard_backends._jax.check.loading import use_defaults
 from refshard_backends._jax.check.promises import broken_promise
 from refshard_backends._jax.check.traced import Traced, quick_jit
 from refshard_backends._jax.library.call import Call, Spec
-from refshard_backends._jax.library.source import source_of
-from refshard_backends._jax.library.vocabulary import namespace
+from refshard_backends._jax.library.source import defined, source_of
 from refshard_backends._protocol.subject import CannotCheck, Held, Outline, Subject, Way
 
 
@@ -71,9 +70,7 @@ class CallSubject(Subject):
         def constrain(x: Any, spec: Any) -> Any:
             return jax.lax.with_sharding_constraint(x, NamedSharding(self._mesh, spec))
 
-        scope = {**namespace(), "P": PartitionSpec, "constrain": constrain}
-        exec(self.source.text, scope)
-        return scope["run"]
+        return defined(self.source.text, "run", P=PartitionSpec, constrain=constrain)
 
     @functools.cached_property
     def _broken_promise(self) -> str:

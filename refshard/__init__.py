@@ -1,6 +1,6 @@
 """The executable specification of how arrays are sharded over a device mesh."""
 
-from refshard import lax, replica, sharding, tree, tree_util
+from refshard import config, debug, experimental, lax, replica, sharding, tree, tree_util
 from refshard._core import hooks as _hooks
 from refshard._core.array import Shard, ShardedArray
 from refshard._core.aval import ShapeDtypeStruct, typeof
@@ -21,8 +21,19 @@ from refshard._core.host_local import (
     HostLocal,
     global_array_to_host_local_array,
     host_local_array_to_global_array,
+    make_array_from_process_local_data,
 )
+from refshard._core.host_view import HostView as Array
 from refshard._core.layout import Layout
+from refshard._core.machine import (
+    default_backend,
+    device_count,
+    devices,
+    local_device_count,
+    local_devices,
+    process_count,
+    process_indices,
+)
 from refshard._core.mesh import AbstractMesh, AxisType, Mesh, make_mesh
 from refshard._core.placement import (
     device_get,
@@ -83,9 +94,12 @@ from refshard._per_device.sharding_spec import (
 from refshard._per_device.trace import CollectiveRecord, CollectiveTrace, trace_collectives
 from refshard._plan.collective import Collective
 from refshard._plan.plan import ReshardPlan, Transfer, plan_reshard
+from refshard._programs.jit import block_until_ready, eval_shape, jit
+from refshard._programs.results import sharded_result as _sharded_result
 
 _hooks.from_jax = _from_jax
 _hooks.picture_in_notebook = _picture_in_notebook
+_hooks.sharded_result = _sharded_result
 _hooks.sharding_of = _sharding_of
 _hooks.sharding_spec_from_hlo = _sharding_spec_from_hlo
 
@@ -96,6 +110,7 @@ __all__ = [
     "UNCONSTRAINED",
     "UNSPECIFIED",
     "AbstractMesh",
+    "Array",
     "AxisType",
     "Bounds",
     "BudgetCheck",
@@ -147,13 +162,21 @@ __all__ = [
     "apply_op",
     "array_mapping_to_axis_resources",
     "as_process",
+    "block_until_ready",
     "check_budget",
+    "config",
     "convert",
+    "debug",
+    "default_backend",
+    "device_count",
     "device_get",
     "device_put",
     "device_put_replicated",
     "device_put_sharded",
+    "devices",
     "empty_abstract_mesh",
+    "eval_shape",
+    "experimental",
     "explain",
     "explain_memory",
     "explain_move",
@@ -166,9 +189,13 @@ __all__ = [
     "get_mesh",
     "global_array_to_host_local_array",
     "host_local_array_to_global_array",
+    "jit",
     "lax",
     "layout_svg",
+    "local_device_count",
+    "local_devices",
     "make_array_from_callback",
+    "make_array_from_process_local_data",
     "make_array_from_single_device_arrays",
     "make_mesh",
     "module_traffic",
@@ -179,7 +206,9 @@ __all__ = [
     "parse_shape",
     "plan_reshard",
     "pmap",
+    "process_count",
     "process_index",
+    "process_indices",
     "rank_rematerializations",
     "replica",
     "reshard",

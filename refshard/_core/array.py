@@ -83,6 +83,18 @@ class ShardedArray(HostView):
         return math.prod(self.shape)
 
     @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def real(self) -> Any:
+        return np.real(self)
+
+    @property
+    def imag(self) -> Any:
+        return np.imag(self)
+
+    @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
@@ -101,6 +113,11 @@ class ShardedArray(HostView):
     @property
     def aval(self) -> ShapedArray:
         return typeof(self)
+
+    @property
+    def device(self) -> Device | NamedSharding:
+        """As in JAX: its device if it has only one, and else its sharding."""
+        return self.devices().pop() if self.sharding.num_devices == 1 else self.sharding
 
     def devices(self) -> set[Device]:
         return self.sharding.device_set
@@ -125,6 +142,10 @@ class ShardedArray(HostView):
     def block_until_ready(self) -> ShardedArray:
         self._check_alive()
         return self
+
+    def copy_to_host_async(self) -> None:
+        """Does nothing, since the data is on the host already."""
+        self._check_alive()
 
     def delete(self) -> None:
         """Frees the buffers. Any later use of the data is an error."""

@@ -124,20 +124,20 @@ def typeof(x: Any) -> ShapedArray:
     return ShapedArray(x.shape, x.dtype, sharding=sharding, weak_type=weak_type)
 
 
-def call_signature(arguments: Mapping[int | str, Any], static: Collection[int | str]) -> Hashable:
+def call_signature(arguments: Mapping[Any, Any], static: Collection[int | str]) -> Hashable:
     """What JAX compiles a function anew for: static values, and the others' structures and types.
 
     ``arguments`` are by position or name. What cannot be hashed counts by its class alone.
     """
 
-    def hashable(value: Any) -> Hashable:
+    def hashable(value: Any) -> object:
         try:
             hash(value)
         except TypeError:
             return type(value)
         return type(value), value
 
-    def described(key: int | str, argument: Any) -> Hashable:
+    def described(key: int | str, argument: Any) -> object:
         if key in static:
             return hashable(argument)
         leaves, structure = tree_flatten(argument)

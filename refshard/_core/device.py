@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,9 @@ class Device:
 
     id: int
     process_index: int = 0
+
+    platform: ClassVar[str] = "cpu"
+    device_kind: ClassVar[str] = "cpu"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "id", _as_id(self.id, "a device id"))

@@ -17,3 +17,6 @@ sharding_of: Callable[[Any], Any]
 
 # The model's twin of a mesh or a spec of JAX, for the constructors that the conversion calls.
 from_jax: Callable[[Any], Any]
+
+# The result of a NumPy function of sharded arrays, with the sharding that the ops' rules give it.
+sharded_result: Callable[..., Any]

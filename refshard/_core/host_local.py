@@ -17,7 +17,7 @@ from refshard._core.mesh import Mesh
 from refshard._core.placement import as_sharding, device_put, make_array_from_single_device_arrays
 from refshard._core.sharding import NamedSharding, concrete_mesh
 from refshard._core.spec import PartitionSpec
-from refshard._core.tree import Path, with_settings
+from refshard._core.tree import Path, children, with_settings
 
 
 class HostLocal(Mapping[int, Array]):
@@ -68,7 +68,7 @@ def _whole_shape(block: Sequence[int], sharding: NamedSharding) -> list[int]:
     return [extent * ways for extent, ways in zip(block, sharding._tiles(len(block)), strict=True)]
 
 
-def _to_global(local: Any, sharding: NamedSharding) -> ShardedArray:
+def _by_process(local: Any, sharding: NamedSharding) -> HostLocal:
     mesh = concrete_mesh(sharding)
     if not isinstance(local, HostLocal) and not mesh.is_multi_process:
         local = HostLocal({mesh.processes[0]: local})
@@ -78,6 +78,11 @@ def _to_global(local: Any, sharding: NamedSharding) -> ShardedArray:
             f"the mesh spans processes {listing(mesh.processes)}; "
             "give HostLocal({process: array, ...}) with an array for each",
         )
+    return local
+
+
+def _to_global(local: Any, sharding: NamedSharding) -> ShardedArray:
+    local = _by_process(local, sharding)
     buffers = {
         shard.device: shard.data
         for process, local_sharding in _local_shardings(sharding).items()
@@ -97,6 +102,62 @@ def _to_local(array: Any, sharding: NamedSharding) -> HostLocal | Array:
         own = [buffers[device] for device in layout.device_ids.tolist()]
         arrays[process] = np.asarray(ShardedArray(local, layout, buffers=own))
     return HostLocal(arrays) if len(arrays) > 1 else arrays.popitem()[1]
+
+
+def _own_tiles(sharding: NamedSharding, rank: int, process: int) -> list[list[int]]:
+    """For each dimension, the numbers of the tiles that a process's devices hold, ascending."""
+    owned = concrete_mesh(sharding).process_indices.ravel() == process
+    starts = sharding.layout(sharding._tiles(rank)).starts[owned]
+    return [sorted(set(column)) for column in starts.T.tolist()]
+
+
+def make_array_from_process_local_data(
+    sharding: Any, local_data: Any, global_shape: Any = None
+) -> Any:
+    """Builds an array, or a pytree of them, from the part that each process has.
+
+    ``local_data`` is a `HostLocal`, or a plain array if the mesh has one process. In each dimension
+    a process gives the tiles of its devices in order or, if ``global_shape`` says so, all of them.
+    """
+
+    def build(path: Path, local: Any, target: Any) -> ShardedArray:
+        shape = global_shape
+        for key in path if shape is not None else ():
+            shape = (children(shape) or {}).get(key)
+        return _from_local_data(_by_process(local, as_sharding(target)), as_sharding(target), shape)
+
+    return with_settings(build, local_data, sharding, "sharding")
+
+
+def _from_local_data(local: HostLocal, sharding: NamedSharding, shape: Any) -> ShardedArray:
+    first = next(iter(local))
+    rank = local[first].ndim
+    counts, own = sharding._tiles(rank), {p: _own_tiles(sharding, rank, p) for p in local}
+    if shape is None:
+        dims = zip(local[first].shape, counts, own[first], strict=True)
+        shape = [extent * count // len(tiles) for extent, count, tiles in dims]
+    layout = sharding.layout(shape)
+
+    def block(process: int, place: Sequence[int]) -> Array:
+        data = local[process]
+        index: list[Any] = []
+        if data.ndim == len(layout.shape) == rank:
+            for dim, (size, tiles) in enumerate(zip(layout.shard_shape, own[process], strict=True)):
+                held = range(counts[dim]) if data.shape[dim] == layout.shape[dim] else tiles
+                if data.shape[dim] == len(held) * size:
+                    start = held.index(place[dim]) * size
+                    index.append(slice(start, start + size))
+        if not len(index) == data.ndim == len(layout.shape):
+            raise ShardingError(
+                "PROC-3",
+                f"process {process} gave shape {data.shape} for an array of shape {layout.shape} "
+                f"under {sharding.spec}; in each dimension, give its devices' tiles or all of them",
+            )
+        return data[(*index, ...)]
+
+    processes = concrete_mesh(sharding).process_indices.ravel().tolist()
+    blocks = list(map(block, processes, sharding.layout(counts).starts.tolist()))
+    return make_array_from_single_device_arrays(layout.shape, sharding, blocks)
 
 
 def _convert(function: Any, tree: Any, mesh: Mesh, pspecs: Any) -> Any:

@@ -1,31 +1,67 @@
-"""What an array does as its whole value, read on the host. The results are NumPy's, unsharded."""
+"""What an array does as its whole value: NumPy computes it, and a hook gives it a sharding."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from refshard._core import hooks
 from refshard._core.dtypes import Array
 from refshard._core.sharding import NamedSharding
 
 _Method = Callable[..., Any]
 
+# They read attributes alone, so they work on an array that is unreduced or deleted.
+_NEED_NO_DATA = np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj
 
-def _method(name: str) -> _Method:
+
+def plain(value: Any) -> Any:
+    """An argument with each sharded array in it read as a NumPy array."""
+    if isinstance(value, HostView):
+        return np.asarray(value)
+    return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
+
+
+def _computed(name: str, function: _Method, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """``name`` says which rule gives the result's sharding."""
+    out_sharding = kwargs.pop("out_sharding", None)
+    result = function(*map(plain, args), **{key: plain(each) for key, each in kwargs.items()})
+    out = kwargs.get("out")
+    if out is None:
+        return hooks.sharded_result(name, args, kwargs, result, out_sharding)
+    if not isinstance(out, tuple):
+        return out
+    return out[0] if len(out) == 1 else result
+
+
+def _method(name: str, rule: str | None = None) -> _Method:
     def method(self: HostView, *args: Any, **kwargs: Any) -> Any:
-        return getattr(np.asarray(self), name)(*args, **kwargs)
+        return _computed(rule or name, getattr(np.ndarray, name), (self, *args), kwargs)
 
     return method
 
 
+def _operator(name: str) -> _Method:
+    return _method(f"__{name}__", "elementwise")
+
+
 def _both_sides(name: str) -> tuple[_Method, _Method]:
-    return _method(f"__{name}__"), _method(f"__r{name}__")
+    return _operator(name), _operator(f"r{name}")
+
+
+def _on_host(name: str) -> _Method:
+    """A method whose result is no array."""
+    return lambda self, *args, **kwargs: getattr(np.asarray(self), name)(*args, **kwargs)
 
 
 class HostView:
-    """For a class with ``__array__``. Nothing here writes: ``x += 1`` makes a new array."""
+    """An array that has a ``sharding``, and on which NumPy's operators and functions work.
+
+    It is a `ShardedArray`, or what NumPy computed from one. Nothing here writes to either.
+    """
 
     @property
     def sharding(self) -> NamedSharding:
@@ -38,31 +74,90 @@ class HostView:
     __floordiv__, __rfloordiv__ = _both_sides("floordiv")
     __mod__, __rmod__ = _both_sides("mod")
     __pow__, __rpow__ = _both_sides("pow")
-    __matmul__, __rmatmul__ = _both_sides("matmul")
     __and__, __rand__ = _both_sides("and")
     __or__, __ror__ = _both_sides("or")
     __xor__, __rxor__ = _both_sides("xor")
     __lshift__, __rlshift__ = _both_sides("lshift")
     __rshift__, __rrshift__ = _both_sides("rshift")
     __divmod__, __rdivmod__ = _both_sides("divmod")
-    __pos__, __neg__ = map(_method, ("__pos__", "__neg__"))
-    __abs__, __invert__ = map(_method, ("__abs__", "__invert__"))
-    __lt__, __le__, __eq__ = map(_method, ("__lt__", "__le__", "__eq__"))
-    __gt__, __ge__, __ne__ = map(_method, ("__gt__", "__ge__", "__ne__"))
-    __bool__, __int__, __index__ = map(_method, ("__bool__", "__int__", "__index__"))
-    __float__, __complex__, __iter__ = map(_method, ("__float__", "__complex__", "__iter__"))
+    __pos__, __neg__, __abs__, __invert__ = map(_operator, ("pos", "neg", "abs", "invert"))
+    __lt__, __le__, __eq__ = map(_operator, ("lt", "le", "eq"))
+    __gt__, __ge__, __ne__ = map(_operator, ("gt", "ge", "ne"))
+    __matmul__, __rmatmul__ = _method("__matmul__", "matmul"), _method("__rmatmul__", "rmatmul")
+    __getitem__ = _method("__getitem__", "index")
     __hash__ = object.__hash__
 
     sum, mean, min, max, all, any = map(_method, ("sum", "mean", "min", "max", "all", "any"))
     prod, std, var, argmax, argmin = map(_method, ("prod", "std", "var", "argmax", "argmin"))
-    cumsum, dot, copy, flatten = map(_method, ("cumsum", "dot", "copy", "flatten"))
-    astype, reshape, ravel = map(_method, ("astype", "reshape", "ravel"))
-    squeeze, transpose = map(_method, ("squeeze", "transpose"))
-    item, tolist, __getitem__ = map(_method, ("item", "tolist", "__getitem__"))
+    cumsum, cumprod, dot, take = map(_method, ("cumsum", "cumprod", "dot", "take"))
+    astype, copy, conj, clip, round = map(_method, ("astype", "copy", "conj", "clip", "round"))
+    reshape, ravel, flatten, squeeze = map(_method, ("reshape", "ravel", "flatten", "squeeze"))
+    transpose, swapaxes, repeat = map(_method, ("transpose", "swapaxes", "repeat"))
+
+    __bool__, __int__, __index__ = map(_on_host, ("__bool__", "__int__", "__index__"))
+    __float__, __complex__, __iter__ = map(_on_host, ("__float__", "__complex__", "__iter__"))
+    item, tolist = map(_on_host, ("item", "tolist"))
 
     @property
-    def T(self) -> Array:
-        return np.asarray(self).T
+    def T(self) -> Any:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Any:
+        return self.swapaxes(-1, -2)
+
+    @property
+    def at(self) -> _At:
+        """As in JAX, ``x.at[index].set(values)`` is a copy of x in which those are replaced."""
+        return _At(self)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if method == "at" and not isinstance(inputs[0], np.ndarray):
+            return NotImplemented  # NumPy would write, even to a read-only array
+        is_elementwise = method == "__call__" and ufunc.signature is None
+        name = ufunc.__name__ if method == "__call__" else f"ufunc.{method}"
+        rule = "elementwise" if is_elementwise else name
+        return _computed(rule, getattr(ufunc, method), inputs, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        undispatched = getattr(function, "_implementation", function)
+        if function in _NEED_NO_DATA:
+            return undispatched(*args, **kwargs)
+        return _computed(function.__name__, undispatched, args, dict(kwargs))
 
     def __format__(self, style: str) -> str:
         return format(np.asarray(self), style) if style else str(self)
+
+
+def _updated(combine: np.ufunc | None, x: Array, index: Any, values: Any) -> Array:
+    result = x.copy()
+    if combine is None:
+        result[index] = values
+    else:
+        combine.at(result, index, values)
+    return result
+
+
+def _update(combine: np.ufunc | None) -> _Method:
+    def method(self: _At, values: Any, *, out_sharding: Any = None, **hints: Any) -> Any:
+        update = functools.partial(_updated, combine)
+        operands = self._array, self._index, values
+        return _computed("at", update, operands, {"out_sharding": out_sharding})
+
+    return method
+
+
+class _At:
+    """An index out of range is an error, so JAX's ``mode`` and other hints change nothing."""
+
+    def __init__(self, array: HostView, index: Any = ...) -> None:
+        self._array, self._index = array, index
+
+    def __getitem__(self, index: Any) -> _At:
+        return _At(self._array, index)
+
+    def get(self, *, out_sharding: Any = None, **hints: Any) -> Any:
+        return self._array.__getitem__(self._index, out_sharding=out_sharding)
+
+    set, add, subtract = map(_update, (None, np.add, np.subtract))
+    multiply, min, max = map(_update, (np.multiply, np.minimum, np.maximum))

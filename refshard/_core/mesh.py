@@ -15,6 +15,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from refshard._core import machine
 from refshard._core.device import Device, Ints, device_arrays, process_index
 from refshard._core.errors import ShardingError, listing, wrong_type
 from refshard._core.frozen import Frozen, read_only, repeated
@@ -385,6 +386,8 @@ def make_mesh(
     sizes = _checked_sizes(axis_shapes)
     count = math.prod(sizes)
     types = (AxisType.Explicit,) * len(sizes) if axis_types is None else axis_types
+    if devices is None and machine.process_count() > 1:
+        devices = machine.devices()
     if devices is None:
         ids = read_only(np.arange(count, dtype=np.int64)).reshape(sizes)
         return _build(ids, repeated(0, sizes), axis_names, types)

@@ -16,6 +16,7 @@ from refshard._core.device import Device, as_device
 from refshard._core.dtypes import Array, all_same_bits, as_array, as_dtype
 from refshard._core.errors import ShardingError, listing, wrong_type
 from refshard._core.foreign import from_jax
+from refshard._core.host_view import HostView
 from refshard._core.layout import Index, Layout, Uneven
 from refshard._core.limits import as_sequence
 from refshard._core.mesh import AxisName
@@ -35,7 +36,7 @@ def as_sharding(target: Any) -> NamedSharding:
     if not isinstance(target, NamedSharding):
         raise wrong_type("the target", "a NamedSharding, a PartitionSpec or a Device", target)
     if not target.mesh.empty and target.mesh == get_mesh().abstract_mesh:  # as `typeof` gives
-        target = target.update(mesh=get_mesh())
+        return as_sharding(target.update(mesh=get_mesh()))
     concrete_mesh(target)
     if UNCONSTRAINED in target.spec.partitions:
         raise ShardingError(
@@ -72,7 +73,7 @@ def _kept_terms(array: ShardedArray, target: NamedSharding) -> list[Array]:
 
 def _place(value: Any, target: Any, uneven: Uneven) -> ShardedArray:
     if target is None:
-        target = value.sharding if isinstance(value, ShardedArray) else Device(0)
+        target = value.sharding if isinstance(value, HostView) else Device(0)
     sharding = as_sharding(target)
     if not isinstance(value, ShardedArray):
         value = as_array(value)
@@ -111,7 +112,7 @@ def device_put(
 
 def device_get(x: Any) -> Any:
     """The pytree with each sharded array as a read-only NumPy array. Other leaves are kept."""
-    return tree_map(lambda leaf: np.asarray(leaf) if isinstance(leaf, ShardedArray) else leaf, x)
+    return tree_map(lambda leaf: np.asarray(leaf) if isinstance(leaf, HostView) else leaf, x)
 
 
 def reshard(xs: Any, out_shardings: Any, *, uneven: Uneven = "reject") -> Any:

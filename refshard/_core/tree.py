@@ -44,7 +44,7 @@ def static_data(node: Any) -> Any:
     return node.default_factory if isinstance(node, defaultdict) else None
 
 
-def built(kind: type, static: Any, nested: dict[Any, Any]) -> Any:
+def built(kind: Any, static: Any, nested: dict[Any, Any]) -> Any:
     """A node of the class ``kind``, from its `static_data` and its `children`."""
     if container := CONTAINERS.get(kind):
         return container.build(static, nested)

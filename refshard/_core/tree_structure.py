@@ -71,7 +71,7 @@ def register_dataclass(
     By default, a field is static if its metadata says ``static=True``.
     """
     is_dataclass = dataclasses.is_dataclass(nodetype)
-    every = dataclasses.fields(nodetype) if is_dataclass else ()  # type: ignore[arg-type]
+    every = dataclasses.fields(nodetype) if is_dataclass else ()
     fields = {each.name: each for each in every if each.init and each.name not in drop_fields}
     if is_dataclass and data_fields is None and meta_fields is None:
         meta_fields = [name for name, each in fields.items() if each.metadata.get("static")]

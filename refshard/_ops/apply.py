@@ -44,7 +44,7 @@ def _plain(value: Any, name: str) -> Any:
     return value
 
 
-def _params(given: Params) -> Params:
+def plain_params(given: Params) -> Params:
     return {name: _plain(value, name) for name, value in given.items()}
 
 
@@ -53,7 +53,7 @@ def apply_op(op: str, /, *arrays: ArrayLike, **params: Any) -> Any:
 
     It is an array; or, for an op of several results such as ``sort_key_val``, a tuple of arrays.
     """
-    results = _find(op).apply(list(map(as_array, arrays)), _params(params))
+    results = _find(op).apply(list(map(as_array, arrays)), plain_params(params))
     return results[0] if len(results) == 1 else results
 
 
@@ -110,7 +110,7 @@ def explicit_sharding(
             f"got {len(extents)} shapes, and {len(shardings)} shardings on {len(meshes)} meshes; "
             "give a shape and a sharding for each operand, all on one mesh",
         )
-    ruling = explicit_ruling(found, extents, shardings, **_params(params))
+    ruling = explicit_ruling(found, extents, shardings, **plain_params(params))
     if ruling.dims is None:
         given = ", ".join(f"{list(n)} as {s.spec}" for n, s in zip(extents, shardings, strict=True))
         raise ShardingError(

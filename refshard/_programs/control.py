@@ -1,0 +1,141 @@
+"""``jax.lax``'s loops and branches, as Python's own. ``unroll`` is for JAX's compiler."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from refshard._core.dtypes import shape_of
+from refshard._core.errors import ShardingError, listing, wrong_type
+from refshard._core.limits import as_integers
+from refshard._core.tree import leaves_by_path, path_text, tree_map
+from refshard._core.tree_structure import tree_map as map_together
+from refshard._per_device.weak import is_weak, weak
+
+_NO_OPERAND: Any = object()
+
+
+def own_copy(tree: Any) -> Any:
+    """A copy for a function that was written for immutable arrays, and so may say ``x += 1``."""
+
+    def copied(leaf: Any) -> Any:
+        if not isinstance(leaf, np.ndarray):
+            return leaf
+        return weak(leaf) if is_weak(leaf) else leaf.copy()
+
+    return tree_map(copied, tree)
+
+
+def _shapes(carry: Any) -> dict[str, list[int]]:
+    leaves = leaves_by_path(carry).items()
+    return {f"carry{path_text(path)}": list(shape_of(leaf)) for path, leaf in leaves}
+
+
+def _carried(before: Any, after: Any) -> Any:
+    if _shapes(before) != _shapes(after):
+        raise ShardingError(
+            "JIT-4",
+            f"a loop's body took {_shapes(before)} and returned {_shapes(after)}; "
+            "it must keep the carry's structure and shapes",
+        )
+    return after
+
+
+def _scalar(value: Any, what: str) -> Any:
+    if shape_of(value):
+        raise ShardingError("JIT-4", f"{what} must be a scalar, but has shape {shape_of(value)}")
+    return value
+
+
+def while_loop(
+    cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any
+) -> Any:
+    """Applies ``body_fun`` to the carry for as long as ``cond_fun`` holds of it."""
+    carry = init_val
+    while _scalar(cond_fun(own_copy(carry)), "the loop's condition"):
+        carry = _carried(carry, body_fun(own_copy(carry)))
+    return carry
+
+
+def fori_loop(
+    lower: Any,
+    upper: Any,
+    body_fun: Callable[[int, Any], Any],
+    init_val: Any,
+    *,
+    unroll: Any = None,
+) -> Any:
+    """Applies ``body_fun(i, carry)`` for each i from ``lower`` up to ``upper``."""
+    carry = init_val
+    for turn in range(*as_integers((lower, upper), "a loop's bounds")):
+        carry = _carried(carry, body_fun(turn, own_copy(carry)))
+    return carry
+
+
+def _length(xs: Any, length: int | None) -> int:
+    lengths = {shape_of(leaf)[:1] for leaf in leaves_by_path(xs).values()}
+    if length is not None:
+        lengths.add(as_integers([length], "length"))
+    if len(lengths) != 1 or () in lengths:
+        raise ShardingError(
+            "JIT-4",
+            "scan needs one length, from the first dimension of xs or from length, "
+            f"but got [{listing(map(list, sorted(lengths)))}]",
+        )
+    return lengths.pop()[0]
+
+
+def scan(
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+    unroll: Any = 1,
+) -> tuple[Any, Any]:
+    """Applies ``f(carry, x)``, which gives ``(carry, y)``, along the first dimension of ``xs``.
+
+    Returns the last carry, and the ys stacked.
+    """
+    count = _length(xs, length)
+    if not count:  # one turn on zeros tells the shapes of the ys
+        zeros = tree_map(lambda x: np.zeros((1, *x.shape[1:]), x.dtype), xs)
+        return init, tree_map(lambda y: y[:0], scan(f, init, zeros, 1)[1])
+    carry, ys = init, {}
+    for turn in reversed(range(count)) if reverse else range(count):
+        pair = f(*own_copy((carry, tree_map(operator.itemgetter(turn), xs))))
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise wrong_type("what scan's body returns", "a pair (carry, y)", pair)
+        carry, ys[turn] = _carried(carry, pair[0]), pair[1]
+    return carry, map_together(lambda *rows: np.stack(rows), *(ys[k] for k in range(count)))
+
+
+def map_rows(f: Callable[[Any], Any], xs: Any, *, batch_size: int | None = None) -> Any:
+    """``f`` of each row of ``xs``, stacked. ``batch_size`` changes no result."""
+    return scan(lambda _, x: (None, f(x)), None, xs)[1]
+
+
+def switch(
+    index: Any, branches: Sequence[Callable[..., Any]], *operands: Any, operand: Any = _NO_OPERAND
+) -> Any:
+    """Calls branch number ``index``, clamped to those that there are. No other branch runs."""
+    if not branches or not all(map(callable, branches)):
+        raise wrong_type("the branches", "one function or more", branches)
+    (number,) = as_integers([_scalar(index, "the index")], "the index")
+    given = operands if operand is _NO_OPERAND else (*operands, operand)
+    return branches[min(max(number, 0), len(branches) - 1)](*own_copy(given))
+
+
+def cond(
+    pred: Any,
+    true_fun: Callable[..., Any],
+    false_fun: Callable[..., Any],
+    *operands: Any,
+    operand: Any = _NO_OPERAND,
+) -> Any:
+    """Calls one of the two functions. The other does not run."""
+    chosen = int(bool(_scalar(pred, "the predicate")))
+    return switch(chosen, (false_fun, true_fun), *operands, operand=operand)

@@ -1,0 +1,57 @@
+"""The one way from a function of ``lax`` to the table of ops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from refshard._core.array import ShardedArray
+from refshard._core.aval import typeof
+from refshard._core.dtypes import Array, as_array, kind_of
+from refshard._core.host_view import plain
+from refshard._core.placement import device_put
+from refshard._ops import OPS, Op
+from refshard._ops.apply import plain_params
+from refshard._per_device.lockstep import current_seat
+from refshard._per_device.weak import is_weak
+from refshard._programs.propagation import common_mesh, result_sharding
+
+
+def _arrays(op: Op, operands: Sequence[Any]) -> list[Array]:
+    """As in JAX, a Python number takes the dtype of the other data, if that is of its kind."""
+    arrays = list(map(as_array, operands))
+    positions = op.data_positions(len(operands))
+    typed = [arrays[k].dtype for k in positions if not is_weak(operands[k])]
+    for k in positions:
+        if typed and is_weak(operands[k]) and _holds(typed[0], arrays[k].dtype):
+            arrays[k] = arrays[k].astype(typed[0])
+    return arrays
+
+
+def _holds(dtype: np.dtype[Any], number: np.dtype[Any]) -> bool:
+    return kind_of(dtype) in {"i": "iufc", "f": "fc", "c": "c"}.get(number.kind, "")
+
+
+def call(name: str, /, *operands: Any, out_sharding: Any = None, **params: Any) -> Any:
+    """An op's result, or a tuple of several: sharded if an operand is, or ``out_sharding`` says."""
+    op = OPS[name]
+    given = plain_params({key: plain(value) for key, value in params.items()})
+    results: Any = op.apply(_arrays(op, operands), given)
+    if not current_seat.get():
+        mesh = common_mesh(operands)
+        if out_sharding is None and mesh is not None:
+            out_sharding = result_sharding(mesh, op, operands, given, results[0].shape, True)
+        if out_sharding is not None:
+            results = device_put(results, out_sharding)
+    return results[0] if len(results) == 1 else results
+
+
+def lying_as(result: Any, value: Any) -> Any:
+    """``value`` in the place of an op's result."""
+    return device_put(value, result.sharding) if isinstance(result, ShardedArray) else value
+
+
+def dtype_of(operand: Any) -> np.dtype[Any]:
+    return typeof(operand).dtype

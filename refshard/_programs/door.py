@@ -11,9 +11,11 @@ from refshard._core.array import ShardedArray
 from refshard._core.aval import typeof
 from refshard._core.dtypes import Array, as_array, kind_of
 from refshard._core.host_view import plain
+from refshard._core.limits import as_integers
 from refshard._core.placement import device_put
 from refshard._ops import OPS, Op
 from refshard._ops.apply import plain_params
+from refshard._ops.op import require
 from refshard._per_device.lockstep import current_seat
 from refshard._per_device.weak import is_weak
 from refshard._programs.propagation import common_mesh, result_sharding
@@ -55,3 +57,10 @@ def lying_as(result: Any, value: Any) -> Any:
 
 def dtype_of(operand: Any) -> np.dtype[Any]:
     return typeof(operand).dtype
+
+
+def dimension_of(axis: int, rank: int) -> int:
+    """An axis that may count from the end, as the table takes it."""
+    (number,) = as_integers([axis], "axis")
+    require(-rank <= number < rank, f"an array of rank {rank} has no axis {number}")
+    return number % rank

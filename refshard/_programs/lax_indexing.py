@@ -10,13 +10,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
 from refshard._core.dtypes import as_dtype, kind_of, shape_of
 from refshard._core.limits import as_integers
 from refshard._ops.op import require
-from refshard._programs.door import call, lying_as
+from refshard._programs.door import call, dimension_of, lying_as
 from refshard._programs.lax_math import Door, Ints, named
 
 
@@ -73,12 +72,12 @@ def iota(dtype: DTypeLike, size: int) -> Any:
 
 
 def _replaced(entries: Sequence[Any], axis: int, entry: Any) -> list[Any]:
-    axis = normalize_axis_index(axis, len(entries))
+    axis = dimension_of(axis, len(entries))
     return [*entries[:axis], entry, *entries[axis + 1 :]]
 
 
 def _squeezed(operand: Any, axis: int) -> Any:
-    axis = normalize_axis_index(axis, operand.ndim)
+    axis = dimension_of(axis, operand.ndim)
     return reshape(operand, operand.shape[:axis] + operand.shape[axis + 1 :])
 
 
@@ -96,7 +95,7 @@ def slice_in_dim(
 ) -> Any:
     """`slice` along one dimension. A negative index counts from the end."""
     shape = shape_of(operand)
-    extent = shape[normalize_axis_index(axis, len(shape))]
+    extent = shape[dimension_of(axis, len(shape))]
     given = start_index or 0, extent if limit_index is None else limit_index
     start, limit = (n + extent if n < 0 else n for n in as_integers(given, "a slice's bounds"))
     starts, strides = [0] * len(shape), [1] * len(shape)
@@ -184,7 +183,7 @@ def dynamic_update_index_in_dim(
     """The operand with one index of a dimension replaced. ``update`` may lack that dimension."""
     shape, rank = shape_of(update), len(shape_of(operand))
     if len(shape) < rank:
-        axis = normalize_axis_index(axis, rank)
+        axis = dimension_of(axis, rank)
         update = reshape(update, (*shape[:axis], 1, *shape[axis:]))
     return dynamic_update_slice_in_dim(
         operand, update, index, axis, allow_negative_indices=allow_negative_indices

@@ -11,13 +11,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
 from refshard._core.dtypes import as_dtype, shape_of
 from refshard._core.host_view import plain
 from refshard._ops.op import require
-from refshard._programs.door import call, dtype_of, lying_as
+from refshard._programs.door import call, dimension_of, dtype_of, lying_as
 
 Ints = Sequence[int]
 Door = Callable[..., Any]
@@ -125,12 +124,12 @@ def reduce(
 def sort(operand: Any, dimension: int = -1, is_stable: bool = True, num_keys: int = 1) -> Any:
     """An array in order; or several, in the order of the first ``num_keys``. It is stable."""
     if not isinstance(operand, tuple | list):
-        dimension = normalize_axis_index(dimension, len(shape_of(operand)))
+        dimension = dimension_of(dimension, len(shape_of(operand)))
         return call("sort", operand, dimension=dimension, output="values")
     require(operand, "sort needs an operand")
     if (len(operand), num_keys) == (1, 1):
         return (sort(operand[0], dimension),)
-    dimension = normalize_axis_index(dimension, len(shape_of(operand[0])))
+    dimension = dimension_of(dimension, len(shape_of(operand[0])))
     if (len(operand), num_keys) == (2, 1):
         return call("sort_key_val", *operand, dimension=dimension)
     return call("variadic_sort", *operand, dimension=dimension, num_keys=num_keys)
@@ -144,7 +143,7 @@ def sort_key_val(keys: Any, values: Any, dimension: int = -1, is_stable: bool = 
 def top_k(operand: Any, k: int, *, axis: int = -1) -> tuple[Any, Any]:
     """The ``k`` greatest values along ``axis``, and their indices."""
     order = list(range(len(shape_of(operand))))
-    axis = normalize_axis_index(axis, len(order))
+    axis = dimension_of(axis, len(order))
     order[axis], order[-1] = order[-1], order[axis]
     last = call("transpose", operand, permutation=order)
     values, indices = (call("top_k", last, k=k, output=each) for each in ("values", "indices"))

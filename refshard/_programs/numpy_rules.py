@@ -178,7 +178,7 @@ def _sliced(x: Type, *, entries: Sequence[Any]) -> Ruling:
     return Ruling("EXPL-4", tuple(dims))
 
 
-_REDUCTIONS = "sum mean min max amin amax all any prod std var argmax argmin"
+_REDUCTIONS = "sum mean min max amin amax all any prod std var argmax argmin median nansum nanmean"
 
 RULES: dict[str, Callable[..., Use]] = {
     **dict.fromkeys(_REDUCTIONS.split(), _reduction),

@@ -26,7 +26,7 @@ inside_jit: ContextVar[bool] = ContextVar("refshard_inside_jit", default=False)
 _OF_PLACED = frozenset(
     {
         *("addressable_data", "addressable_shards", "aval", "devices", "global_shards"),
-        *("is_fully_addressable", "is_fully_replicated", "layout"),
+        *("is_deleted", "is_fully_addressable", "is_fully_replicated", "layout"),
     }
 )
 

@@ -226,6 +226,7 @@ IDIOMS = {
 
 # These cannot run under `jit`, or only on a GPU.
 _LEFT_OUT = re.compile(r".*\.(trim_zeros|scaled_dot_general|scaled_matmul|funm)")
+_OF_ELEMENTWISE = {"x", "y", "x1", "x2", "args", "val", "alpha"}  # the names of their parameters
 _DOMAINS = {
     # Outside their domains, some of these loop for ever.
     "positive": r"jax\.(random\.|scipy\.(special\.(?!.*softmax|logsumexp)|stats\.\w+\.)).*",
@@ -243,6 +244,15 @@ def names() -> tuple[str, ...]:
 
 def domain_of(name: str) -> str:
     return next((kind for kind, names in _DOMAINS.items() if re.fullmatch(names, name)), "")
+
+
+def moves_data(name: str) -> bool:
+    """A guess, from its signature. The rest are elementwise, or slow to compile."""
+    if name in IDIOMS:
+        return True
+    parameters = inspect.signature(functions()[name]).parameters.keys() - {"dtype", "out", "where"}
+    is_elementwise = parameters <= _OF_ELEMENTWISE
+    return not is_elementwise and not domain_of(name)
 
 
 def form_of(name: str, rng: random.Random) -> str:

@@ -13,7 +13,6 @@ import jax
 
 from refshard_backends._jax.backend import JaxBackend
 from refshard_backends._jax.check.arrays import is_inexact, is_key
-from refshard_backends._jax.check.rewriting import all_eqns, body_of, is_elementwise
 from refshard_backends._jax.library import forms
 from refshard_backends._jax.library.arguments import Arguments
 from refshard_backends._jax.library.call import Call, Operand, Spec, parse_call
@@ -29,8 +28,6 @@ _MESHES = {(2,): 5, (3,): 1, (4,): 3, (2, 2): 5, (2, 3): 1, (4, 2): 1}  # and th
 _TRIES = 60
 _MOST_ELEMENTS = 4096  # of a result
 _GRADIENTS, _BATCHED, _UNEVEN, _OUT = 0.4, 0.2, 0.3, 0.65  # shares of the calls
-# After the first lap, calls that can hardly go wrong or are slow to compile are mostly skipped.
-_KEPT, _LONG = 0.1, 150
 
 
 def _spec(rng: random.Random, call: Call, shape: tuple[int, ...], uneven: bool) -> Spec:
@@ -59,16 +56,16 @@ def _placed(rng: random.Random, call: Call, returned: Any) -> Call:
     return replace(call, out=_spec(rng, call, shape, uneven)) if rng.random() < _OUT else call
 
 
-def _is_worth_repeating(jaxpr: Any) -> bool:
-    steps = [eqn for eqn in all_eqns(jaxpr) if body_of(eqn) is None]
-    moving = (eqn for eqn in steps if eqn.primitive.name != "sharding_constraint")
-    is_local = (is_elementwise(eqn) or _is_scalar_function(eqn) for eqn in moving)
-    return len(steps) < _LONG and not all(is_local)
-
-
-def _is_scalar_function(eqn: Any) -> bool:
-    """Such as `lax.tan`: it has no parameter that could name a dimension."""
-    return eqn.params.keys() <= {"accuracy"}
+@functools.lru_cache(2)
+def _lap(seed: int, lap: int) -> list[str]:
+    """The first lap has every function once. Those that move data are first, and come back most."""
+    rng = random.Random(f"{seed}/{lap}")
+    moving = [name for name in forms.names() if forms.moves_data(name)]
+    others = [name for name in forms.names() if name not in moving]
+    if lap == 0:
+        return rng.sample(moving, len(moving)) + rng.sample(others, len(others))
+    weights = [3 if name in forms.IDIOMS else 1 for name in moving] + [0.05] * len(others)
+    return rng.choices(moving + others, weights, k=len(forms.names()))
 
 
 class JaxLibrary(Library):
@@ -104,10 +101,8 @@ class JaxLibrary(Library):
         return _placed(rng, call, returned)
 
     def draw(self, seed: int, number: int) -> tuple[str, str] | None:
-        names = forms.names()
-        lap, at = divmod(number, len(names))
-        name = random.Random(f"{seed}/{lap}").sample(names, len(names))[at]
-        rng = random.Random(f"{seed}/call/{number}")
+        lap, at = divmod(number, len(forms.names()))
+        name, rng = _lap(seed, lap)[at], random.Random(f"{seed}/call/{number}")
         for _ in range(_TRIES):
             if (call := self._candidate(name, rng)) is None:
                 continue
@@ -116,8 +111,7 @@ class JaxLibrary(Library):
             except CannotCheck:
                 continue
             if subject.outline().is_split:
-                is_kept = lap == 0 or _is_worth_repeating(subject.traced.jaxpr)
-                return (name, call.id) if is_kept or rng.random() < _KEPT else None
+                return name, call.id
         return None
 
     def describe(self, call_id: str) -> LibraryCall:

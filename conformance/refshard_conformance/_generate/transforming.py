@@ -72,7 +72,8 @@ def _applied(
 ) -> Case:
     """The case of one step on these inputs, with every result as an output."""
     _require(all(math.prod(each.shape) <= _MOST_ELEMENTS for each in inputs))
-    mesh, args, steps = case.meshes[0], list(range(len(inputs))), []
+    mesh, args = case.meshes[0], list(range(len(inputs)))
+    steps: list[Step] = []
     for number, each in enumerate(inputs):
         if each.shape and not _is_explicit(case) and rng.random() < 0.06:
             to = random_sharding(rng, mesh, len(each.shape))  # which need not divide the shape

@@ -205,7 +205,8 @@ class Generator:
 
     def _transformed(self, rng: Random, mesh: Mesh) -> Case:
         """Up to three transforms around a few ops, with further ops between them."""
-        program, names = self._program(rng, mesh), []
+        program = self._program(rng, mesh)
+        names: list[str] = []
         weights = [_WEIGHTS.get(name, 1) for name in self._transforms]
         for transform in rng.choices(self._transforms, weights, k=rng.choice((1, 1, 1, 2, 2, 3))):
             for _ in range(rng.choice((0, 0, 1) if names else (1, 1, 2))):

@@ -161,6 +161,11 @@ class Refused(Subject):
         raise CannotCheck(self.why)
 
 
+def nudge_size(way: Way, epsilon: float) -> float:
+    """The largest share of a value by which a nudge moves it."""
+    return 2.0**-44 if way.wide else min(4 * epsilon, 2.0**-4)
+
+
 def nudged(array: NDArray[Any], way: Way, epsilon: float) -> NDArray[Any]:
     """An input moved by a few roundings, to learn which outputs rounding decides.
 
@@ -168,10 +173,10 @@ def nudged(array: NDArray[Any], way: Way, epsilon: float) -> NDArray[Any]:
     """
     if not way.nudge or not any(word in array.dtype.name for word in ("float", "complex")):
         return array
-    size = 2.0**-44 if way.wide else min(4 * epsilon, 2.0**-4)
+    size = nudge_size(way, epsilon)
     with np.errstate(all="ignore"):
         exact = array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
-        mantissa = np.frexp(abs(exact))[0]
+        mantissa = np.frexp(np.abs(exact))[0]
         moved = exact * (1 + size * np.sin((mantissa + 1) * 1e6 * way.nudge))
         moved = moved.astype(array.dtype)
         return np.asarray(np.where(np.isfinite(moved), moved, array))

@@ -13,6 +13,7 @@ from refshard_conformance._case.errors import SetupError
 from refshard_conformance._check.cases import as_case
 from refshard_conformance._check.remote import Remote
 from refshard_conformance._check.report import CheckReport, Culprit
+from refshard_conformance._hunt.causes import names_its_cause
 from refshard_conformance._judge.known import KnownFailure
 from refshard_conformance._judge.subjects import Ruling, RunFailed, excused
 from refshard_conformance._judge.verdict import Verdict
@@ -105,7 +106,10 @@ class Explainer:
         """For a culprit that is no case: the entry that has its features and its signature."""
         outcome, backend = report.ruling.outcome, report.backend
         matching = (each for each in self.known if each.describes(features, outcome, backend))
-        return replace(report, known=next(matching, None))
+        found = next(matching, None)
+        if found is None and report.culprit and names_its_cause(outcome):
+            found = next((e for e in self.known if _has_message(e, report)), None)
+        return replace(report, known=found)
 
     def _with_reproducer(self, alone: Remote, report: CheckReport) -> CheckReport:
         self.progress("shrinking it")
@@ -138,6 +142,14 @@ class Explainer:
             seen="\n".join(filter(None, (outcome.actual, outcome.diagnosis))),
             verdict=outcome.verdict,
         )
+
+
+def _has_message(entry: KnownFailure, report: CheckReport) -> bool:
+    """Whether an entry is about the culprit's op, and quotes the message with which it failed."""
+    features = {each for feature in entry.features for each in feature.split("|")}
+    ops = {each.removeprefix("op:").partition(":")[0] for each in features}
+    is_about_it = report.culprit is not None and report.culprit.op in ops
+    return is_about_it and entry.describes(features, report.ruling.outcome, report.backend)
 
 
 def _culprit(suspect: Suspect) -> Culprit:

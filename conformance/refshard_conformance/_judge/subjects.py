@@ -164,7 +164,7 @@ def _wrong_counts(want: Array, got: Held, error: Array | float) -> dict[int, int
     counts, bound = {}, np.broadcast_to(error, want.shape)
     for shard in got.shards:
         if shard.index is not None and want.shape == got.shape:
-            box = (*(slice(*each) for each in shard.index), ...)
+            box: Any = (*(slice(*each) for each in shard.index), ...)
             if want[box].shape == shard.data.shape:
                 right = agree(want[box], shard.data.numpy(), error=bound[box])
                 counts[shard.device] = int(np.count_nonzero(~right))
@@ -297,6 +297,8 @@ class _Trial:
             return self._ruling(at)
         sway = self._sway(side, False)
         allowed = error + _MARGIN / 2 * max(sway[at].max(initial=0), noise.max(initial=0))
+        if kind_of(want.dtype) not in "fc" and np.any(allowed):  # an index that flips goes anywhere
+            allowed = math.inf
         # If the nudges moved nothing they missed the program, and then they bound nothing.
         measured = self.outline.epsilon == 0 or any(each.any() for each in sway)
         if measured and np.isfinite(allowed).all() and _compare(want, got, allowed) is not PASSED:

@@ -1,6 +1,8 @@
 """`check` in the user's own process, on the real JAX."""
 
 import functools
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from refshard_backends._jax.check.promises import broken_promise
 from refshard_conformance import CheckFailed, check
 
 MESH = Mesh(np.array(jax.devices()[:4]).reshape(2, 2), ("x", "y"))
@@ -176,15 +179,45 @@ def test_what_cannot_be_loaded_does_not_pass(fn, argument, why):
     assert (report.verdict, why in report.summary) == ("undecided", True)
 
 
-def test_updates_that_collide_are_no_defect():
-    def last_wins(indices, updates):
-        return jnp.zeros(2).at[indices].set(updates)
+def test_an_index_that_breaks_its_promise_is_no_defect():
+    def window(x, start):
+        numbers = lax.GatherDimensionNumbers((0,), (), (0,))
+        taken = lax.gather(x, start, numbers, (2,), mode="promise_in_bounds")
+        return lax.with_sharding_constraint(taken, NamedSharding(MESH, P("x")))
 
-    indices, updates = split(np.int32([0, 0, 0, 0]), ["x"]), split(np.float32([1, 2, 3, 4]), ["x"])
-    try:
-        assert check(last_wins, indices, updates).verdict == "agrees"
-    except CheckFailed as failed:
-        assert "any of them may win" in failed.report.summary
+    report = failure(window, split(VALUES[0, :3], ()), split(np.int32([9]), ()))
+    assert (report.verdict, report.culprit.op) == ("undecided", "gather")
+    assert "out of bounds" in report.summary
+
+
+@pytest.mark.parametrize(("indices", "collide"), [([0, 1], False), ([1, 1], True)])
+def test_updates_that_collide_have_no_one_result(indices, collide):
+    operands = np.zeros(2, np.float32), np.int32(indices)[:, None], np.ones(2, np.float32)
+    numbers = lax.ScatterDimensionNumbers((), (0,), (0,))
+    (eqn,) = jax.make_jaxpr(lambda *given: lax.scatter(*given, numbers))(*operands).eqns
+    assert ("any of them may win" in broken_promise(eqn, operands)) == collide
+
+
+def test_weights_from_a_key_are_nudged_and_the_function_is_traced_once():
+    def signs(key, rate):
+        weights = split(jax.random.normal(key, (16, 32)) + np.random.rand(), [("x", "y")])
+        h = lax.with_sharding_constraint(jnp.tanh(weights), NamedSharding(MESH, P(("x", "y"))))
+        return jnp.sign((h - h.mean(0)).sum(0)) * rate, h
+
+    assert check(signs, jax.random.key(0), np.float32([2])).verdict == "agrees"
+
+
+def test_a_step_that_is_no_case_is_shrunk_and_scripted(monkeypatch, tmp_path):
+    monkeypatch.setattr("refshard_conformance._check.culprit.as_case", lambda *_: None)
+
+    def loss(x):
+        return lax.reduce_window(jnp.tanh(x), -np.inf, lax.max, (3, 1), (1, 1), "SAME").sum()
+
+    culprit = failure(jax.grad(loss), split(np.tile(VALUES, (2, 1)))).culprit
+    assert "(8, 4)" not in culprit.script
+    (tmp_path / "alone.py").write_text(culprit.script)
+    done = subprocess.run([sys.executable, tmp_path / "alone.py"], capture_output=True, text=True)
+    assert "Mismatched elements" in done.stderr
 
 
 def test_the_function_comes_first():

@@ -109,7 +109,7 @@ class Excerpt(Traced):
             inputs[key[1]] = replace(given, sharding=whole)
         else:
             for number, each in enumerate(inputs):
-                box = [slice(key[2] if n == key[1] else n) for n in each.value.shape]
+                box: list[Any] = [slice(key[2] if n == key[1] else n) for n in each.value.shape]
                 inputs[number] = replace(each, value=each.value[(*box, ...)])
         return self._excerpt(inputs, self.asked_shardings)
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.extend.core
 import numpy as np
 
 from refshard_backends._jax.check.arrays import Input, on_one_device, to_host, use_mesh
@@ -60,8 +61,10 @@ def _program(flat: Flat, jaxpr: Any) -> Program:
     require_sendable(jaxpr.out_avals)
     inputs = inputs_for(flat.arrays, jaxpr)
     program = _with_own_shardings(Program(jaxpr, inputs, flat.paths, mesh=flat.mesh))
+    # A second trace of the function could differ from this one, as when it calls NumPy's `random`.
+    as_traced = jax.extend.core.jaxpr_as_fun(jaxpr)
     is_jitted = program.out_shardings is not None
-    program.native = flat if is_jitted else jax.jit(lambda *arrays: flat(*arrays))
+    program.native = as_traced if is_jitted else jax.jit(lambda *arrays: as_traced(*arrays))
     seeded = [n for n, each in enumerate(flat.arrays) if isinstance(each, jax.ShapeDtypeStruct)]
     inputs = list(program.inputs)
     with contextlib.suppress(Exception):  # the judge will meet the same failure, and tell it

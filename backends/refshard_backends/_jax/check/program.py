@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from refshard_backends._jax.check.arrays import sharding_text
+from refshard_backends._jax.check.arrays import entries_of, sharding_text
 from refshard_backends._jax.check.excerpts import excerpt
 from refshard_backends._jax.check.promises import broken_promise
 from refshard_backends._jax.check.rewriting import MOVES, Address, Edit, Site, is_elementwise
@@ -22,8 +21,10 @@ from refshard_backends._jax.check.traced import Traced
 from refshard_backends._jax.check.watching import Moment, Watch, is_map, turn_number
 from refshard_backends._protocol.subject import Held, Key, Subject, Suspect, Way
 
-_REPLICATE = "lax.with_sharding_constraint(x, NamedSharding(mesh, P()))"
-_SHAPES_TRIED = 2
+_ADVICE = (
+    "Put lax.with_sharding_constraint on what goes into and comes out of the call on that line"
+)
+_AXES_TRIED = 2
 
 
 def _type_text(aval: Any) -> str:
@@ -50,6 +51,40 @@ def _may_be_guilty(site: Site) -> bool:
     return site.eqn.primitive.name not in MOVES and not in_while
 
 
+def _remedies(watch: Watch, address: Address) -> dict[str, Key]:
+    """Constraints that take one mesh axis off a step's arrays, the last axis first; then all."""
+    site = watch.sites[address]
+    if site.has_body or any(map(is_map, site.levels)):
+        return {}
+    addresses = [*(each.address for each in site.operands), *site.results]
+    shardings: dict[tuple[int, ...], Any] = {}  # the first array of each shape speaks for all
+    for at, var in zip(addresses, (*site.eqn.invars, *site.eqn.outvars), strict=True):
+        if at is not None and var.aval.shape and (sharding := watch.sharding(at)):
+            shardings.setdefault(var.aval.shape, sharding)
+    remedies: dict[str, Key] = {}
+    for mesh in list({each.mesh for each in shardings.values()})[:1]:
+        for axis in mesh.axis_names[::-1][:_AXES_TRIED]:
+            specs = {
+                shape: [[a for a in axes if a != axis] for axes in entries_of(x.spec, len(shape))]
+                for shape, x in shardings.items()
+            }
+            if any(map(any, specs.values())):
+                texts = (
+                    f"{sharding_text(_named(mesh, spec), len(shape))} for shape {list(shape)}"
+                    for shape, spec in specs.items()
+                )
+                remedies[f"{_ADVICE}: {', '.join(texts)}"] = [
+                    "constrained",
+                    address,
+                    [*specs.items()],
+                ]
+    return {**remedies, f"{_ADVICE}: P() for each array": ["constrained", address, None]}
+
+
+def _named(mesh: Any, entries: Sequence[Sequence[Any]]) -> Any:
+    return NamedSharding(mesh, PartitionSpec(*(tuple(axes) or None for axes in entries)))
+
+
 @dataclass(eq=False)
 class _Remedied(Traced):
     """A program with a constraint more. On one device that changes nothing."""
@@ -63,7 +98,7 @@ class _Remedied(Traced):
 
 @dataclass(eq=False)
 class Program(Traced):
-    """The key of a variant is a list that begins with "until", "alone" or "replicating"."""
+    """The key of a variant is a list that begins with "until", "alone" or "constrained"."""
 
     def __post_init__(self) -> None:
         self._watch = functools.lru_cache(1)(self._watched)
@@ -106,20 +141,6 @@ class Program(Traced):
         text += f" under {sharding_text(sharding, len(var.aval.shape))} on {mesh}"
         return f"{text}, whose replicas disagree" if watch.replicas_disagree(address) else text
 
-    def _remedies(self, site: Site, address: Address) -> dict[str, Key]:
-        if site.has_body or any(map(is_map, site.levels)):
-            return {}
-        avals = [var.aval for var in (*site.eqn.invars, *site.eqn.outvars) if var.aval.shape]
-        shapes = sorted({aval.shape for aval in avals}, key=lambda each: (math.prod(each), each))
-        wording = (
-            "Replicate {} that goes into or comes out of the call on that line, with " + _REPLICATE
-        )
-        remedies = {
-            wording.format(f"each array of shape {list(shape)}"): ["replicating", address, shape]
-            for shape in shapes[: min(_SHAPES_TRIED, len(shapes) - 1)]
-        }
-        return {**remedies, wording.format("each array"): ["replicating", address, None]}
-
     def _suspect(self, moment: Moment, wide: bool, dropped: int | None) -> Suspect:
         watch = self._watch(wide, dropped)
         site = watch.sites[moment.address]
@@ -140,7 +161,7 @@ class Program(Traced):
             alone=[*alone, False],
             with_neighbours=[*alone, True],
             features=(f"op:{op}",),
-            remedies=self._remedies(site, moment.address),
+            remedies=_remedies(watch, moment.address),
             excuse="" if per_device else broken_promise(eqn, list(map(np.asarray, values))),
         )
 
@@ -175,7 +196,7 @@ class Program(Traced):
         )
         return Traced(jaxpr, self.inputs, paths, shardings)
 
-    def _replicating(self, address: Address, shape: Sequence[int] | None) -> Traced:
+    def _constrained(self, address: Address, specs: Sequence[Any] | None) -> Traced:
         """A constraint in the source holds in the gradient too: on every step of the line."""
         line = line_of(self._sites[address])
         chosen = {
@@ -187,15 +208,17 @@ class Program(Traced):
         }
         mesh = next(each.mesh for each in self.shardings() if isinstance(each, NamedSharding))
 
-        def replicated(x: Any) -> Any:
-            if not x.shape or (shape is not None and x.shape != tuple(shape)):
+        by_shape = {tuple(shape): spec for shape, spec in specs or ()}
+
+        def constrained(x: Any) -> Any:
+            if not x.shape or (specs is not None and x.shape not in by_shape):
                 return x
-            return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec()))
+            return jax.lax.with_sharding_constraint(x, _named(mesh, by_shape.get(x.shape, ())))
 
         def edit(at: Address, step: Callable[..., list[Any]], operands: list[Any]) -> list[Any]:
             if at not in chosen:
                 return step(*operands)
-            return list(map(replicated, step(*map(replicated, operands))))
+            return list(map(constrained, step(*map(constrained, operands))))
 
         rewriter = self.rewriter(Way("sharded"), edit=edit)
         traced = jax.make_jaxpr(lambda *xs: rewriter.call(self.jaxpr, xs))
@@ -206,8 +229,8 @@ class Program(Traced):
         kind, *rest = key
         if kind == "until":
             return self._until(*rest)
-        if kind == "replicating":
-            return self._replicating(tuple(rest[0]), rest[1])
+        if kind == "constrained":
+            return self._constrained(tuple(rest[0]), rest[1])
         address, turns, wide, dropped, with_producers = rest
         moment = Moment(tuple(address), tuple(turns))
         return excerpt(self._watch(wide, dropped), moment, with_producers)

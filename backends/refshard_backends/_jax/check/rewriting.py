@@ -42,6 +42,7 @@ MOVES = (
 _NATIVE_ONLY = ("bitcast_convert_type", "nextafter", "pure_callback", "io_callback", "ffi_call")
 # These hold a function of scalars, such as the sum of a scatter.
 _COMBINING = ("scatter", "reduce", "select_and_scatter")
+_SUMS = ("dot_general", "conv_general_dilated", "reduce_sum", "cumsum", "scatter-add")
 _PRINTS = ("debug_callback", "debug_print")
 _WATCHED_TRIPS = 4  # of a while loop, whose number of trips is not known
 _AFTER_BODY = 2**30  # ends the address of an equation with a body, so that it sorts after its steps
@@ -171,6 +172,7 @@ class Rewriter:
     plain: bool = False
     wide: bool = False
     watching: bool = False
+    nudge: Callable[[Any], Any] | None = None  # is applied to each sum
     edit: Edit | None = None
     watched: dict[Address, Any] = field(default_factory=dict)
     sites: dict[Address, Site] = field(default_factory=dict)
@@ -307,6 +309,8 @@ class Rewriter:
         else:
             params = {name: self._param(name, param) for name, param in eqn.params.items()}
             results = _bind(eqn, arrays, params)
+        if self.nudge is not None and name in _SUMS:
+            results = list(map(self.nudge, results))
         pairs = zip(results, eqn.outvars, strict=True)
         return [_cast(x, self.dtype(v.aval.dtype)) if hasattr(x, "dtype") else x for x, v in pairs]
 

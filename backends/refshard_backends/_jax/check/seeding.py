@@ -22,7 +22,7 @@ Sources = frozenset[int]  # the numbers of the arguments from which an integer i
 def _limits(eqn: Any) -> Iterator[tuple[int, int]]:
     """For each operand that the step takes as an index, its number and a bound that is in range."""
     name, params = eqn.primitive.name, eqn.params
-    shapes = [getattr(var.aval, "shape", ()) for var in eqn.invars]
+    shapes: list[tuple[int, ...]] = [getattr(var.aval, "shape", ()) for var in eqn.invars]
     if name == "gather":
         for dim in params["dimension_numbers"].start_index_map:
             yield 1, shapes[0][dim] - params["slice_sizes"][dim] + 1

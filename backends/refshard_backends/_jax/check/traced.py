@@ -10,12 +10,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from refshard_backends._jax.backend import _is_refusal
 from refshard_backends._jax.check.arrays import (
     Input,
     enable_x64,
     held,
+    is_inexact,
     on_one_device,
     splits,
     to_host,
@@ -31,7 +34,15 @@ from refshard_backends._jax.check.rewriting import (
 from refshard_backends._jax.program import knows_option
 from refshard_backends._jax.screening import CHEAP_CODE
 from refshard_backends._protocol.backend import Rejected
-from refshard_backends._protocol.subject import CannotCheck, Held, Outline, Subject, Way, nudged
+from refshard_backends._protocol.subject import (
+    CannotCheck,
+    Held,
+    Outline,
+    Subject,
+    Way,
+    nudge_size,
+    nudged,
+)
 
 _NO_KERNEL = re.compile(r"^(UNIMPLEMENTED|NOT_FOUND).*(CPU|Host|platform)")
 _BODY_RAN_TWICE = (
@@ -72,7 +83,7 @@ class Traced(Subject):
     reference: Subject | None = None
     mesh: Any = None  # that must be set for the sharded side
     notes: tuple[str, ...] = ()
-    _compiled: dict[tuple[str, bool], Any] = field(default_factory=dict, init=False)
+    _compiled: dict[Way, Any] = field(default_factory=dict, init=False)
 
     @functools.cached_property
     def epsilon(self) -> float:
@@ -123,6 +134,22 @@ class Traced(Subject):
             return quick_jit(rewritten)
         return (quick_jit if way.wide else jax.jit)(rewritten, out_shardings=self.asked_shardings)
 
+    def _nudging(self, way: Way) -> Any:
+        """Sums are nudged too, since weights may be constants, or be drawn from a key."""
+        size = nudge_size(way, self.epsilon)
+
+        def rewritten(number: Any, *arrays: Any) -> list[Any]:
+            def nudge(x: Any) -> Any:
+                if not is_inexact(x.dtype):
+                    return x
+                exact = x.astype(np.float32) if x.dtype.itemsize < 4 else x
+                moved = exact * (1 + size * jnp.sin(jnp.log(abs(exact)) * 1e3 * number))
+                return jnp.where(jnp.isfinite(moved), moved, exact).astype(x.dtype)
+
+            return self.rewriter(way, nudge=nudge).call(self.jaxpr, arrays)
+
+        return quick_jit(rewritten)
+
     def _require_room(self, way: Way) -> None:
         """Only the compiler knows which of a program's large values ever exist in memory."""
         sizes = (elements(var.aval) for eqn in all_eqns(self.jaxpr) for var in eqn.outvars)
@@ -133,11 +160,15 @@ class Traced(Subject):
 
     def results(self, way: Way) -> Sequence[Any]:
         """The outputs as JAX's arrays. Call it under `running`."""
-        if (way.side, way.wide) not in self._compiled:
+        kind = replace(way, nudge=min(way.nudge, 1))  # one compile serves every nudge
+        if kind not in self._compiled and way.nudge:
+            self._compiled[kind] = self._nudging(way)
+        elif kind not in self._compiled:
             self._require_room(way)
             native = self.native if way == Way("sharded") else None
-            self._compiled[way.side, way.wide] = native or self._rewritten(way)
-        results = self._compiled[way.side, way.wide](*self.arguments(way))
+            self._compiled[kind] = native or self._rewritten(way)
+        number = [np.float32(way.nudge)] if way.nudge else []
+        results = self._compiled[kind](*number, *self.arguments(way))
         return list(jax.block_until_ready(results))
 
     def run(self, way: Way) -> Sequence[Held]:

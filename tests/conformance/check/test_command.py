@@ -49,6 +49,15 @@ def test_an_abort_is_a_finding_with_a_line(tmp_path):
     assert report["known_as"] == "jax-pad-negative-interior-abort"
 
 
+@pytest.mark.environments  # for its time
+def test_the_example_prints_what_the_readme_shows():
+    readme = (TESTS.parent / "README.md").read_text()
+    shown = readme[readme.index("DIFFERS") :].partition("```")[0]
+    done = refshard("check", "examples/convnext.py:build", cwd=TESTS.parent)
+    pieces = [piece.strip() for line in shown.splitlines() for piece in line.split("...")]
+    assert (done.returncode, [piece for piece in pieces if piece not in done.stdout]) == (1, [])
+
+
 def test_a_module_that_asks_for_its_own_devices_agrees(tmp_path):
     (tmp_path / "train.py").write_text(
         "import jax, numpy as np\n"

@@ -145,8 +145,12 @@ def with_sharding_constraint(p: Program, x: Any, to: Sharding) -> Any:
     return p.move(x, to)
 
 
+_WITHOUT_GRADIENT = ("cumprod", "cummax", "cummin")
+
+
 @op("vjp")
 def vjp(p: Program, *operands: Any, body: Body, wrt: int | Ints) -> Any:
+    within("cumulative-gradient", {s.op for s in body.steps}.isdisjoint(_WITHOUT_GRADIENT))
     pullback = Pullback(operands, body, wrt)
     leaves = [p.stage.let("leaf", x.detach().requires_grad_()) for x in pullback.primals]
     results = p.evaluate(body, pullback.arguments(leaves))

@@ -32,6 +32,7 @@ _LIMITS = {
     "empty-view": "DTensor may loop for ever on a reshape of an empty tensor, even on one rank",
     "explicit-types": "DTensor chooses an op's placements by cost, not by the Explicit rules",
     "padding": "torch has no interior padding, and crops no more than there is",
+    "cumulative-gradient": "even on one rank, cumprod, cummax and cummin have no gradient",
     "windows": "indexing takes whole slices at clamped indices, unbatched",
     "bitwise-reduction": "torch reduces with `and` and `or` over booleans only",
     "ties": "topk does not say which of equal elements it takes",

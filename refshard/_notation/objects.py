@@ -19,6 +19,7 @@ from refshard._core.layout import is_even
 from refshard._core.mesh import Mesh
 from refshard._core.sharding import NamedSharding
 from refshard._core.spec import PartitionSpec
+from refshard._core.tree import CONTAINERS
 from refshard._notation.find import find, shardings_of
 from refshard._notation.jax import from_named
 from refshard._notation.parsed import ParsedSharding, changed, ranked
@@ -139,6 +140,8 @@ def unboxed(value: Any) -> tuple[Any, tuple[Any, ...] | None]:
 
 def children_of(node: Any) -> list[tuple[Any, Any]] | None:
     """A container's keys and values; None for a leaf."""
+    if container := CONTAINERS.get(type(node)):
+        return list(container.split(node)[0].items())
     if isinstance(node, Mapping):
         return list(node.items())
     if isinstance(node, tuple | list):

@@ -9,6 +9,7 @@ import pytest
 
 import refshard as rs
 from refshard import P, lax
+from refshard._internals import children_of
 from refshard.experimental import mesh_utils, multihost_utils
 from refshard.experimental.shard_map import shard_map
 
@@ -177,6 +178,7 @@ def test_a_registered_container_goes_through_per_device_code():
 
     total = rs.pmap(lambda x: lax.psum(x, "i"), "i")(Scaled("half", np.arange(3)))
     assert (total.scale, total.value.tolist()) == ("half", [3, 3, 3])
+    assert children_of(total) == [(0, total.value)]  # as the oracle and the suite read trees
 
 
 @pytest.mark.parametrize(

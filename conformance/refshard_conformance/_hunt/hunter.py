@@ -133,13 +133,16 @@ class _Hunt:
         usual = self._passing / (self._verdicts[Verdict.PASS] or 1)
         return min(self._launch.timeout, max(5.0, 50 * usual))
 
-    def _result(self, session: Session, expectation: Expectation, outcome: Outcome) -> Result:
+    def _result(
+        self, session: Session, expectation: Expectation, outcome: Outcome, *, excused: bool = True
+    ) -> Result:
+        known = self._known if excused else ()
         return Result(
             id=expectation.case.id,
             outcome=replace(outcome, rule=outcome.rule or expectation.rule),
             rules=tuple(sorted(expectation.rules)),
             features=tuple(sorted(expectation.features)),
-            known_as=Checker(session, self._known).known_as(expectation, outcome),
+            known_as=Checker(session, known).known_as(expectation, outcome),
         )
 
     def _script(self, session: Session, expectation: Expectation, outcome: Outcome) -> str | None:
@@ -206,10 +209,9 @@ class _Hunt:
             else:
                 outcome = self._second_look(session, expectation, outcome)
                 failed = outcome.verdict.is_failure
-        seconds = time.monotonic() - started
         new = self._cause(session, number, expectation, outcome) if failed else None
+        seconds = time.monotonic() - started
         with self._lock:
-            self._shrinking += time.monotonic() - started - seconds  # an excuse cuts the case down
             self._verdicts[outcome.verdict] += 1
             self._searching += seconds
             if outcome.verdict is Verdict.PASS:
@@ -244,7 +246,9 @@ class _Hunt:
     def _cause(
         self, session: Session, number: int, expectation: Expectation, outcome: Outcome
     ) -> Cause:
-        result, case = self._result(session, expectation, outcome), expectation.case
+        # To excuse a wrong value is to cut it down, so that waits until shrinking has done so.
+        result = self._result(session, expectation, outcome, excused=names_its_cause(outcome))
+        case = expectation.case
         finding = Finding(result, ops_of(case), None, case.id, number)
         shrinker = Shrinker(expectation, self._generator.admit)
         return Cause(shrinker, expectation, finding, expectation.features, busy=True)
@@ -352,6 +356,15 @@ class _Hunt:
         cleared = again.verdict is Verdict.INCONCLUSIVE or seen.verdict is Verdict.TIMEOUT
         return again if cleared else replace(seen, repeated=False)
 
+    def excuse_the_rest(self) -> None:
+        """Holds the findings that shrinking did not finish to the known failures."""
+        with Session(self._launch, respawn=True) as session:
+            for cause in self._causes:
+                finding, expectation = cause.finding, cause.expectation
+                if self._known and finding.result.is_new_failure and not finding.shrunk:
+                    result = self._result(session, expectation, finding.result.outcome)
+                    cause.finding = replace(finding, result=result)
+
     def work(self, session: Session) -> None:
         session.description  # noqa: B018  (starting is no part of a case's time)
         while True:
@@ -434,6 +447,9 @@ def hunt(
             stopped = run_on_sessions(sessions, state.work)
         finally:
             alarm.cancel()
+        if not stopped:
+            with contextlib.suppress(KeyboardInterrupt):
+                state.excuse_the_rest()
         report = state.report()
         report = replace(report, stopped=stopped or undecided_hunt(report.summary))
         report = with_every_issue(report, launch)

@@ -207,11 +207,14 @@ def test_weights_from_a_key_are_nudged_and_the_function_is_traced_once():
     assert check(signs, jax.random.key(0), np.float32([2])).verdict == "agrees"
 
 
-def test_a_step_that_is_no_case_is_shrunk_and_scripted(monkeypatch, tmp_path):
+def test_a_defect_of_float32_beside_bfloat16_is_found_and_scripted_without_a_case(
+    monkeypatch, tmp_path
+):
     monkeypatch.setattr("refshard_conformance._check.culprit.as_case", lambda *_: None)
 
     def loss(x):
-        return lax.reduce_window(jnp.tanh(x), -np.inf, lax.max, (3, 1), (1, 1), "SAME").sum()
+        h = (x.astype(jnp.bfloat16) @ VALUES.astype(jnp.bfloat16)).astype(np.float32) + x
+        return lax.reduce_window(h, -np.inf, lax.max, (3, 1), (1, 1), "SAME").sum()
 
     culprit = failure(jax.grad(loss), split(np.tile(VALUES, (2, 1)))).culprit
     assert "(8, 4)" not in culprit.script

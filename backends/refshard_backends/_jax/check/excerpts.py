@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from refshard_backends._jax.check.arrays import Input, use_mesh
+from refshard_backends._jax.check.arrays import Input, is_inexact, use_mesh
 from refshard_backends._jax.check.rewriting import (
     ARGUMENTS,
     MOVES,
@@ -29,7 +29,7 @@ from refshard_backends._protocol.question import Question
 from refshard_backends._protocol.subject import CannotCheck, Key, Outline, Subject
 
 _MOST_NEIGHBOURS = 5
-_MOST_CONSTANT = 64  # elements of an operand that stays a constant
+_MOST_CONSTANT = 64  # indices in an operand that stays a constant
 
 
 def _is_constant(watch: Watch, address: Address | None, depth: int = 8) -> bool:
@@ -150,8 +150,8 @@ def excerpt(watch: Watch, moment: Moment, with_producers: bool) -> Excerpt:
         for value, var in zip(site.operands, site.eqn.invars, strict=True):
             if value.address is not None and value.address not in made:
                 array = watch.value(value.address, moment.turns).astype(var.aval.dtype)
-                is_small = array.size <= _MOST_CONSTANT and not maps
-                if is_small and _is_constant(watch, value.address):
+                most = 1 if is_inexact(array.dtype) else _MOST_CONSTANT
+                if array.size <= most and not maps and _is_constant(watch, value.address):
                     constants[value.address] = array
                 else:
                     given[value.address] = Input(array, watch.sharding(value.address))

@@ -158,6 +158,21 @@ def _bind(eqn: Any, arrays: Sequence[Any], params: dict[str, Any]) -> list[Any]:
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
+def _pool_gradient(eqn: Any, source: Any, operand: Any) -> list[Any]:
+    """A float32 max-pool's gradient, to the accuracy of float64.
+
+    XLA partitions this op only in float32, so widening it would hide its defects. It is linear in
+    ``source``, whose leading bits have exact sums in float32, and go through it in that dtype.
+    """
+    largest = jnp.where(jnp.isfinite(source), abs(source), 0).max(initial=2.0**-100)
+    unit = jnp.ldexp(np.float64(1), jnp.frexp(largest)[1] - 10)
+    leading = jnp.nan_to_num(jnp.round(source / unit) * unit, posinf=0, neginf=0)
+    narrow = operand.astype(np.float32)
+    (most,) = _bind(eqn, [leading.astype(np.float32), narrow], eqn.params)
+    (rest,) = _bind(eqn, [source - leading, narrow.astype(np.float64)], eqn.params)
+    return [most.astype(np.float64) + rest]
+
+
 def _where(condition: Any, arrays: Any, others: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), arrays, others)
 
@@ -303,6 +318,12 @@ class Rewriter:
             raise CannotCheck(f"the inside of a {name} cannot be widened")
         if self.plain and name in emulation.COLLECTIVES:
             results = emulation.collective(name, arrays, eqn.params)
+        elif (
+            self.wide
+            and name == "select_and_scatter_add"
+            and eqn.outvars[0].aval.dtype == "float32"
+        ):
+            results = _pool_gradient(eqn, *arrays)
         elif name in _NATIVE_ONLY or is_opaque:
             native = [_cast(x, var.aval.dtype) for x, var in zip(arrays, eqn.invars, strict=True)]
             results = _bind(eqn, native, eqn.params)

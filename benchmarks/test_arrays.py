@@ -119,7 +119,11 @@ def test_carrying_out_a_sum(compare, value):
     ids=["data", "data and 80 devices", "data and 10,240 devices"],
 )
 def test_growth_at_ten_times(compare, shape, grid, grown):
-    """Builds an array from blocks, then reshards it. Linear growth is 10; 12 allows for noise."""
+    """Builds an array from blocks, then reshards it. Linear growth is 1; 1.2 allows for noise.
+
+    The peer is ten runs of a tenth that keep their results. One run alone would reuse memory that
+    the allocator has at hand, and end before Python's collector starts: the whole can do neither.
+    """
 
     def job(rows, grid):
         value = np.ones((rows, shape[1]), np.int8)
@@ -127,5 +131,6 @@ def test_growth_at_ten_times(compare, shape, grid, grown):
         return lambda: rs.reshard(build(value, source), target).addressable_shards
 
     tenth, whole = job(shape[0], grid), job(10 * shape[0], grown)
-    compare(whole, compare.peer("a tenth", tenth, within=12), rounds=5)
+    tenths = compare.peer("ten tenths", lambda: [tenth() for _ in range(10)], within=1.2)
+    compare(whole, tenths, rounds=5)
     compare.figure("peak memory / a tenth", compare.peak(whole) / compare.peak(tenth), at_most=10.5)

@@ -1,9 +1,9 @@
-"""Copying blocks. One core cannot keep the memory busy, so a large copy takes a few threads."""
+"""Passes over large blocks. One core cannot keep the memory busy, so they take a few threads."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,10 +16,19 @@ _LARGE = 2**23  # bytes in all, below which starting threads costs more than it 
 _LARGE_BLOCK = 2**18  # bytes in one block, below which threads would queue for the interpreter
 
 
-def _slab(block: Array, share: int) -> Array:
+def _slab(block: Array, share: int, shares: int) -> Array:
     """One thread's share of a block: a run of its first dimension that is longer than 1."""
     rows = np.atleast_1d(block.squeeze())
-    return rows[len(rows) * share // _THREADS : len(rows) * (share + 1) // _THREADS]
+    return rows[len(rows) * share // shares : len(rows) * (share + 1) // shares]
+
+
+def in_shares(work: Callable[[int, int], None], size: int) -> None:
+    """Calls ``work(share, shares)`` for each share of a pass over ``size`` bytes."""
+    if size < _LARGE:
+        work(0, 1)
+        return
+    with ThreadPoolExecutor(_THREADS) as pool:
+        list(pool.map(work, range(_THREADS), [_THREADS] * _THREADS))  # raises what a thread raised
 
 
 def copy_blocks(pairs: Sequence[tuple[Array, Array]]) -> None:
@@ -30,12 +39,11 @@ def copy_blocks(pairs: Sequence[tuple[Array, Array]]) -> None:
             destination[...] = source
         return
 
-    def copy_share(share: int) -> None:
+    def copy_share(share: int, shares: int) -> None:
         for destination, source in pairs:
-            _slab(destination, share)[...] = _slab(source, share)
+            _slab(destination, share, shares)[...] = _slab(source, share, shares)
 
-    with ThreadPoolExecutor(_THREADS) as pool:
-        list(pool.map(copy_share, range(_THREADS)))  # raises what a thread raised
+    in_shares(copy_share, size)
 
 
 def private_copy(value: Array) -> Array:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from refshard._core.copy import in_shares
 from refshard._core.dtypes import Array, chunks, kind_of, widest
 from refshard._core.errors import ShardingError
 from refshard._core.frozen import read_only, repeated
@@ -16,6 +17,7 @@ Reduction = Literal["sum", "mean", "max", "min", "product"]
 NEUTRAL = {"sum": 0, "product": 1}
 
 _SMALL = 1024  # elements in a term, below which stacking is quicker than a call for each term
+_PIECE = 2**16  # elements summed at a time: few enough for the cache, enough for threads
 
 _UFUNCS: dict[Reduction, np.ufunc] = {
     "sum": np.add,
@@ -59,13 +61,18 @@ def combine_apart(terms: Sequence[Array], reduction: Reduction) -> Array:
         return combine(np.array([term.ravel() for term in terms]), reduction).reshape(first.shape)
     _check_numeric(first, reduction)
     result, working = np.empty(first.shape, first.dtype), _working_dtype(first.dtype, reduction)
-    with np.errstate(all="ignore"):
-        for at in chunks(result.shape):
-            start = first[at] if ufunc.identity is None else ufunc.identity
-            total = np.full(first[at].shape, start, working)
-            for term in terms:
-                ufunc(total, term[at].astype(working, copy=False), out=total)
-            result[at] = total / len(terms) if reduction == "mean" else total
+    pieces = list(chunks(result.shape, _PIECE))
+
+    def combine_share(share: int, shares: int) -> None:
+        with np.errstate(all="ignore"):
+            for at in pieces[len(pieces) * share // shares : len(pieces) * (share + 1) // shares]:
+                start = first[at] if ufunc.identity is None else ufunc.identity
+                total = np.full(first[at].shape, start, working)
+                for term in terms:
+                    ufunc(total, term[at].astype(working, copy=False), out=total)
+                result[at] = total / len(terms) if reduction == "mean" else total
+
+    in_shares(combine_share, first.nbytes * len(terms))
     return result
 
 

@@ -27,6 +27,7 @@ from refshard._per_device.collectives import (
     axis_numbers,
     reduce_dimensions,
 )
+from refshard._per_device.loans import handed_over, shared_by
 from refshard._per_device.lockstep import (
     Blocks,
     Request,
@@ -82,15 +83,17 @@ def _exchange(name: str, x: Any, axis_name: _Axes, groups: _Groups, **options: A
 
 
 def _own(result: Array, operand: Any) -> Any:
-    """The result as the device's own: a copy if it is shared, and weak if the operand was."""
+    """The result as the device's own, and weak if the operand was."""
     if is_weak(operand) and not result.ndim:
         return weak(result)
-    return result if result.flags.writeable and result.flags.c_contiguous else result.copy()
+    return handed_over(result)
 
 
 def _copy(leaf: Any) -> Any:
     if not isinstance(leaf, np.ndarray):
         return leaf
+    if (shared := shared_by(leaf)) is not None:
+        return handed_over(shared)
     return weak(leaf) if is_weak(leaf) else leaf.copy()
 
 

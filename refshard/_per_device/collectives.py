@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from refshard._core.copy import copy_blocks
 from refshard._core.device import Ints
 from refshard._core.dtypes import Array, kind_of, widened
 from refshard._core.errors import ShardingError, listing
@@ -168,8 +169,11 @@ def pmean(blocks: Group) -> Group:
     total = _reduced("pmean", blocks)
     if kind_of(total.dtype) in "iu":
         total = total.astype(np.float64 if total.dtype.itemsize == 8 else np.float32)
+    # Dividing by a count that float32 holds exactly gives what a wider division would round to.
+    dividend = total if total.dtype == np.float32 else widened(total)
     with np.errstate(all="ignore"):
-        return _to_all(np.asarray(widened(total) / len(blocks)).astype(total.dtype), blocks)
+        dividend /= len(blocks)
+        return _to_all(dividend.astype(total.dtype, copy=False), blocks)
 
 
 def pmax(blocks: Group) -> Group:
@@ -194,8 +198,9 @@ def _joined(parts: Group, dim: int, tiled: bool) -> Array:
         shape[dim] *= len(parts)
     else:
         shape.insert(dim, len(parts))
-    join = np.concatenate if tiled else np.stack
-    joined: Array = join(parts, dim, out=np.empty(shape, parts[0].dtype))
+    joined = np.empty(shape, parts[0].dtype)
+    places = _parts(joined, dim, len(parts), tiled, "dimension")
+    copy_blocks(list(zip(_rows(places), parts, strict=True)))
     return joined
 
 

@@ -17,6 +17,7 @@ from refshard._core.mesh import Mesh
 from refshard._core.tree import Path, leaves_by_path, path_text
 from refshard._per_device.baton import Relay, Returned
 from refshard._per_device.collectives import CollectiveCall, Grid, apply, groups_of
+from refshard._per_device.loans import shared_by
 from refshard._per_device.trace import CollectiveRecord, open_traces
 
 MAX_RUN_DEVICES = 4096
@@ -69,6 +70,8 @@ def _merged(parts: Sequence[Blocks]) -> Blocks:
 
 
 def own_block(leaf: Any) -> Array:
+    if (shared := shared_by(leaf)) is not None:
+        return shared
     block = as_array(leaf)
     if block.dtype.kind in "OSU":
         raise wrong_type("what a device sends or returns", "arrays or numbers", leaf)
@@ -76,7 +79,7 @@ def own_block(leaf: Any) -> Array:
 
 
 def own_blocks(tree: Any) -> Blocks:
-    """A private copy of what a device sends or returns, which the next might overwrite."""
+    """What a device sends or returns, copied if the next device could overwrite it."""
     return {path: [own_block(leaf)] for path, leaf in leaves_by_path(tree).items()}
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from refshard._core.array import ShardedArray
 from refshard._core.aval import call_signature
 from refshard._core.device import Device, as_devices
+from refshard._core.copy import private_copy
 from refshard._core.dtypes import Array, shape_of
 from refshard._core.errors import ShardingError, listing, wrong_type
 from refshard._core.host_local import HostLocal
@@ -230,7 +231,7 @@ class PmapFunction:
     def _per_device(self, leaf: _Input, region: Region) -> PerDevice:
         mesh = region.mesh
         if isinstance(leaf.value, HostLocal) or (mesh.is_multi_process and leaf.dim is not None):
-            return PerDevice(leaf.value, _host_local_blocks(leaf, mesh))
+            return PerDevice(leaf.value, list(map(private_copy, _host_local_blocks(leaf, mesh))))
         blocks = region.split(leaf.value, self._spec(leaf.dim), leaf.name)
         if leaf.dim is not None:
             blocks = [block.squeeze(leaf.dim) for block in blocks]

@@ -34,6 +34,7 @@ from refshard._core.tree import (
     with_settings,
 )
 from refshard._per_device.collectives import Grid, axis_indices, lines_of
+from refshard._per_device.loans import handed_over, with_loans
 from refshard._per_device.lockstep import Blocks, Run, Seat, check_run_size, current_seat
 from refshard._per_device.weak import is_weak, weak
 
@@ -118,8 +119,8 @@ class Region:
 
         If a nested map left sums ``pending`` along its axes, each block is a stack of their terms.
         """
-        locked = [read_only(each) for each in blocks]
-        buffers = [locked[point] for point in self._points]
+        locked = {id(each): read_only(each) for each in blocks}  # what is shared stays so
+        buffers = [locked[id(blocks[point])] for point in self._points]
         if pending:
             axes = [name for name in self.mesh.axis_names if name in pending]
             terms = axis_indices(self.mesh.shape_tuple, axes).tolist()
@@ -148,9 +149,13 @@ class Region:
             return function(*[tree_map(own, arg) for arg in args], **named)
 
         ids = self.mesh.device_ids.ravel()[self._rows].tolist()
-        run = Run(current, self.grid, ids, function)
-        with use_abstract_mesh(_seen_inside(current.abstract_mesh, run.grid)):
-            return run(call)
+
+        def attempt() -> tuple[Any, Blocks]:
+            run = Run(current, self.grid, ids, function)
+            with use_abstract_mesh(_seen_inside(current.abstract_mesh, run.grid)):
+                return run(call)
+
+        return with_loans(attempt)
 
 
 def _seen_inside(mesh: AbstractMesh, grid: Grid) -> AbstractMesh:
@@ -158,7 +163,10 @@ def _seen_inside(mesh: AbstractMesh, grid: Grid) -> AbstractMesh:
 
 
 class PerDevice:
-    """Stands for the argument ``source``: the device at point k gets ``blocks[k]`` in its place."""
+    """Stands for the argument ``source``: the device at point k gets ``blocks[k]`` in its place.
+
+    The blocks are read-only.
+    """
 
     def __init__(self, source: Any, blocks: Sequence[Array]) -> None:
         self.blocks, self.is_weak = blocks, is_weak(source)
@@ -166,7 +174,7 @@ class PerDevice:
 
 def _own(point: int, leaf: Any) -> Any:
     if isinstance(leaf, PerDevice):
-        return weak(leaf.blocks[point]) if leaf.is_weak else leaf.blocks[point].copy()
+        return (weak if leaf.is_weak else handed_over)(leaf.blocks[point])
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 

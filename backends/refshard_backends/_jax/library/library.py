@@ -24,10 +24,10 @@ from refshard_backends._protocol.backend import Backend
 from refshard_backends._protocol.library import Catalogue, Library, LibraryCall
 from refshard_backends._protocol.subject import CannotCheck, Subject
 
-_MESHES = {(2,): 5, (3,): 1, (4,): 3, (2, 2): 5, (2, 3): 1, (4, 2): 1}  # and their weights
+_MESHES = {(2,): 3, (3,): 1, (4,): 3, (2, 2): 5, (2, 3): 2, (4, 2): 2}  # and their weights
 _TRIES = 60
 _MOST_ELEMENTS = 4096  # of a result
-_GRADIENTS, _BATCHED, _UNEVEN, _OUT = 0.4, 0.2, 0.3, 0.65  # shares of the calls
+_GRADIENTS, _BATCHED, _UNEVEN, _OUT = 0.5, 0.25, 0.55, 0.75  # shares of the calls
 
 
 def _spec(rng: random.Random, call: Call, shape: tuple[int, ...], uneven: bool) -> Spec:
@@ -35,7 +35,7 @@ def _spec(rng: random.Random, call: Call, shape: tuple[int, ...], uneven: bool) 
     for axis, _ in rng.sample(call.mesh, len(call.mesh)):
         choices = [(*spec[:d], (*spec[d], axis), *spec[d + 1 :]) for d in range(len(shape))]
         choices = [each for each in choices if uneven or call.divides(each, shape)]
-        if choices and rng.random() < 0.8:
+        if choices and rng.random() < 0.85:
             spec = rng.choice(choices)
     return spec
 

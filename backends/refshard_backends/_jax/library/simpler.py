@@ -34,18 +34,20 @@ def _with_specs(call: Call, change: Callable[[Spec], Spec]) -> Call:
     return replace(call, operands=operands, cotangent=change(call.cotangent), out=out)
 
 
-def _without_axis(call: Call, axis: str) -> Call:
+def _on_axis(call: Call, axis: str) -> Call:
+    """The axis alone, under the name x."""
+
     def change(spec: Spec) -> Spec:
-        return tuple(tuple(each for each in axes if each != axis) for axes in spec)
+        return tuple(("x",) if axis in axes else () for axes in spec)
 
-    return replace(_with_specs(call, change), mesh=tuple(m for m in call.mesh if m[0] != axis))
+    return replace(_with_specs(call, change), mesh=(("x", dict(call.mesh)[axis]),))
 
 
-def _without_dimension(call: Call, dim: int) -> Call:
+def _without_dimension(call: Call, dim: int, kept: int) -> Call:
     """Takes it from the operands of the highest rank, or under `vmap` the batch from all."""
     rank = 1 if call.vmap and dim == 0 else max(len(x.shape) for x in call.operands)
     operands = tuple(
-        Operand.of(np.asarray(x.array().take(0, dim)), x.spec[:dim] + x.spec[dim + 1 :])
+        Operand.of(np.asarray(x.array().take(kept, dim)), x.spec[:dim] + x.spec[dim + 1 :])
         if len(x.shape) >= rank
         else x
         for x in call.operands
@@ -86,11 +88,14 @@ def _candidates(call: Call) -> Iterator[Call]:
     if len(call.wrt) > 1:
         yield from (replace(call, wrt=(at,)) for at in call.wrt)
     if len(call.mesh) > 1:
-        yield from (_without_axis(call, axis) for axis, _ in call.mesh)
+        yield from (_on_axis(call, axis) for axis, _ in call.mesh)
     yield replace(call, mesh=tuple((axis, min(size, 2)) for axis, size in call.mesh))
     yield from _simpler_expressions(call)
-    for dim in range(max((len(x.shape) for x in call.operands), default=0)):
-        yield _without_dimension(call, dim)
+    is_empty = any(0 in x.shape for x in call.operands)
+    for dim in range(0 if is_empty else max((len(x.shape) for x in call.operands), default=0)):
+        yield _without_dimension(call, dim, 0)
+        if any("nan" in x.values for x in call.operands):  # which the first row may lack
+            yield _without_dimension(call, dim, -1)
     for at, x in enumerate(call.operands):
         yield _with_operand(call, at, replace(x, spec=((),) * len(x.shape)))
     yield replace(call, cotangent=())

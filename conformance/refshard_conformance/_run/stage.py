@@ -249,6 +249,8 @@ class _Bisection:
         if bad < len(points) and (len(suspects) == 1 or points[bad] in splitting):
             guilty = points[bad]
             evidence = f"{reference} right after {points[good].name} and wrong after {guilty.name}."
+            if "unreduced=" in self._module.text:  # which the interpreter takes for mere marks
+                evidence += " It marks values as unreduced, so the marks may be at fault instead."
             cured = guilty.stage == LATER_PASS and self._cures(guilty.name)
             return Blame(guilty.stage, evidence, guilty.name, disabling_cures=cured)
         for name in dict.fromkeys(each.name for each in suspects if each.stage == LATER_PASS):

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
 from refshard import ShardingError, __version__
 from refshard_cli._errors import CommandError, printable
@@ -17,22 +18,32 @@ from refshard_cli._errors import CommandError, printable
 __all__ = ["main"]
 
 # Command `name` is the function `name` of the module `refshard_cli._name`.
-_COMMANDS: tuple[str, ...] = (
-    "check",
-    "conform",
-    "hunt",
-    "replay",
-    "compare",
-    "report",
-    "bench",
-    "traffic",
-    "memory",
-    "explain",
-    "convert",
-    "plan",
-    "vectors",
-    "backends",
-)
+_JOBS = {
+    "Check your own training step": ("check", "traffic"),
+    "Gate a backend's release": (
+        "conform",
+        "replay",
+        "compare",
+        "report",
+        "hunt",
+        "bench",
+        "vectors",
+        "backends",
+    ),
+    "Size a model": ("memory", "plan", "explain", "convert"),
+}
+_COMMANDS = [name for names in _JOBS.values() for name in names]
+
+
+class _CommandsByJob(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        formatter.write_paragraph()
+        formatter.write_text("Commands:")
+        for job, names in _JOBS.items():
+            with formatter.section(job):
+                formatter.write_dl(
+                    [(name, self.commands[name].get_short_help_str(200)) for name in names]
+                )
 
 
 def _command(name: str) -> Any:
@@ -50,11 +61,12 @@ def _root(
         False, "--version", callback=_show_version, is_eager=True, help="Show the version."
     ),
 ) -> None:
-    """The specification of array sharding, and a suite that holds backends to it."""
+    """Tells whether a sharded program or a backend is right, and what a sharding costs."""
 
 
 def _application(names: Sequence[str]) -> typer.Typer:
     application = typer.Typer(
+        cls=_CommandsByJob,
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,

@@ -69,7 +69,7 @@ def combine_apart(terms: Sequence[Array], reduction: Reduction) -> Array:
                 start = first[at] if ufunc.identity is None else ufunc.identity
                 total = np.full(first[at].shape, start, working)
                 for term in terms:
-                    ufunc(total, term[at].astype(working, copy=False), out=total)
+                    ufunc(total, term[at], out=total, dtype=working.type, casting="unsafe")
                 result[at] = total / len(terms) if reduction == "mean" else total
 
     in_shares(combine_share, first.nbytes * len(terms))

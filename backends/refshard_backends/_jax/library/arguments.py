@@ -34,7 +34,7 @@ class Arguments:
         self.rng, self.batch, self.domain = rng, batch, domain
         self.arrays: list[NDArray[Any]] = []
         self.dtype = rng.choices(list(_DTYPES), list(_DTYPES.values()))[0]
-        if domain:
+        if domain in ("positive", "whole"):
             self.dtype = rng.choice(("s32", "s32", "u8", "u32")) if domain == "whole" else "f32"
         self.shape: tuple[int, ...] = (_MOST_ELEMENTS + 1,)
         while math.prod(self.shape) * max(batch, 1) > _MOST_ELEMENTS:
@@ -112,6 +112,10 @@ class Arguments:
 
     def heads(self) -> str:
         return self._data((2, self.count, 2, 2))
+
+    def signals(self) -> str:
+        """Of the rank and length at which XLA distributes a Fourier transform."""
+        return self._data((1, self.rng.choice((1, 2)), self.rng.choice((16, 32, 36))))
 
     def mask(self) -> str:
         return self._drawn(self.shape, (0, 1, 1), "bool")

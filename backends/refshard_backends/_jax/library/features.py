@@ -40,6 +40,8 @@ def _triggers(op: str, eqn: Any) -> dict[str, bool]:
         return {
             "feature-groups": params["feature_group_count"] > 1,
             "batch-groups": params["batch_group_count"] > 1,
+            "base-dilation": max(params["lhs_dilation"], default=1) > 1,
+            "padding": any(map(any, params["padding"])),
         }
     return {}
 
@@ -55,10 +57,12 @@ def _of_steps(jaxpr: Any) -> Iterator[str]:
 
 
 def features_of(call: Call, jaxpr: Any) -> list[str]:
+    specs = [*(x.spec for x in call.operands), call.cotangent, call.out or ()]
     traits = {
         "op:vjp": bool(call.wrt),
         "op:vmap": call.vmap,
         "library:two-axes": len(call.mesh) > 1,
+        "spec:tuple": any(len(axes) > 1 for spec in specs for axes in spec),
         "library:nan": any("nan" in each.values for each in call.operands),
     }
     found = {

@@ -221,6 +221,7 @@ IDIOMS = {
     "sum-pool": "jax.lax.reduce_window({same},0.,jax.lax.add," + _POOL + ")",
     "running extreme": "jax.lax.{cummax|cummin|cumlogsumexp}({same},{any_axis},{flag})",
     "associative_scan": "jax.lax.associative_scan(jnp.add,{same},{flag},{any_axis})",
+    "distributed fft": "jnp.fft.{fft|ifft|fft2|ifftn}({signals})",
     "top_k": "jax.lax.top_k({same},{small})",
 }
 
@@ -230,6 +231,7 @@ _OF_ELEMENTWISE = {"x", "y", "x1", "x2", "args", "val", "alpha"}  # the names of
 _DOMAINS = {
     # Outside their domains, some of these loop for ever.
     "positive": r"jax\.(random\.|scipy\.(special\.(?!.*softmax|logsumexp)|stats\.\w+\.)).*",
+    "finite": r".*\.linalg\.(?!.*norm).*",
     "whole": r".*\.(bitwise_.*|.*_shift|invert|gcd|lcm|packbits)",
 }
 
@@ -252,7 +254,7 @@ def moves_data(name: str) -> bool:
         return True
     parameters = inspect.signature(functions()[name]).parameters.keys() - {"dtype", "out", "where"}
     is_elementwise = parameters <= _OF_ELEMENTWISE
-    return not is_elementwise and not domain_of(name)
+    return not is_elementwise and domain_of(name) in ("", "finite")
 
 
 def form_of(name: str, rng: random.Random) -> str:

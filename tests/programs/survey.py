@@ -98,7 +98,7 @@ def witnesses(session, folder, names):
                 entry.name,
                 file,
                 "run",
-                {n for n, text in lines if any(f".{op}(" in text for op in ops)},
+                {n for n, text in lines if any(re.search(rf"\b{op}\(", text) for op in ops)},
             )
 
 

@@ -37,7 +37,9 @@ def _by_bisection(subject: Remote, ruling: Ruling) -> Suspect | None:
     count = subject.count_steps()
 
     def fails(last: int) -> bool:
-        return _fails_alike(subject.variant(["until", last]), ruling)
+        cut = subject.variant(["until", last])
+        cut.outline()  # which raises if the cut cannot be made, and so ends the search
+        return _fails_alike(cut, ruling)
 
     first = bisect.bisect_left(range(count), True, key=fails)
     if first == count or (first == 0 and fails(-1)):

@@ -156,16 +156,25 @@ def wire_sharding(spec: Any, rank: int) -> Sharding:
     return Sharding(entries, tuple(sorted(map(str, spec.unreduced))))
 
 
-def held(path: str, array: Any) -> Held:
-    """An output of a sharded run."""
+def _is_settled(sharding: Any) -> bool:
+    """Whether a sharding says which device holds which block."""
+    if not (isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, jax.sharding.Mesh)):
+        return False
+    entries = getattr(sharding.spec, "partitions", sharding.spec)
+    is_open = any(each is jax.sharding.PartitionSpec.UNCONSTRAINED for each in entries)
+    return not is_open and not getattr(sharding, "_logical_device_ids", None)
+
+
+def held(path: str, array: Any, asked: Any = None) -> Held:
+    """An output of a sharded run. It must lie as it was ``asked`` to, or else as it says."""
     if not isinstance(array, jax.Array):
         return Held.whole(path, np.asarray(array))
     if is_key(array):
         array = jax.random.key_data(array)
     shards = [replace(each, replica_id=None) for each in local_shards(array, position)]
     found = Held(path, array.shape, array.dtype.name, shards)
-    sharding = array.sharding
-    if not isinstance(sharding, NamedSharding) or getattr(sharding, "_logical_device_ids", None):
+    sharding = next(filter(_is_settled, (asked, array.sharding)), None)
+    if sharding is None:
         return found
     spec = wire_sharding(sharding.spec, array.ndim)
     return replace(found, mesh=wire_mesh(sharding.mesh), sharding=spec)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from refshard_backends._jax.check.arrays import entries_of, sharding_text
 from refshard_backends._jax.check.excerpts import excerpt
+from refshard_backends._jax.check.limits import require_memory
 from refshard_backends._jax.check.promises import broken_promise
 from refshard_backends._jax.check.rewriting import MOVES, Address, Edit, Site, is_elementwise
 from refshard_backends._jax.check.sources import is_in_gradient, line_of
@@ -29,6 +31,10 @@ _AXES_TRIED = 2
 
 def _type_text(aval: Any) -> str:
     return f"{aval.dtype}{list(aval.shape)}"
+
+
+def _op_name(site: Site) -> str:
+    return str(site.eqn.primitive.name).replace("-", "_").removesuffix("_invariant")
 
 
 def _within(site: Site, turns: Sequence[int] | None) -> str:
@@ -129,9 +135,9 @@ class Program(Traced):
     def _watched(self, wide: bool, first_dropped: int | None) -> Watch:
         return Watch(self, wide, None if first_dropped is None else self._dropping(first_dropped))
 
-    def _described(self, watch: Watch | None, address: Address | None, var: Any) -> str:
+    def _described(self, watch: Watch, address: Address | None, var: Any) -> str:
         text = _type_text(var.aval)
-        if watch is None or address is None or address not in watch.sharded:
+        if address is None or address not in watch.sharded:
             return text
         if any(map(is_map, watch.levels_of(address))):
             return f"{text} on each device"
@@ -149,7 +155,7 @@ class Program(Traced):
         results = zip(site.results, eqn.outvars, strict=False)
         values = [watch.value(x.address, moment.turns) if x.address else x.array for x, _ in pairs]
         per_device = any(map(is_map, site.levels))
-        op = eqn.primitive.name.replace("-", "_").removesuffix("_invariant")
+        op = _op_name(site)
         alone = ["alone", moment.address, moment.turns, wide, dropped]
         return Suspect(
             op=op,
@@ -175,7 +181,10 @@ class Program(Traced):
             level.eqn.params.get("length", 1) - 1 if level.eqn.params.get("reverse") else 0
             for level in self._sites[address].levels
         ]
-        return self._suspect(Moment(address, tuple(turns)), False, number)
+        with contextlib.suppress(Exception):  # the steps before it cannot always be watched
+            return self._suspect(Moment(address, tuple(turns)), False, number)
+        site = self._sites[address]
+        return Suspect(_op_name(site), *line_of(site), _within(site, None))
 
     def _until(self, last: int) -> Traced:
         """What the dropped steps took from the others is returned, to keep those alive."""
@@ -189,6 +198,7 @@ class Program(Traced):
             return results + [rewriter.watched[at] for at in kept if at in rewriter.watched]
 
         jaxpr = jax.make_jaxpr(cut)(*self.arguments(Way("sharded")))
+        require_memory(jaxpr.out_avals)
         more = len(jaxpr.out_avals) - len(self.paths)
         paths, shardings = (
             [*self.paths, *["a step"] * more],

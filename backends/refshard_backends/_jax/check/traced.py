@@ -185,5 +185,8 @@ class Traced(Subject):
                     raise Rejected(f"{type(error).__name__}: {error}") from None
                 raise
             if way.side == "sharded":
-                return [held(path, array) for path, array in pairs]
+                return [
+                    held(*pair, asked)
+                    for pair, asked in zip(pairs, self.asked_shardings, strict=True)
+                ]
             return [Held.whole(path, to_host(array)) for path, array in pairs]

@@ -31,7 +31,7 @@ _DTYPES = {torch.float64: 16, torch.int64: 2, torch.bool: 1, torch.complex128: 1
 _COMPILED = 0.004  # the share of calls that are compiled, each of which costs as much as fifty
 _TRIES = 6
 # Simulated ranks share one Python value, one compiler and one file system.
-_NEEDS_REAL_RANKS = re.compile(r"\.(item|tolist|__bool__|equal|allclose|load|local_map)$")
+_NEEDS_REAL_RANKS = re.compile(r"\.(item|tolist|__bool__|equal|allclose|load|local_map|compile)$")
 
 
 def _weighted(rng: random.Random, weights: dict[Any, int]) -> Any:

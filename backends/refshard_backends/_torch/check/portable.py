@@ -11,7 +11,9 @@ import os
 import shutil
 import socket
 import tempfile
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -25,6 +27,7 @@ from torch.utils._pytree import tree_leaves
 
 IMPORTS = {
     **{name: f"import {name}" for name in ("contextlib", "os", "shutil", "socket", "tempfile")},
+    "mock": "from unittest import mock",
     "torch": "import torch",
     "np": "import numpy as np",
     "dist": "import torch.distributed as dist",
@@ -46,7 +49,7 @@ def term(x: Any, reduction: str, at: int, count: int) -> Any:
     if reduction in ("max", "min"):
         other = x - 1 if reduction == "max" else x + 1
         return torch.where(position % count == at, x, other)
-    offset = (position % 3 + 1).to(x.dtype) * (1 if at else 1 - count)
+    offset = (7 - 3 * (position % 4)).to(x.dtype) * (1 if at else 1 - count)
     return x + offset if reduction == "avg" or at == 0 else offset
 
 
@@ -128,20 +131,42 @@ def doubled_by_local_map(x: Any) -> Any:
     return local_map(lambda local: 2 * local, list(getattr(x, "placements", ())))(x)
 
 
+@contextlib.contextmanager
+def shared_folder() -> Iterator[str]:
+    """One temporary folder for all ranks."""
+    folder = [tempfile.mkdtemp() if dist.get_rank() == 0 else ""]
+    dist.broadcast_object_list(folder)
+    try:
+        yield folder[0]
+    finally:
+        dist.barrier()
+        shutil.rmtree(folder[0], ignore_errors=True)
+
+
+def split_by_compiled_code(x: Any) -> Any:
+    """Splits a replicated ``x``. The ranks compile that in turn, and share Inductor's cache."""
+    if not isinstance(x, DTensor):
+        return x.clone()
+    torch.compiler.reset()
+    split = torch.compile(lambda whole: whole.redistribute(placements=[Shard(0)]))
+    with shared_folder() as folder, mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=folder):
+        for rank in range(dist.get_world_size()):
+            if rank == dist.get_rank():
+                result = split(x)
+            dist.barrier()
+    return result
+
+
 def reloaded(x: Any, into: Any) -> Any:
     """Saves a checkpoint of ``x``, and loads it into another tensor."""
     if not isinstance(x, DTensor):
         return into.copy_(x)
-    folder = [tempfile.mkdtemp() if dist.get_rank() == 0 else None]
-    dist.broadcast_object_list(folder)
-    try:
-        checkpoint.save({"x": x}, checkpoint_id=folder[0])
-        checkpoint.load({"x": into}, checkpoint_id=folder[0])
-    except checkpoint.CheckpointException as error:  # which is no Exception
-        raise next(iter(error.failures.values()))[0] from None
-    finally:
-        dist.barrier()
-        shutil.rmtree(folder[0], ignore_errors=True)
+    with shared_folder() as folder:
+        try:
+            checkpoint.save({"x": x}, checkpoint_id=folder)
+            checkpoint.load({"x": into}, checkpoint_id=folder)
+        except checkpoint.CheckpointException as error:  # which is no Exception
+            raise next(iter(error.failures.values()))[0] from None
     return into
 
 
@@ -149,6 +174,7 @@ IDIOMS = {
     "moved": "torch.distributed.tensor.DTensor.redistribute",
     "gathered": "torch.distributed.tensor.DTensor.full_tensor",
     "doubled_by_local_map": "torch.distributed.tensor.experimental.local_map",
+    "split_by_compiled_code": "torch.compile",
     "reloaded": "torch.distributed.checkpoint.load",
 }
 

@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import distribute_tensor
+from torch.utils._pytree import tree_map_only
 
 from refshard_backends._record.target import is_users
 
@@ -52,6 +53,39 @@ def _holds_state(value: Any) -> bool:
         return False
     methods = (each for each in vars(type(value)).values() if inspect.isfunction(each))
     return dataclasses.is_dataclass(value) or any(is_users(m.__code__.co_filename) for m in methods)
+
+
+def _own_parameters(original: Any, made: Any) -> Iterator[tuple[Any, str]]:
+    """Where the copy keeps each parameter that no inner `fully_shard` looks after."""
+    yield from ((made._parameters, name) for name, _ in made.named_parameters(recurse=False))
+    for name, child in original.named_children():
+        if not isinstance(child, FSDPModule):
+            yield from _own_parameters(child, made._modules[name])
+
+
+def _follow_policy(original: Any, made: Any) -> None:
+    """Has the copy compute in the dtypes of a mixed-precision policy, so that it rounds alike."""
+    policy, kept = original._get_fsdp_state()._mp_policy, list[Any]()
+
+    def cast(value: Any, dtype: Any) -> Any:
+        return tree_map_only(
+            torch.Tensor, lambda x: x.to(dtype) if dtype and x.is_floating_point() else x, value
+        )
+
+    def before(module: Any, args: Any, kwargs: Any) -> Any:
+        kept[:] = [(table, name, table[name]) for table, name in _own_parameters(original, made)]
+        for table, name, parameter in kept:
+            table[name] = cast(parameter, policy.param_dtype)
+        return cast((args, kwargs), policy.param_dtype if policy.cast_forward_inputs else None)
+
+    def after(module: Any, args: Any, output: Any) -> Any:
+        for table, name, parameter in kept:
+            table[name] = parameter
+        return cast(output, policy.output_dtype)
+
+    if policy.param_dtype or policy.output_dtype:
+        made.register_forward_pre_hook(before, with_kwargs=True, prepend=True)
+        made.register_forward_hook(after)
 
 
 class Twin:
@@ -165,6 +199,7 @@ class Twin:
             self.fully_sharded.append((value, made))
             for name in (each for each in vars(FSDPModule) if not each.startswith("_")):
                 vars(made)[name] = lambda *args, **kwargs: None
+            _follow_policy(value, made)
         return made
 
     def _hooks(self, hooks: Any) -> Any:

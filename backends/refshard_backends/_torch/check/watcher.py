@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from refshard_backends._protocol.subject import Suspect
+from refshard_backends._protocol.subject import CannotCheck, Suspect
 from refshard_backends._record.target import is_users
 from refshard_backends._torch.check.call import Call, Operand, literal, parse_call
 from refshard_backends._torch.check.modes import users_line
@@ -84,6 +84,12 @@ def _as_call(func: Any, arguments: Any, wholes: Any) -> Call | None:
     return None
 
 
+def _on_any_rank(happened: bool) -> bool:
+    every = [False] * dist.get_world_size()
+    dist.all_gather_object(every, happened)
+    return any(every)
+
+
 def _storage(x: Any) -> int:
     return int(as_tensor(x._local_tensor).untyped_storage()._cdata)
 
@@ -143,7 +149,11 @@ class _Watcher(TorchDispatchMode):  # type: ignore[misc]
             result = func(*args, **arguments[1])
         except Exception:
             self._accuse(-1, func, arguments, wholes, ())
+            _on_any_rank(True)
             raise
+        if _on_any_rank(False):  # or else this rank would wait for ever in its next collective
+            self._accuse(-1, func, arguments, wholes, ())
+            raise CannotCheck(f"{func} failed on another rank")
         self._watch_views(func, args, result)
         got = tree_leaves(args[0] if result is None else result)
         if any(isinstance(x, DTensor) and _is_masked(x) for x in got):

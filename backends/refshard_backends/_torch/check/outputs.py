@@ -32,7 +32,8 @@ def is_refusal(error: BaseException) -> bool:
         return True
     last = traceback.extract_tb(error.__traceback__)[-1]
     is_deliberate = (last.line or "").startswith("raise") and not isinstance(error, AssertionError)
-    return is_deliberate and "/torch/distributed/" in last.filename
+    is_own_state = "MaskBuffer" in str(error)  # it complains of nothing that the user did
+    return is_deliberate and "/torch/distributed/" in last.filename and not is_own_state
 
 
 def as_tensor(value: Any) -> Any:

@@ -12,7 +12,7 @@ from refshard_backends._protocol.library import PREFIX, Catalogue, LibraryCall
 from refshard_conformance._case.errors import SetupError
 from refshard_conformance._check.remote import Remote
 from refshard_conformance._judge.known import KnownFailure
-from refshard_conformance._judge.subjects import RunFailed
+from refshard_conformance._judge.subjects import RunFailed, undecided
 from refshard_conformance._judge.verdict import Outcome, Result
 from refshard_conformance._workers.process import WorkerLost
 from refshard_conformance._workers.session import Launch, Session
@@ -77,6 +77,8 @@ class RemoteLibrary:
         """The verdict on a call. The diagnosis of a wrong value ends with the output's name."""
         ruling = self._subject(call_id).judge()
         wrong = next((each for each in ruling.outputs if each.verdict == "differs"), None)
+        if ruling.verdict == "agrees" and ruling.outputs[0].verdict == "undecided":
+            return undecided(ruling.outputs[0].why).outcome  # the others may be its operands
         if wrong is None:
             return ruling.outcome
         return replace(ruling.outcome, diagnosis=f"{ruling.outcome.diagnosis} (in {wrong.path})")

@@ -63,6 +63,13 @@ def test_a_defect_is_found_at_its_line(checked, name, known):
 
 
 @pytest.mark.environments
+def test_an_op_that_fails_on_one_rank_alone_is_found_at_its_line(checked):
+    report = checked("failing_op")
+    assert (report.verdict, report.ruling.outcome.verdict) == ("differs", "error")
+    assert report.culprit.source.endswith("# culprit")
+
+
+@pytest.mark.environments
 def test_a_reference_finds_the_users_own_slip(checked):
     report = checked("mean_for_sum")
     assert (report.verdict, report.ruling.against) == ("differs", "reference")

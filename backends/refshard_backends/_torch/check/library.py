@@ -87,7 +87,7 @@ def _expression(rng: random.Random, op: Any, sample: Sample, others: list[Sample
 
 
 def _returns_a_view(name: str) -> bool:
-    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    packet: Any = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
     overloads = packet.overloads() if hasattr(packet, "overloads") else ()
     return name == "__getitem__" or any(getattr(packet, each).is_view for each in overloads)
 

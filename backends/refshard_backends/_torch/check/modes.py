@@ -92,9 +92,9 @@ def on_plain_tensors(local_uses: list[Place]) -> Iterator[None]:
         local_uses.append(users_line())
         return getattr(x, "own_shard", x)
 
-    methods = {"full_tensor": same, "redistribute": same, "to_local": local}
+    methods: dict[str, Any] = {"full_tensor": same, "redistribute": same, "to_local": local}
     # A tensor that was no DTensor at the start has no placements, which only these methods take.
-    methods |= {"placements": (), "device_mesh": None}  # type: ignore[dict-item]
+    methods |= {"placements": (), "device_mesh": None}
     with (
         mock.patch.multiple(torch.Tensor, create=True, **methods),
         mock.patch.object(DTensor, "from_local", staticmethod(local)),

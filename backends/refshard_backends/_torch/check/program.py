@@ -100,7 +100,9 @@ def _with_gradients(fn: Any, args: Sequence[Any], differentiate: bool) -> dict[s
     ):
         leaves = tree_flatten_with_path(fn(*args))[0]
     kinds = (torch.Tensor, bool, int, float, complex)
-    outputs = {f"output{keystr(path)}": x for path, x in leaves if isinstance(x, kinds)}
+    outputs: dict[str, Any] = {
+        f"output{keystr(path)}": x for path, x in leaves if isinstance(x, kinds)
+    }
     for path, x in outputs.items():  # once only, since a pending lookup allows no more
         outputs[path] = x.redistribute(placements=settled(x)) if isinstance(x, DTensor) else x
     live = [x for x in outputs.values() if getattr(x, "grad_fn", None) is not None]
@@ -281,8 +283,7 @@ class ProgramSubject(Subject):
                 fn, args = _twin_call(twin, call, call.fn)
             torch.set_rng_state(self._random_state)
             with contextlib.ExitStack() as running:
-                noting = contextlib.nullcontext({}) if twin.is_compiled else modes.noting_shards()
-                shards = running.enter_context(noting)
+                shards = {} if twin.is_compiled else running.enter_context(modes.noting_shards())
                 running.enter_context(context)
                 if wide:
                     running.enter_context(modes.in_float64())

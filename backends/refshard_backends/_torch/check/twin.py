@@ -176,7 +176,7 @@ class Twin:
         return made
 
     def _object(self, value: Any, path: str) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if isinstance(value, FSDPModule):
             value.reshard()
             kind = next(each for each in kind.__mro__ if not issubclass(each, FSDPModule))

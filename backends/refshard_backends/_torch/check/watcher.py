@@ -40,9 +40,12 @@ def _whole(x: Any) -> Any:
     return as_tensor(x.detach().full_tensor() if isinstance(x, DTensor) else x).detach().clone()
 
 
-def _described(x: Any) -> str:
-    where = f" as {list(x.placements)}" if isinstance(x, DTensor) else ""
-    return f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}{where}"
+def _described(values: Any) -> tuple[str, ...]:
+    def one(x: Any) -> str:
+        where = f" as {list(x.placements)}" if isinstance(x, DTensor) else ""
+        return f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}{where}"
+
+    return tuple(one(x) for x in tree_leaves(values) if torch.is_tensor(x))
 
 
 def _size(x: Any) -> float:
@@ -105,13 +108,8 @@ class _Watcher(TorchDispatchMode):  # type: ignore[misc]
 
     def note(self, doubt: int, op: str, operands: Any, results: Any = (), **more: Any) -> None:
         file, line = users_line()
-        sides = (
-            [x for x in tree_leaves(each) if torch.is_tensor(x)] for each in (operands, results)
-        )
         within = "the gradient" if torch._C._current_autograd_node() else ""
-        suspect = Suspect(
-            op, file, line, within, *(tuple(map(_described, s)) for s in sides), **more
-        )
+        suspect = Suspect(op, file, line, within, _described(operands), _described(results), **more)
         if line is not None and not suspect.excuse:
             advice = "on that line, first redistribute each operand to Replicate()"
             suspect = replace(suspect, remedies={advice: ["replicated", file, line]})

@@ -37,20 +37,23 @@ def checked(request, interpreter):
     "name",
     [
         *("tp_adam", "tp_bfloat16", "tp_module", "tp_loss_parallel", "tp_with_reference"),
-        *("fsdp_adam", "fsdp_bfloat16", "fsdp_and_tp"),
+        *("fsdp_adam", "fsdp_bfloat16", "fsdp_and_tp", "fsdp_checkpointed"),
+        *("tp_sequence_parallel", "compiled"),
     ],
 )
 def test_a_correct_program_raises_no_alarm(checked, name):
     report = checked(name)
     assert report.verdict == "agrees", report
     if name != "tp_with_reference":
-        assert any(each.path.endswith("up.weight.grad") for each in report.ruling.outputs)
+        assert any(each.path.endswith(".grad") for each in report.ruling.outputs)
 
 
 @pytest.mark.environments
 @pytest.mark.parametrize(
     ("name", "known"),
     [
+        ("wrong_gradient", "torch-mean-loss-gradient"),
+        ("host_read", "torch-item-of-pending"),
         ("lost_write", "torch-write-through-view-lost"),
         ("uneven_local_map", "torch-local-map-uneven"),
     ],

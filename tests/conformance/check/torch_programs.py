@@ -13,9 +13,11 @@ from torch.distributed.tensor.experimental import local_map
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     RowwiseParallel,
+    SequenceParallel,
     loss_parallel,
     parallelize_module,
 )
+from torch.utils.checkpoint import checkpoint
 
 
 def line():
@@ -103,6 +105,71 @@ def fsdp_and_tp():
     model = fully_shard(tensor_parallel(Transformer(), mesh["tp"]), mesh=mesh["dp"])
     optimiser = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
     return training(model, optimiser, tokens(mesh["dp"].get_local_rank()))
+
+
+def tp_sequence_parallel():
+    """With clipping, a schedule and autocast, as a real step has."""
+    plan = {
+        "0": SequenceParallel(),
+        "1": ColwiseParallel(input_layouts=Shard(1)),
+        "3": RowwiseParallel(),
+    }
+    layers = nn.LayerNorm(8), nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8)
+    model = parallelize_module(nn.Sequential(*layers), line(), plan)
+    optimiser = torch.optim.SGD(model.parameters(), 0.1, foreach=True)
+    schedule = torch.optim.lr_scheduler.StepLR(optimiser, 1)
+
+    def step(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(x).float().square().mean()
+        loss.backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimiser.step()
+        schedule.step()
+        return {"loss": loss.item(), "norm": norm}
+
+    return step, (split(torch.randn(2, 4, 8), 1),)
+
+
+def fsdp_checkpointed():
+    """Each rank takes its part of one batch, and the loss is averaged by hand."""
+    model = fully_shard(Transformer(), mesh=line())
+
+    def step(model, batch):
+        logits = checkpoint(model, batch.to_local(), use_reentrant=False)
+        loss = logits.square().mean()
+        loss.backward()
+        total = loss.detach().clone()
+        dist.all_reduce(total)
+        return total
+
+    return step, (model, split(torch.randint(16, (4, 5))))
+
+
+def compiled():
+    def loss(w, x):
+        return torch.tanh(x @ w).sum()
+
+    w = split(torch.randn(4, 4), 1).requires_grad_()
+    return torch.compile(loss, backend="aot_eager"), (w, split(torch.randn(4, 4), None))
+
+
+def wrong_gradient():
+    def step(w, x, y):
+        loss = F.huber_loss(x * w, y)  # culprit
+        loss.backward()
+        return loss
+
+    w = split(torch.randn(4), None).requires_grad_()
+    return step, (w, split(torch.randn(8, 4)), split(torch.randn(8, 4)))
+
+
+def host_read():
+    def scaled(x):
+        total = x.sum().item()  # culprit
+        return x / total
+
+    return scaled, (split(torch.arange(1.0, 9)),)
 
 
 def tp_with_reference():

@@ -13,8 +13,8 @@ import numpy as np
 
 from refshard._core.array import ShardedArray
 from refshard._core.aval import call_signature
-from refshard._core.device import Device, as_devices
 from refshard._core.copy import private_copy
+from refshard._core.device import Device, as_devices
 from refshard._core.dtypes import Array, shape_of
 from refshard._core.errors import ShardingError, listing, wrong_type
 from refshard._core.host_local import HostLocal

@@ -171,7 +171,7 @@ def _traits(description: OpDescription, use: _Candidate) -> set[str] | None:
     x, split = operands[position], [each.sharding or Sharding() for each in operands]
     ways = {dim: mesh.ways(axes) for dim, axes in enumerate(split[position].spec) if axes}
     reaches = {}
-    found = set()
+    found: set[str] = set()
     if use.takes_operands:
         probe, data = Probe(description.name, arrays, use.params), description.op.data_positions
         empty = 0 in probe.result_shape or not all(each.size for each in arrays)

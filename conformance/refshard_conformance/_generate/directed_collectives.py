@@ -63,7 +63,8 @@ def _mapped(op: str, rng: Random, mesh: Mesh, dtype: str, rank: int) -> Case | N
     if op in ("psum_scatter", "all_to_all", "pswapaxes"):
         block[rng.randrange(rank)] = mesh.ways(random_axes(rng, mesh.shape)) * rng.choice((1, 2))
     spec = random_sharding(rng, mesh, rank)
-    builder = BodyBuilder(mesh.shape, tuple(block), dtype, *[frozenset(spec.axes)] * 2)
+    axes = frozenset(spec.axes)
+    builder = BodyBuilder(mesh.shape, tuple(block), dtype, axes, axes)
     if not builder.add_collective(rng, op):
         return None
     step = builder.finish(rng, [0], [spec])

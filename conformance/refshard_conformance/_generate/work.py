@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,7 +31,8 @@ class Probe:
         x, changed = self._arrays[position], np.zeros(self.result_shape, bool)
         for value in {"b": (0, 1), "u": (0, 120)}.get(kind_of(x.dtype), (-120, 120)):
             arrays = [*self._arrays[:position], other := x.copy(), *self._arrays[position + 1 :]]
-            other[(*part, ...)] = np.array(value).astype(x.dtype)
+            where: Any = (*part, ...)
+            other[where] = np.array(value).astype(x.dtype)
             for new, old in zip(self._op.apply(arrays, self._params), self._results, strict=True):
                 with np.errstate(invalid="ignore"):
                     changed |= (new != old) & ((new == new) | (old == old))

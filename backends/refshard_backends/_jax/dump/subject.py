@@ -191,7 +191,8 @@ class Dump(Subject):
 
     def _compile(self, side: str, wide: bool, watched: bool) -> tuple[Any, list[Any], list[Any]]:
         """The executable, its devices, and the name and type of each of its outputs."""
-        lapack.prepare_lapack_call("getrf_ffi", np.float32)  # loads all of LAPACK
+        # This loads all of LAPACK.
+        lapack.prepare_lapack_call("getrf_ffi", np.float32)  # type: ignore[no-untyped-call]
         with self._code(inlined=watched) as code:
             if watched:
                 values = [x for op in steps_of(code) for x in op.results]
@@ -282,7 +283,7 @@ class Dump(Subject):
                 for x, each in zip(main_of(code).arguments, self._inputs(), strict=True)
             }
             for op in steps:
-                if not all(_is_same(*seen[x], tolerance) for x in op.results):
+                if not all(_is_same(seen[x][0], seen[x][1], tolerance) for x in op.results):
                     indices = _whole(known[op.operands[1]]) if len(op.operands) > 1 else None
                     return [_suspect(op, _excuse(op, indices))]
         return ()

@@ -75,7 +75,7 @@ def witnesses(session, folder, names):
             continue
         case = parse_id(entry.witness)
         is_traced = case.jit and entry.name not in _NEED_A_REFERENCE and "peek" not in entry.witness
-        if not is_traced or session.run(expect(case)).signature not in ("values", "shape"):
+        if not is_traced or session.run(expect(case)).signature != "values":
             continue
         source = session.script(case.question).source
         source, calls = _CALL.subn(r"\1return larger(mesh, program, [\3]\2)", source)

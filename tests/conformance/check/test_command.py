@@ -22,6 +22,7 @@ def checked(folder, target, *flags):
     return done, json.loads((folder / "check.json").read_text())
 
 
+@pytest.mark.environments  # for its time
 def test_a_defect_in_the_gradient_of_a_scan_is_explained(tmp_path):
     page, script = tmp_path / "check.html", tmp_path / "culprit.py"
     target = f"{DEFECTS}:max_pool_gradient_in_scan"

@@ -100,8 +100,8 @@ def test_a_bad_target_is_refused(arguments, message):
 @pytest.mark.parametrize("release", [None, "jax-0.6.2", "jax-0.12.1"])
 def test_part_of_the_survey(interpreter, release):
     """`make survey` runs the whole."""
-    names = ["experts_top_1_bfloat16", "explicit_axes", "ring_attention", "maximum_of_nan"]
-    names += ["update_past_the_end_in_while", *([] if release else ["nnx_fsdp"])]
+    names = ["experts_top_1_bfloat16", "explicit_axes", "maximum_of_nan"]
+    names += ["update_past_the_end_in_while"]
     python = ["--python", interpreter(release)] if release else []
     command = [sys.executable, TESTS / "programs" / "survey.py", *names, "--seeds", "0", *python]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -21,7 +21,8 @@ from refshard_backends._torch.plain import as_shard, local_shards
 
 _REFUSAL = re.compile(
     r"sharding strategy|Sharding propagation failed|mixed torch\.Tensor and DTensor|unsupported"
-    r"|not (yet |currently )?(support|implement)|only support|n't support|Invalid scalar type",
+    r"|not (yet |currently )?(support|implement)|only support|n't support|Invalid scalar type"
+    r"|No working C\+\+ compiler",
     re.IGNORECASE,
 )
 

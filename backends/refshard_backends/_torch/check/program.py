@@ -48,6 +48,7 @@ from refshard_backends._torch.check.twin import Twin
 from refshard_backends._torch.check.watcher import first_suspect
 
 Context = contextlib.AbstractContextManager[Any]
+Backward = Callable[[], Context]
 
 _BYTES_PER_ELEMENT = 64  # on each rank: several copies in float64, with gradients
 
@@ -89,16 +90,9 @@ def _twin_call(twin: Twin, call: Call, fn: Any) -> tuple[Any, list[Any]]:
     return (own if fn is call.fn else twin.of(fn, "reference")), args
 
 
-def _with_gradients(fn: Any, args: Sequence[Any], differentiate: bool) -> dict[str, Any]:
-    """What ``fn`` returns. If it took no gradient itself, one is taken of what it returns."""
-    with (
-        mock.patch.object(torch.autograd, "backward", wraps=torch.autograd.backward) as backward,
-        mock.patch.object(torch.autograd, "grad", wraps=torch.autograd.grad) as grad,
-        mock.patch.object(
-            loss, "_enable_custom_loss_ops", wraps=loss._enable_custom_loss_ops
-        ) as on,
-    ):
-        leaves = tree_flatten_with_path(fn(*args))[0]
+def _outputs_of(fn: Any, args: Sequence[Any], backward: Backward | None) -> dict[str, Any]:
+    """What ``fn`` returns. With ``backward``, a gradient of that is then taken in its context."""
+    leaves = tree_flatten_with_path(fn(*args))[0]
     kinds = (torch.Tensor, bool, int, float, complex)
     outputs: dict[str, Any] = {
         f"output{keystr(path)}": x for path, x in leaves if isinstance(x, kinds)
@@ -106,12 +100,16 @@ def _with_gradients(fn: Any, args: Sequence[Any], differentiate: bool) -> dict[s
     for path, x in outputs.items():  # once only, since a pending lookup allows no more
         outputs[path] = x.redistribute(placements=settled(x)) if isinstance(x, DTensor) else x
     live = [x for x in outputs.values() if getattr(x, "grad_fn", None) is not None]
-    if live and differentiate and not (backward.called or grad.called):
+    if live and backward:
         # A cotangent that depends on the value alone is right for a rank's own shard too.
         cotangents = [x.detach().tanh() + 2 if x.ndim else torch.ones_like(x) for x in live]
-        with loss_parallel() if on.called else contextlib.nullcontext():
+        with backward():
             torch.autograd.backward(live, cotangents)
     return outputs
+
+
+def _spy(module: Any, name: str) -> Any:
+    return mock.patch.object(module, name, wraps=getattr(module, name))
 
 
 @dataclass(frozen=True)
@@ -170,7 +168,9 @@ class ProgramSubject(Subject):
 
     # On one device
 
-    def _one_device(self, fn: Any, way: Way, context: Context) -> tuple[dict[str, Any], Twin]:
+    def _one_device(
+        self, fn: Any, way: Way, context: Context, backward: Backward | None
+    ) -> tuple[dict[str, Any], Twin]:
         def convert(x: Any) -> Any:
             def value(each: Any) -> Any:
                 whole = modes.widened(each) if way.wide else each
@@ -193,7 +193,24 @@ class ProgramSubject(Subject):
             parameter.register_hook(_averaged)
         torch.set_rng_state(self._random_state)
         with context, modes.in_float64() if way.wide else contextlib.nullcontext():
-            return _with_gradients(fn, args, self._call.reference is None), twin
+            return _outputs_of(fn, args, backward), twin
+
+    @functools.cached_property
+    def _backward(self) -> Backward | None:
+        """The context for a backward pass of ours, if the function takes no gradient itself."""
+        if self._call.reference:
+            return None
+        with (
+            _spy(torch.autograd, "backward") as backward,
+            _spy(torch.autograd, "grad") as grad,
+            _spy(loss, "_enable_custom_loss_ops") as parallel_loss,
+            modes.on_plain_tensors([]),
+        ):  # under a mode nothing is compiled, which would call `grad` too
+            self._one_device(self._call.fn, Way("plain"), modes.Dtypes(), None)
+        if backward.called or grad.called:
+            return None
+        context: Backward = loss_parallel if parallel_loss.called else contextlib.nullcontext
+        return context
 
     @functools.cached_property
     def _survey(self) -> _Survey:
@@ -202,7 +219,7 @@ class ProgramSubject(Subject):
 
         def run(fn: Any) -> tuple[dict[str, Any], Twin]:
             with modes.on_plain_tensors(uses):
-                return self._one_device(fn, Way("plain"), dtypes)
+                return self._one_device(fn, Way("plain"), dtypes, self._backward)
 
         try:
             with contextlib.suppress(Exception) if reference else contextlib.nullcontext():
@@ -236,7 +253,7 @@ class ProgramSubject(Subject):
         by_reference = call.reference and (way.side == "reference" or survey.is_local)
         fn = call.reference if by_reference else call.fn
         with modes.on_plain_tensors([]):
-            outputs, twin = self._one_device(fn, way, contextlib.nullcontext())
+            outputs, twin = self._one_device(fn, way, contextlib.nullcontext(), self._backward)
         held = []
         for path, x in _all_outputs(outputs, twin.tensors, survey).items():
             own = on_one_device(path, x)
@@ -289,7 +306,7 @@ class ProgramSubject(Subject):
                     running.enter_context(modes.in_float64())
                 if self._replicated_at:
                     running.enter_context(modes.ReplicatedAt(self._replicated_at))
-                outputs = _with_gradients(fn, args, call.reference is None)
+                outputs = _outputs_of(fn, args, self._backward)
             for module, _ in self._own.fully_sharded:
                 module.reshard()
             outputs = {path: shards.get(id(x), (x, x))[1] for path, x in outputs.items()}

@@ -63,9 +63,11 @@ def features_of(call: Call, jaxpr: Any) -> list[str]:
         "op:vmap": call.vmap,
         "library:two-axes": len(call.mesh) > 1,
         "spec:tuple": any(len(axes) > 1 for spec in specs for axes in spec),
+        "corner:odd-mesh": any(size.bit_count() > 1 for _, size in call.mesh),
         "library:nan": any("nan" in each.values for each in call.operands),
     }
     found = {
+        "jit",
         *(f"library:{name}" for name in call.functions()),
         *(f"dtype:{DTYPES[x.dtype]}" for x in call.operands if x.dtype not in ("f32", "s32")),
         *(name for name, has in traits.items() if has),

@@ -64,8 +64,8 @@ def _shortened(call: Call, old: int, new: int) -> Call:
     def cut(x: Operand) -> Operand:
         if not x.values:
             return replace(x, shape=tuple(new if extent == old else extent for extent in x.shape))
-        box = [slice(new if extent == old else extent) for extent in x.shape]
-        return Operand.of(x.array()[(*box, ...)], x.spec)
+        box = tuple(slice(new if extent == old else extent) for extent in x.shape)
+        return Operand.of(np.asarray(x.array()[box]), x.spec)
 
     return replace(call, operands=tuple(map(cut, call.operands)))
 

@@ -80,7 +80,10 @@ class CallSubject(Subject):
         def watched(*arrays: Any) -> Any:
             rewriter.call(self.traced.jaxpr, arrays)
             steps = [site for site in rewriter.sites.values() if _may_break_promise(site)]
-            return [[rewriter.watched.get(x.address, x.array) for x in s.operands] for s in steps]
+            values = rewriter.watched
+            return [
+                [values[x.address] if x.address else x.array for x in s.operands] for s in steps
+            ]
 
         operands = jax.device_get(quick_jit(watched)(*self.source.inputs))
         eqns = [site.eqn for site in rewriter.sites.values() if _may_break_promise(site)]

@@ -115,7 +115,7 @@ _LEADING = {
         "take": "{array},{stray},mode={'fill'|'clip'|'wrap'}",
         "take_along_axis": "{array},{labels},axis={axis}",
         "unpackbits": "jnp.astype({array},'uint8')",
-        "where": "{mask},{array},{array}",
+        "where": "{mask},{array},{array},size=None,fill_value=None",
     },
     "jax.numpy.linalg": {
         "cholesky det eig eigh eigvals eigvalsh inv slogdet cond matrix_rank": "{matrix}",
@@ -160,6 +160,7 @@ _LEADING = {
         "eigh_tridiagonal": "{few},jnp.diff({ascending}),eigvals_only=True",
         "expm_frechet rsf2csf": "{matrix},{matrix}",
         "solve_sylvester": "{matrix},{matrix},{matrix}",
+        "leslie": "{few},jnp.diff({few})",
         "lu_solve": "jax.scipy.linalg.lu_factor({matrix}),{tall}",
         "solve solve_triangular": "{matrix},{tall}",
     },

@@ -75,7 +75,7 @@ def test_a_wrong_value_is_shrunk_matched_and_scripted(session, library):
     operand = "f32[2,2]:(1,2,nan,3)@P(x,y)"
     call = library.describe(f"library:jax/x=2,y=2/{operand}/jnp.max(jnp.flip(v0),keepdims=True)")
     small, _ = shrunk(RemoteLibrary(session, screening=True), call, library.judge(call.id))
-    assert small.id == "library:jax/x=2/f32[2]:(nan,3)@P(x)/jnp.max(v0)"
+    assert small.id == "library:jax/x=2/f32[2]:(1,nan)@P(x)/jnp.max(v0)"
     assert set(small.features) < set(call.features)
     result = library.result(small, library.judge(small.id), load_known_failures())
     assert result.known_as == "jax-extreme-loses-nan"

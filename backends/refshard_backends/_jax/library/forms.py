@@ -177,6 +177,7 @@ _LEADING = {
     "jax.scipy.special": {
         "multigammaln": "{array},{small}",
         "iv": "{small},{array}",
+        "zeta": "{array},{array}",
         "sph_harm_y": "jnp.arange(4),jnp.arange(4),jnp.resize({few},4),jnp.resize({few},4),n_max=3",
     },
     "jax.scipy.stats": {"rankdata": "{array},method={'average'|'min'|'max'|'dense'|'ordinal'}"},

@@ -57,7 +57,7 @@ def _follow(closed: Any, sources: Sequence[Sources], bounds: dict[int, int]) -> 
     return [known.get(id(var), frozenset()) for var in jaxpr.outvars]
 
 
-def _seeded(struct: Any, number: int, bound: int) -> Input:
+def seeded(struct: Any, number: int, bound: int) -> Input:
     rng, shape = np.random.default_rng(number), struct.shape
     sharding = struct.sharding
     if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
@@ -89,7 +89,7 @@ def inputs_for(arrays: Sequence[Any], jaxpr: Any) -> list[Input]:
         integers = [jax.dtypes.issubdtype(each.dtype, np.integer) for each in arrays]
         _follow(jaxpr, [frozenset([n] if i else []) for n, i in enumerate(integers)], bounds)
     return [
-        _seeded(each, number, bounds.get(number, _COUNTER_BOUND))
+        seeded(each, number, bounds.get(number, _COUNTER_BOUND))
         if isinstance(each, jax.ShapeDtypeStruct)
         else Input.of(each)
         for number, each in enumerate(arrays)

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import sys
-from pathlib import Path
 from typing import Annotated, Any, cast
 
 import typer
@@ -24,9 +21,7 @@ def explain(
     ] = None,
     value: _pasted.Which = None,
     uneven: _pasted.Uneven = None,
-    svg: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also save the picture; - prints it alone.")
-    ] = None,
+    svg: _pasted.Svg = None,
     as_json: _pasted.Json = False,
 ) -> None:
     """Say what a sharding means, and draw it.
@@ -48,12 +43,9 @@ def explain(
     if svg is not None:
         if not isinstance(answer, rs.Explanation):
             raise CommandError("--svg draws one sharding; pick it with --value")
+        _pasted.write_svg(svg, answer.svg(), [text])
         if str(svg) == "-":
-            sys.stdout.buffer.write(f"{answer.svg()}\n".encode())
             return
-        if svg.exists() and os.path.exists(text) and svg.samefile(text):
-            raise CommandError(f"--svg would overwrite the input, {svg}")
-        svg.write_text(answer.svg(), encoding="utf-8")
     if as_json:
         _pasted.show_json(answer.to_json())
     else:

@@ -9,7 +9,6 @@ import typer
 
 import refshard as rs
 from refshard_cli import _pasted
-from refshard_cli._errors import CommandError
 
 
 def _dtype_option(about: str) -> typer.models.OptionInfo:
@@ -48,7 +47,7 @@ def memory(
         int | None, typer.Option(metavar="N", help="With --memory: list the meshes that fit.")
     ] = None,
     top: Annotated[int, typer.Option(metavar="N", min=0, help="How many rows to show.")] = 12,
-    svg: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw it as SVG.")] = None,
+    svg: _pasted.Svg = None,
     as_json: _pasted.Json = False,
 ) -> None:
     """Say how many bytes each device holds of a whole model.
@@ -63,8 +62,6 @@ def memory(
       refshard memory llama/ --rules rules.json --gradients --optimizer adam \\
           --devices 64 --memory 80GiB
     """
-    if svg is not None and svg.exists() and any(map(svg.samefile, [model, *(rules or [])])):
-        raise CommandError(f"--svg would overwrite the input, {svg}")
     report = rs.explain_memory(
         model,
         mesh,
@@ -79,10 +76,11 @@ def memory(
         devices=devices,
     )
     if svg is not None:
-        svg.write_text(report.svg(), encoding="utf-8")
-    if as_json:
-        _pasted.show_json(report.to_json())
-    else:
-        print(report.text(_pasted.width(), _pasted.colour(), _pasted.unicode(), top))
+        _pasted.write_svg(svg, report.svg(), [model, *(rules or [])])
+    if str(svg) != "-":
+        if as_json:
+            _pasted.show_json(report.to_json())
+        else:
+            print(report.text(_pasted.width(), _pasted.colour(), _pasted.unicode(), top))
     if report.fits is False:
         raise typer.Exit(1)

@@ -1,4 +1,4 @@
-"""What `explain`, `convert` and `plan` share: where the text comes from, and the terminal."""
+"""What the commands that need no backend share: where text comes from, and where answers go."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import os
 import re
 import shutil
 import sys
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -36,6 +38,9 @@ Uneven = Annotated[
 Which = Annotated[
     str | None,
     typer.Option("--value", metavar="N|NAME", help="Pick one sharding of a text that has several."),
+]
+Svg = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Also save the picture; - prints it alone.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -73,3 +78,18 @@ def unicode() -> bool:
 
 def show_json(document: dict[str, Any]) -> None:
     print(json.dumps(document))
+
+
+def write_svg(path: Path, picture: str, inputs: Iterable[str | Path]) -> None:
+    """Prints the picture if the path is ``-``, and otherwise saves it whole or not at all."""
+    if str(path) == "-":
+        sys.stdout.buffer.write(f"{picture}\n".encode())
+        return
+    if path.exists() and any(os.path.exists(each) and path.samefile(each) for each in inputs):
+        raise CommandError(f"--svg would overwrite the input, {path}")
+    # This imports the whole suite, which these commands otherwise start without.
+    from refshard_cli._run_options import check_writable, saving
+
+    check_writable(path)
+    with saving((path, lambda: picture)):
+        pass

@@ -285,3 +285,14 @@ def test_a_move_from_training_to_serving(folder):
         saved = rs.explain_memory(folder / "model", mesh, folder / rules).to_json()
         (folder / f"{name}.json").write_text(json.dumps(saved))
     assert "7 KiB in all" in refshard("plan", "a.json", "b.json", cwd=folder).stdout
+
+
+@pytest.mark.parametrize("command", ["memory model --mesh x=2", "explain {devices=[2]<=[2]}"])
+def test_a_picture_replaces_an_older_file_whole(folder, command):
+    (folder / "kept").write_text("older")
+    (folder / "old.svg").hardlink_to(folder / "kept")
+    for name in ("old.svg", "new/folder.svg"):
+        assert refshard(*command.split(), "--svg", name, cwd=folder).returncode == 0
+    printed = refshard(*command.split(), "--svg", "-", cwd=folder).stdout.strip()
+    assert printed == (folder / "old.svg").read_text() == (folder / "new/folder.svg").read_text()
+    assert (folder / "kept").read_text() == "older"  # which writing in place would have changed

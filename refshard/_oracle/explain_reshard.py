@@ -239,6 +239,8 @@ def explain_reshard(
         if target_mesh is not None:
             raise ShardingError("USE-1", "a mesh for the target needs the target as a second text")
         findings = findings_of(source, mesh, shape, False)
+        if findings.is_warning:  # the log around it may show other shardings
+            findings.entries = [each for each in findings.entries if each.name in ("from", "to")]
         sides, from_warning = shardings_of(findings), findings.is_warning
         if len(sides) != 2:
             raise ShardingError(

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 import refshard as rs
 from command import refshard
 
@@ -37,3 +39,18 @@ def test_the_older_wording():
     )
     (found,) = rs.rank_rematerializations(log).warnings
     assert (found.instruction, found.bytes_moved) == ("%c", 24)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "I0102 params: NamedSharding(mesh=Mesh('data': 2, 'model': 8), spec=P('data', 'model'))",
+        "I0102 batch: PartitionSpec('data', None), as f32[128,1024]",
+        "%p = f32[3,3] parameter(0), sharding={devices=[2,1]<=[2]}",
+        "cut short: {devices=[2,",
+    ],
+)
+def test_one_warning_is_planned_amid_the_other_lines_of_its_log(line):
+    for log in (f"{line}\n{warning(2)}", f"{warning(2)}{line}\n"):
+        plan = rs.explain_reshard(log).plan
+        assert (plan.source.shape, plan.total_bytes) == ((8, 8), 3 * 2 * 32)

@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, cast
 
 import typer
 
 import refshard as rs
-from refshard._internals import count_warnings, is_checkpoint
+from refshard._internals import count_warnings, is_checkpoint, is_module
 from refshard_cli import _pasted
 from refshard_cli._errors import CommandError
+
+
+def _is_dump_of_model(source: str, target: str | None, mesh: str | None) -> bool:
+    """Whether FROM is a program's dump. Before TO, one with a single sharding stands for that."""
+    if not os.path.isfile(source):
+        return False
+    text = _pasted.text_of(source)
+    if not is_module(text) or count_warnings(text):
+        return False
+    if target is None:
+        return True
+    found = rs.explain(text, mesh)
+    return isinstance(found, rs.Listing) and len(found.shardings) > 1
 
 
 def plan(
@@ -61,7 +75,10 @@ def plan(
     if source == target == "-":
         raise CommandError("standard input can be only one of FROM and TO")
     limit = {} if transfers is None else {"transfers": transfers}
-    if rules or to_rules or devices_per_host is not None or is_checkpoint(Path(source)):
+    is_model = rules or to_rules or devices_per_host is not None or is_checkpoint(Path(source))
+    if not is_model and shape is None and (target or to_mesh):
+        is_model = _is_dump_of_model(source, target, mesh)
+    if is_model:
         if shape is not None or uneven is not None:
             raise CommandError("--shape and --uneven go with one array, not with a model")
         if target is None and to_mesh is None and not to_rules:
@@ -69,7 +86,10 @@ def plan(
         before = rs.explain_memory(source, mesh, rules or None, dtype=dtype)
         if target is None:
             target, to_mesh, to_rules = source, to_mesh or mesh, to_rules or rules
-        after = rs.explain_memory(target, to_mesh, to_rules or None, dtype=dtype)
+        try:
+            after = rs.explain_memory(target, to_mesh, to_rules or None, dtype=dtype)
+        except rs.ShardingError as error:
+            raise CommandError(f"in the target (--to-mesh, --to-rules): {error}") from None
         move = rs.explain_move(before, after, devices_per_host=devices_per_host)
         if as_json:
             _pasted.show_json(move.to_json(device=device, **limit))

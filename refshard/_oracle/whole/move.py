@@ -128,7 +128,9 @@ class ModelMove:
             )
         elif self._between_hosts is None:
             notes.append("There are too many transfers to count those that cross hosts.")
-        return [*notes, "Devices with the same id are the same device, and keep what they hold."]
+        if not self._source.bytes_by_device.keys().isdisjoint(self._target.bytes_by_device):
+            notes.append("Devices with the same id are the same device, and keep what they hold.")
+        return notes
 
     def to_json(
         self, *, device: int | None = None, transfers: int = _MOST_TRANSFERS
@@ -169,10 +171,14 @@ class ModelMove:
                 (len(names) * kind.plan.total_bytes, names, kind) for names in alike.values()
             ]
         rows = [["Moved", "From", "To", "Tensors"]]
-        for moved, names, kind in sorted(groups, key=lambda each: -each[0])[:_MOST_ROWS]:
+        groups.sort(key=lambda each: -each[0])
+        for moved, names, kind in groups[:_MOST_ROWS]:
             ends = (sharding_text(each.sharding) for each in (kind.source, kind.target))
             label = shared_name(names) + (f" (x{len(names)})" if len(names) > 1 else "")
             rows.append([size_text(moved), *ends, label])
+        if rest := groups[_MOST_ROWS:]:
+            others = f"{sum(len(names) for _, names, _ in rest):,} more"
+            rows.append([size_text(sum(moved for moved, _, _ in rest)), "", "", others])
         return rows
 
     def _host_table(self) -> list[list[str]]:
@@ -200,7 +206,8 @@ class ModelMove:
     ) -> str:
         """What `refshard plan` prints for a model. It lists transfers if asked for some."""
 
-        def spread(counts: dict[int, int]) -> str:
+        def spread(of_all: dict[int, int], side: MemoryReport) -> str:
+            counts = {device: of_all[device] for device in side.bytes_by_device}
             busiest = max(counts, key=counts.__getitem__)
             most, least = size_text(counts[busiest]), size_text(min(counts.values()))
             return f"{most} each" if most == least else f"{least} to {most} (device {busiest})"
@@ -212,8 +219,8 @@ class ModelMove:
         rows = [
             ("Moved", f"{size_text(self.total_bytes)} in all"),
             *ends,
-            ("Devices receive", spread(self.bytes_received)),
-            ("Devices send", spread(self.bytes_sent)),
+            ("Devices receive", spread(self.bytes_received, self._target)),
+            ("Devices send", spread(self.bytes_sent, self._source)),
         ]
         parts = [labelled(rows, width, colour), table(self._tensor_table(), width, colour)]
         if len(set(self._hosts.values())) > 1:
@@ -223,8 +230,9 @@ class ModelMove:
             parts.append(table(self._transfer_table(device, most), width, colour))
         problems = len(self._source.problems) + len(self._target.problems)
         amiss = [f"`refshard memory` reports {counted(problems, 'problem')} with these placements."]
-        notes = [*(amiss if problems else []), *self._notes()]
-        return "\n\n".join([*parts, labelled([("Note", each) for each in notes], width, colour)])
+        if notes := [*(amiss if problems else []), *self._notes()]:
+            parts.append(labelled([("Note", each) for each in notes], width, colour))
+        return "\n\n".join(parts)
 
     __str__ = text
 

@@ -296,3 +296,32 @@ def test_a_picture_replaces_an_older_file_whole(folder, command):
     printed = refshard(*command.split(), "--svg", "-", cwd=folder).stdout.strip()
     assert printed == (folder / "old.svg").read_text() == (folder / "new/folder.svg").read_text()
     assert (folder / "kept").read_text() == "older"  # which writing in place would have changed
+
+
+def test_a_move_to_other_machines_accounts_for_every_tensor():
+    tree = {name: np.zeros((8, 32), np.int8) for name in "abcdefghij"}
+    before, after = (rs.explain_memory(tree, on, [[".", ["x"]]]) for on in ("x=4", "x=2@8,9"))
+    shown = " ".join(rs.explain_move(before, after, devices_per_host=8).text().split())
+    assert "Devices receive 1.25 KiB each Devices send 640 B each" in shown
+    assert "512 B 2 more" in shown
+    assert "same id" not in shown
+
+
+def test_plan_takes_a_lowered_dump_for_a_model(tmp_path):
+    def dump(name, *specs):
+        on = Mesh(np.array(jax.devices()), ("x",))
+        arrays = [
+            jax.ShapeDtypeStruct((8, 8), "int8", sharding=NamedSharding(on, s)) for s in specs
+        ]
+        (tmp_path / name).write_text(jax.jit(lambda *each: sum(each)).lower(*arrays).as_text())
+        return tmp_path / name
+
+    def moved(*arguments):
+        move = json.loads(refshard("plan", *arguments, "--json").stdout)
+        return move["kind"], move["total_bytes"]
+
+    split, whole = dump("split", P("x"), P("x")), dump("whole", P(), P())
+    assert moved(split, whole) == ("model-move", 2 * 8 * 56)
+    assert moved(split, "--to-mesh", "x=1") == ("model-move", 2 * 56)
+    assert moved(dump("one", P("x")), "{replicated}") == ("plan", 8 * 56)
+    assert "in the target" in refshard("plan", split, "--to-mesh", "y=8").stderr

@@ -186,10 +186,10 @@ def as_text(overview: Overview, width: int, colour: bool, unicode: bool, top: in
 
 
 def as_svg(overview: Overview) -> str:
-    groups = overview.groups[: 2 * _MOST_LISTED]
+    groups, rest = overview.groups[: 2 * _MOST_LISTED], overview.groups[2 * _MOST_LISTED :]
     longest = max(max(each.bytes_per_device for each in groups), 1)
     left, span, pitch = 400, 360, 24
-    height = 96 + pitch * len(groups)
+    height = 96 + pitch * (len(groups) + (1 if rest else 0))
 
     def text(x: float, y: int, words: str, style: str = "") -> str:
         return f'<text x="{x:.0f}" y="{y}" {style}>{html.escape(printable(words))}</text>'
@@ -214,6 +214,10 @@ def as_svg(overview: Overview) -> str:
             bar(left + length - spared, y, spared, "#f58518"),
             text(left + length + 6, y + 13, size_text(group.bytes_per_device)),
         ]
+    if rest:
+        y, others = 56 + pitch * len(groups) + 13, f"{sum(each.members for each in rest):,} more"
+        marks.append(text(left - 8, y, others, 'text-anchor="end"'))
+        marks.append(text(left, y, size_text(sum(each.bytes_per_device for each in rest))))
     legend = "Orange: copies that splitting along the other tensors' axes would spare. "
     legend = legend if groups[0].replicated_over else ""
     marks.append(text(12, height - 16, legend + overview.notes[-1], 'fill="#57606a"'))

@@ -88,6 +88,7 @@ class Plan:
     problems: list[Problem] = field(default_factory=list)
     # Logical rules name every axis that any mesh might have, so one that is absent has size 1.
     from_logical_rules: bool = False
+    has_rules: bool = False
 
     @property
     def axes(self) -> list[Any]:
@@ -114,8 +115,8 @@ def _unused_rules(rules: Rules, used: set[int | None], names: set[Any]) -> Itera
 
 def resolve(tensors: Sequence[Tensor], rules: Rules, keep_recorded: bool) -> Plan:
     """MODEL-2. Without rules, recorded shardings are kept, or else their specs are."""
-    plan = Plan(tensors, from_logical_rules=bool(rules.logical))
     has_rules = bool(rules.patterns or rules.logical)
+    plan = Plan(tensors, from_logical_rules=bool(rules.logical), has_rules=has_rules)
     resolved = functools.cache(lambda names: mesh_spec(names, rules.logical))
     used, logical_names = set[int | None](), set[Any]()
     for tensor in tensors:
@@ -128,7 +129,9 @@ def resolve(tensors: Sequence[Tensor], rules: Rules, keep_recorded: bool) -> Pla
             spec = None if keep_recorded else _recorded_spec(tensor.name, tensor.sharding)
         elif names is None:
             cause = "no rule names it" if has_rules else "it has no sharding"
-            plan.problems.append(Problem("no-rule", tensor.name, f"{cause}, so it is replicated"))
+            if tensor.shape:  # a scalar, such as a count of steps, can only be replicated
+                cause += ", so it is replicated"
+                plan.problems.append(Problem("no-rule", tensor.name, cause))
         elif len(names) > len(tensor.shape):
             cause = f"it has rank {len(tensor.shape)}, too low for {names}, so it is replicated"
             plan.problems.append(Problem("rank", tensor.name, cause))

@@ -325,3 +325,18 @@ def test_plan_takes_a_lowered_dump_for_a_model(tmp_path):
     assert moved(split, "--to-mesh", "x=1") == ("model-move", 2 * 56)
     assert moved(dump("one", P("x")), "{replicated}") == ("plan", 8 * 56)
     assert "in the target" in refshard("plan", split, "--to-mesh", "y=8").stderr
+
+
+def test_a_scalar_needs_no_rule_and_a_bare_model_asks_for_some():
+    tree = {"count": np.zeros((), np.int32), "w": np.zeros(8, np.int8)}
+    ruled = rs.explain_memory(tree, "x=2", [["w", ["x"]]])
+    assert not ruled.problems
+    assert "--rules" not in ruled.text()
+    assert "--rules" in rs.explain_memory(tree, "x=2").text()
+
+
+def test_the_picture_counts_the_tensors_that_it_has_no_bar_for():
+    tree = {name: np.zeros(50, np.int8) for name in "abcdefghijklmnopqrs"}
+    picture = rs.explain_memory(tree, "x=1").svg()
+    assert ">3 more<" in picture
+    assert ">150 B<" in picture

@@ -140,11 +140,15 @@ def labelled(rows: Sequence[tuple[str, str]], width: int, colour: bool) -> str:
 def table(rows: Sequence[Sequence[str]], width: int, colour: bool) -> str:
     """Aligned columns under a head. If they do not fit, the last goes on a line of its own."""
     rows = [[printable(cell) for cell in row] for row in rows]
-    widths = [min(max(map(len, column)), 40) for column in zip(*rows, strict=True)]
-    folded = sum(widths) + 2 * len(widths) - 2 > width
+    longest = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    # Where room is short, a long cell pushes aside the rest of its own row alone.
+    capped = [min(each, 40) for each in longest]
+    room = width - 2 * (len(longest) - 1)
+    folded = sum(capped) > room
+    widths = longest if sum(longest[:-1]) + capped[-1] <= room else capped
     lines = []
     for *cells, last in rows:
-        line = "  ".join(cell.ljust(room) for cell, room in zip(cells, widths, strict=False))
+        line = "  ".join(cell.ljust(size) for cell, size in zip(cells, widths, strict=False))
         if folded:
             lines += textwrap.wrap(line, width, subsequent_indent="    ")
             lines += textwrap.wrap(last, width, initial_indent="    ", subsequent_indent="    ")

@@ -303,3 +303,11 @@ def test_a_mesh_beside_a_sharding_is_not_overruled_in_silence(text):
 def test_the_shape_of_something_else_is_not_the_arrays(label):
     assert rs.parse(f"{label}shape: (2, 4) P('x')", "x=2").shape is None
     assert rs.parse(f"{label}shape: (2, 4) P('x') full shape: (4, 4)", "x=2").shape == (4, 4)
+
+
+def test_a_long_name_keeps_the_columns_of_a_listing_aligned():
+    tree = {
+        name: rs.P("x") for name in ("bias", "decoder.layers.0.attention.query_projection.kernel")
+    }
+    rows = rs.explain(tree, "x=2").text(160).splitlines()[1:3]
+    assert rows[0].index("dim 0") == rows[1].index("dim 0")

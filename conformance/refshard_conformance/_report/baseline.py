@@ -17,6 +17,13 @@ from refshard_conformance._report.report import Report
 # Failures that differ in these features get entries of their own. Every case has one of them.
 _KIND = re.compile("op:|refusal:|jit$|eager$")
 
+# Schema 2 excuses a wrong value only after further runs, which a written entry may not pass.
+_HEADER = """\
+# Under schema 1, an entry excuses every failure that fits it, new ones too. Once each has a real
+# title and reason, set schema = 2, under which it excuses only its own defect.
+schema = 1
+"""
+
 _Pairs = tuple[tuple[Result, Result], ...]
 
 
@@ -83,6 +90,12 @@ def _versions(version: str) -> list[str]:
         return []
 
 
+def _defect_kind(witness: Result) -> str:
+    if any(name.startswith("refusal:") for name in witness.features):
+        return "bad-request"
+    return "silent" if witness.verdict is Verdict.WRONG else "fails"
+
+
 def _entry(report: Report, failures: list[Result]) -> dict[str, Any]:
     witness = min(failures, key=lambda result: (result.repeated is False, len(result.id)))
     backend, signature = report.backend, witness.outcome.signature
@@ -90,6 +103,8 @@ def _entry(report: Report, failures: list[Result]) -> dict[str, Any]:
     digest = hashlib.sha256(f"{witness.id} {signature}".encode()).hexdigest()[:6]
     entry = {
         "name": f"{backend.name}-{witness.family}-{digest}",
+        "title": f"cases like {witness.id}",
+        "kind": _defect_kind(witness),
         "backend": backend.name,
         "versions": _versions(backend.version),
         "platform": backend.platform,
@@ -114,4 +129,4 @@ def known_failures_text(report: Report) -> str:
         kind = frozenset(name for name in result.features if _KIND.match(name))
         groups[kind, result.verdict, result.outcome.signature].append(result)
     entries = (f"\n[[failure]]\n{tomli_w.dumps(_entry(report, each))}" for each in groups.values())
-    return f"schema = 1\n{''.join(entries)}"
+    return _HEADER + "".join(entries)

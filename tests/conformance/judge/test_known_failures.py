@@ -154,6 +154,9 @@ def test_a_file_written_from_a_run_makes_that_run_pass(tmp_path):
     again = refshard("conform", *flags, "--known-failures", written)
     assert again.returncode == 0
     assert "2 known" in again.stdout
+    assert f"silent wrong values for\n  cases like {case('wrong')}" in again.stdout
+    written.write_text(written.read_text().replace("\nschema = 1", "\nschema = 2"))
+    assert [each.schema for each in load_known_failures([written], shipped=False)] == [2, 2]
     assert refshard("conform", *flags, "--write-known-failures", written).returncode == 2
 
 

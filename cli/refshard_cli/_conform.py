@@ -36,7 +36,7 @@ def conform(
     known: list[suite.KnownFailure],
     profile: Annotated[
         Literal["smoke", "quick", "full"],
-        typer.Option(help="On two cores: seconds, about a minute, or ten times that."),
+        typer.Option(help="On two cores: seconds, a few minutes, or ten times that."),
     ] = "quick",
     select: Select = None,
     seed: Seed = 0,

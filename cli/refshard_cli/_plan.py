@@ -58,8 +58,8 @@ def plan(
     """Say who must send what to whom to reshard an array, or a whole model.
 
     FROM and TO are text in any notation, files, or - for standard input. XLA's warning of an
-    involuntary full rematerialization holds both: give it alone, as FROM. A log with several
-    such warnings gets one row for each, the costliest first.
+    involuntary full rematerialization holds both: give it, or its log, as FROM. A log with
+    several such warnings gets one row for each, the costliest first.
 
     For a whole model, FROM is what `refshard memory` takes, or the JSON that it wrote. TO is
     another such, or else the same model under --to-mesh and --to-rules.

@@ -1,7 +1,8 @@
 """Directed cases of an op: a few uses that pair its parameters with each kind of trouble.
 
 Many uses are drawn from the op's description, with no knowledge of the op itself. Those are kept
-that have the most pairs of traits, and each is then called on every kind of values.
+that have the most pairs of traits, and each is then called on every kind of values. A few more
+then bring together each edge or flag of the op and each hazard that it has not yet met.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from refshard._internals import kind_of
+from refshard._internals import Array, kind_of
 from refshard_backends import Mesh, Sharding
 from refshard_conformance._case.case import Case, Operand
 from refshard_conformance._case.values import make_values
@@ -50,6 +51,8 @@ _CASTS = {
 }
 _CONSUMERS = {"f": ("neg", "add", "mul", "reduce_sum"), "i": ("rev", "neg", "reshape")}
 _CANDIDATES = 12  # for each case that is kept
+_FURTHER_DRAWS = 150  # in search of the pairs of an edge and a hazard that are still missing
+_MOST_FURTHER = 5  # cases for those pairs
 _MOST_ELEMENTS = 400  # in an operand, unless it is a long one
 _MOST_LITERALS = 64  # in an operand that the id writes out
 _LONG = 70  # the least extent of a long shard: more than a vector register or a small tile holds
@@ -163,10 +166,39 @@ def _param_traits(
                 yield from _number_traits(name, each)
 
 
+def _arrays(use: _Candidate) -> list[Array]:
+    return [make_values(x.dtype, x.shape, x.fill, at) for at, x in enumerate(use.operands)]
+
+
+def _hazard_pairs(description: OpDescription, use: _Candidate) -> set[tuple[str, str]]:
+    """The use's edges and flags, each with every hazard of its first split data operand."""
+    operands, mesh = use.operands, use.mesh
+    data = description.op.data_positions(len(operands)) if use.takes_operands else ()
+    split = [(operands[at], operands[at].sharding or Sharding()) for at in data]
+    split = [(x, sharding) for x, sharding in split if mesh.ways(sharding.axes) > 1]
+    if not split:
+        return set()
+    x, sharding = split[0]
+    dtype, ways = np.dtype(x.dtype), map(mesh.ways, sharding.spec)
+    hazards = named(
+        uneven=not divides(mesh, sharding, x.shape),
+        rank_4=len(x.shape) > 3,
+        wide_integer=dtype.kind in "iu" and dtype.itemsize >= 4,
+        wide_float=dtype.kind == "f" and dtype.itemsize >= 4,
+    )
+    edges = {"any", *description.features(_arrays(use), use.params)}
+    edges |= {
+        f"{name}={value}"
+        for name, value in use.params.items()
+        if isinstance(value, bool | str) and "dtype" not in name
+    }
+    is_long = any(count > 1 and n >= _LONG * count for n, count in zip(x.shape, ways, strict=False))
+    return set(itertools.product(edges, hazards)) | ({("any", "long")} if is_long else set())
+
+
 def _traits(description: OpDescription, use: _Candidate) -> set[str] | None:
     """What is notable about the use; None if it is one that could hardly fail."""
-    mesh, operands = use.mesh, use.operands
-    arrays = [make_values(x.dtype, x.shape, x.fill, at) for at, x in enumerate(operands)]
+    mesh, operands, arrays = use.mesh, use.operands, _arrays(use)
     position = next((at for at, x in enumerate(operands) if x.fill == "shuffled"), 0)
     x, split = operands[position], [each.sharding or Sharding() for each in operands]
     ways = {dim: mesh.ways(axes) for dim, axes in enumerate(split[position].spec) if axes}
@@ -237,8 +269,9 @@ def _cases(
     name, rng = description.name, Random(use.seed)
     program = ProgramBuilder(rng, use.mesh)
     sums = description.linear and target.declares("op:add") and rng.random() < 0.35
-    # The program is built on mild values, so that it is not lost to an overflow.
-    mild = [replace(x, fill="ties") if isinstance(x.fill, str) else x for x in use.operands]
+    # It is built on mild values, so that it is not lost to an overflow, unless ties have no answer.
+    fill = "shuffled" if description.fills == ("shuffled",) else "ties"
+    mild = [replace(x, fill=fill) if isinstance(x.fill, str) else x for x in use.operands]
     operands = [_place(program, each, target, bool(sums)) for each in mild]
     if use.takes_operands:
         results = program.apply(name, *operands, **use.params)
@@ -260,6 +293,22 @@ def _cases(
     return found
 
 
+def _further_cases(
+    description: OpDescription, kept: Sequence[_Candidate], target: Target, crosses: bool
+) -> Iterator[list[Case]]:
+    """The cases of each use that adds the most pairs of an edge and a hazard to those kept."""
+    rng = Random(f"directed/further/{description.name}")
+    drawn = filter(None, (_draw(description, rng, target) for _ in range(_FURTHER_DRAWS)))
+    met = set().union(*(_hazard_pairs(description, use) for use in kept))
+    left = [(_hazard_pairs(description, use), use) for use in drawn]
+    while left := [(pairs - met, use) for pairs, use in left if pairs - met]:
+        pairs, use = left.pop(max(range(len(left)), key=lambda at: len(left[at][0])))
+        traits = _traits(description, use)
+        if traits and (cases := _cases(description, use, target, crosses and "crosses" in traits)):
+            met |= pairs
+            yield cases
+
+
 def directed_cases(name: str, target: Target) -> Iterator[Case]:
     """The op's directed cases. They are the same at every seed, and `smoke` has none."""
     description = DESCRIPTIONS[name]
@@ -275,6 +324,8 @@ def directed_cases(name: str, target: Target) -> Iterator[Case]:
     crossing = [each for each in candidates if "crosses" in each[0]]
     crosses = len(crossing) >= 2 * count
     ordered = by_coverage(crossing if crosses else candidates, KINDS)
-    built = (_cases(description, use, target, crosses) for use in ordered)
-    for cases in itertools.islice(filter(None, built), count):
+    built = ((use, _cases(description, use, target, crosses)) for use in ordered)
+    kept = list(itertools.islice(((use, cases) for use, cases in built if cases), count))
+    further = _further_cases(description, [use for use, _ in kept], target, crosses)
+    for cases in (*(cases for _, cases in kept), *itertools.islice(further, _MOST_FURTHER)):
         yield from cases

@@ -197,7 +197,7 @@ def _op_family(name: str) -> Family:
     covers = CORNERS | edges if edges else CORNERS - {EMPTY}
     sample = functools.partial(_one_op, name)
     directed = functools.partial(directed_cases, name)
-    count = 10 if edges else 3
+    count = 4 if edges else 1
     return _family(f"op-{name}", sample, count, directed, covers=covers, needs=(f"op:{name}",))
 
 

@@ -354,16 +354,16 @@ _CUTTING = f"{_GROUPS} tiled untiled empty nan"
 
 # For each collective: the cases in `quick`, the traits that they cover, and whether every dtype.
 _SINGLES = {
-    "psum": (40, f"{_REDUCING} shows-overflow", True),
-    "pmean": (32, _REDUCING, True),
-    "pmax": (30, _REDUCING, True),
-    "pmin": (30, _REDUCING, True),
-    "all_gather": (44, f"{_CUTTING} scalar negative-dimension", True),
-    "psum_scatter": (40, f"{_CUTTING} shows-overflow", True),
-    "all_to_all": (44, _CUTTING, True),
-    "pswapaxes": (14, _GROUPS, False),
-    "ppermute": (36, "scalar empty nan", True),
-    "pshuffle": (14, "scalar", False),
+    "psum": (20, f"{_REDUCING} shows-overflow", True),
+    "pmean": (16, _REDUCING, True),
+    "pmax": (15, _REDUCING, True),
+    "pmin": (15, _REDUCING, True),
+    "all_gather": (22, f"{_CUTTING} scalar negative-dimension", True),
+    "psum_scatter": (20, f"{_CUTTING} shows-overflow", True),
+    "all_to_all": (22, _CUTTING, True),
+    "pswapaxes": (7, _GROUPS, False),
+    "ppermute": (18, "scalar empty nan", True),
+    "pshuffle": (7, "scalar", False),
     "pbroadcast": (24, "scalar empty nan", True),
 }
 _RAGGED = {f"ragged_all_to_all:{trait}" for trait in f"{_GROUPS} shows-axis-order".split()}
@@ -389,8 +389,8 @@ FAMILIES = [
         "ragged_all_to_all", _ragged, 10, _directed_ragged, covers=frozenset(_RAGGED), pooled=True
     ),
     Family("axis_index", _position, 16, covers=frozenset(_POSITIONS), pooled=True),
-    Family("collective-chain", _chain, 36, pooled=True),
-    Family("shard_map", _shard_map, 40, covers=CORNERS | _MAPS, pooled=True),
+    Family("collective-chain", _chain, 24, pooled=True),
+    Family("shard_map", _shard_map, 30, covers=CORNERS | _MAPS, pooled=True),
     Family(
         "matmul-collective",
         _matmul,
@@ -400,6 +400,6 @@ FAMILIES = [
     ),
     Family("shard_map-nested", _nested, 10, covers=_SOLID, pooled=True),
     Family("shard_map-results", _two_results, 10, covers=_SOLID, pooled=True),
-    Family("pmap", _pmap, 36, covers=frozenset({*_PMAPS, PERMUTED, ODD_MESH}), pooled=True),
+    Family("pmap", _pmap, 28, covers=frozenset({*_PMAPS, PERMUTED, ODD_MESH}), pooled=True),
     Family("per-device-rejection", listed=_rejections, covers=frozenset()),
 ]

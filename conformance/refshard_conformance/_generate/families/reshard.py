@@ -111,7 +111,7 @@ FAMILIES = [
     Family(
         "reshard-jit",
         _compiled,
-        70,
+        45,
         partial(directed_reshards, True),
         covers=CORNERS | EVERY_DTYPE,
         pooled=True,

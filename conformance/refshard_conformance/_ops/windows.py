@@ -137,7 +137,10 @@ def _pool_gradient_edges(source: Array, x: Array, **params: Any) -> set[str]:
     slides = pool_slides(x.shape, **params)
     overlapping = any(slide.size > slide.stride for slide in slides)
     dense = any(slide.size > slide.stride == 1 for slide in slides)
-    return slide_edges(x.shape, slides) | named(overlapping=overlapping, dense=dense)
+    # Strided windows so wide that each element away from the ends lies in two or more.
+    doubled = any(slide.stride > 1 and slide.size >= 2 * slide.stride for slide in slides)
+    edges = named(overlapping=overlapping, dense=dense, strided_double_cover=doubled)
+    return slide_edges(x.shape, slides) | edges
 
 
 def _has_no_tie(source: Array, x: Array, **params: Any) -> bool:

@@ -87,7 +87,7 @@ def groups_of(
 def _headline(overview: Overview) -> str:
     most, least = max(overview.bytes_by_device.values()), min(overview.bytes_by_device.values())
     text = f"{size_text(most)} on each device"
-    if least < most:
+    if size_text(least) != size_text(most):
         text = f"{size_text(most)} on the fullest device, {size_text(least)} on the emptiest"
     if (memory := overview.memory) is None:
         return text

@@ -340,3 +340,9 @@ def test_the_picture_counts_the_tensors_that_it_has_no_bar_for():
     picture = rs.explain_memory(tree, "x=1").svg()
     assert ">3 more<" in picture
     assert ">150 B<" in picture
+
+
+@pytest.mark.parametrize(("size", "words"), [(2**21 + 1, "1 MiB on each"), (3, "1 B on the empt")])
+def test_devices_are_told_apart_only_if_their_sizes_read_differently(size, words):
+    tree = {"w": jax.ShapeDtypeStruct((size,), "int8")}
+    assert words in rs.explain_memory(tree, "x=2", [["w", ["x"]]]).text()

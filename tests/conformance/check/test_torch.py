@@ -1,4 +1,3 @@
-import json
 import os
 import subprocess
 import sys
@@ -6,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from command import refshard
 from refshard_backends import Options
 from refshard_conformance import Launch, load_known_failures
 from refshard_conformance._check.checking import _examine
@@ -16,12 +14,19 @@ from refshard_conformance._check.targets import launch_for, parse_target
 from refshard_conformance._workers.session import Session
 
 PROGRAMS = Path(__file__).with_name("torch_programs.py")
+MORE_PROGRAMS = (
+    *("tp_loss_parallel", "tp_with_reference", "tp_sequence_parallel"),
+    *("fsdp_adam", "fsdp_and_tp", "fsdp_checkpointed", "compiled"),
+)
+costly = pytest.mark.skipif(
+    "EVERY_TORCH_PROGRAM" not in os.environ, reason="a minute in all; set EVERY_TORCH_PROGRAM=1"
+)
 
 
-@pytest.fixture(scope="module", params=["torch", "torch-2.16"])
-def checked(request, interpreter):
+@pytest.fixture(scope="module")
+def checked(interpreter):
     """Checks a program by its name, on one warm group of ranks."""
-    launch = Launch("torch", interpreter(request.param), Options(devices=4), timeout=300)
+    launch = Launch("torch", interpreter("torch-2.16"), Options(devices=2), timeout=300)
     explainer = Explainer(launch, load_known_failures())
     with Session(launch) as session:
 
@@ -36,9 +41,8 @@ def checked(request, interpreter):
 @pytest.mark.parametrize(
     "name",
     [
-        *("tp_adam", "tp_bfloat16", "tp_module", "tp_loss_parallel", "tp_with_reference"),
-        *("fsdp_adam", "fsdp_bfloat16", "fsdp_and_tp", "fsdp_checkpointed"),
-        *("tp_sequence_parallel", "compiled"),
+        *("tp_adam", "tp_bfloat16", "tp_module", "fsdp_bfloat16"),
+        *(pytest.param(name, marks=costly) for name in MORE_PROGRAMS),
     ],
 )
 def test_a_correct_program_raises_no_alarm(checked, name):
@@ -52,8 +56,8 @@ def test_a_correct_program_raises_no_alarm(checked, name):
 @pytest.mark.parametrize(
     ("name", "known"),
     [
-        ("wrong_gradient", "torch-mean-loss-gradient"),
-        ("host_read", "torch-item-of-pending"),
+        pytest.param("wrong_gradient", "torch-mean-loss-gradient", marks=costly),
+        pytest.param("host_read", "torch-item-of-pending", marks=costly),
         ("lost_write", "torch-write-through-view-lost"),
         ("uneven_local_map", "torch-local-map-uneven"),
     ],
@@ -66,6 +70,7 @@ def test_a_defect_is_found_at_its_line(checked, name, known):
 
 
 @pytest.mark.environments
+@costly
 def test_an_op_that_fails_on_one_rank_alone_is_found_at_its_line(checked):
     report = checked("failing_op")
     assert (report.verdict, report.ruling.outcome.verdict) == ("differs", "error")
@@ -90,15 +95,13 @@ def test_what_cannot_be_decided_is_said(checked, name, says):
 
 
 @pytest.mark.environments
-def test_a_mean_over_an_uneven_batch_gets_a_script_and_a_workaround(interpreter, tmp_path):
-    python, report, script = interpreter("torch-2.16"), tmp_path / "r.json", tmp_path / "s.py"
-    flags = ["--python", python, "--devices", 2, "--json", report, "--script", script]
-    done = refshard("check", f"{PROGRAMS}:uneven_last_batch", *flags)
-    assert done.returncode == 1, done.stderr
-    assert "Replicate()" in done.stdout
-    found = json.loads(report.read_text())
-    assert PROGRAMS.read_text().splitlines()[found["culprit"]["line"] - 1].endswith("# culprit")
-    assert found["known_as"] == "torch-mean-loss-uneven"
+def test_a_mean_over_an_uneven_batch_gets_a_script_and_a_workaround(checked, interpreter, tmp_path):
+    report = checked("uneven_last_batch")
+    assert report.culprit.source.endswith("# culprit")
+    assert report.known.name == "torch-mean-loss-uneven"
+    assert "Replicate()" in report.culprit.workaround
+    python, script = interpreter("torch-2.16"), tmp_path / "culprit.py"
+    script.write_text(report.culprit.script)
     alone = subprocess.run([python, script], capture_output=True, text=True)
     assert (alone.returncode, "WRONG" in alone.stdout) == (1, True), alone.stderr
 

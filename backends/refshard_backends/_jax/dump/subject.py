@@ -20,8 +20,7 @@ from numpy.typing import NDArray
 
 from refshard_backends._jax.check.arrays import Input, is_inexact
 from refshard_backends._jax.check.limits import require_bytes, require_memory, require_sendable
-from refshard_backends._jax.check.seeding import seeded
-from refshard_backends._jax.check.seeding import made_positive
+from refshard_backends._jax.check.seeding import made_positive, seeded
 from refshard_backends._jax.dump import rewriting
 from refshard_backends._jax.dump.rewriting import name_of, ops_in, steps_of
 from refshard_backends._jax.interpreter import dtype_of

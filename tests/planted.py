@@ -5,7 +5,7 @@ import functools
 from refshard_backends import Options, Rejected
 from refshard_conformance._expect.reference import ReferenceBackend
 from refshard_conformance._generate.family import Target
-from refshard_conformance._generate.profiles import families
+from refshard_conformance._generate.profiles import cases_of, families
 from refshard_conformance._judge.judge import judge_answer
 from tools.faults.planting import planted_in
 
@@ -14,7 +14,7 @@ REFERENCE = ReferenceBackend(Options())
 
 @functools.cache
 def quick_cases(family, seed=0):
-    return families()[family].cases(Target(), seed)
+    return cases_of(families()[family], Target(), seed)
 
 
 def first_catch(names, *, question=None, answer=None, steps=None):

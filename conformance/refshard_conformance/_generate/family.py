@@ -22,6 +22,7 @@ Sampler = Callable[[Random, "Target"], Case | None]
 HUNT_ONLY_SETTINGS = ("enzyme_comms_opt",)  # the profiles leave them at their defaults
 POOL = 3  # candidates drawn for each case that `smoke` or `quick` keeps
 _MISSES = 200  # draws in a row that give no case, after which a family has run out
+_UNDECLARED = 1000  # draws in all that need what the backend lacks, after which a family stops
 _DRAWS = 600  # further draws in search of a feature that the pool lacks
 
 
@@ -130,9 +131,9 @@ class Family:
             yield from self._declared_draws(replace(target, features=None), stream)
 
     def _declared_draws(self, target: Target, stream: str) -> Iterator[Expectation]:
-        seen, misses = set(), 0
+        seen, misses, undeclared = set(), 0, 0
         for number in itertools.count():
-            if self.sample is None or misses > _MISSES:
+            if self.sample is None or misses > _MISSES or undeclared > _UNDECLARED:
                 return
             rng = self._rng(f"{stream}/{number}")
             misses += 1
@@ -144,12 +145,13 @@ class Family:
             if case.id in seen:
                 continue
             seen.add(case.id)
-            if not target.declares(*needs_of(case.outline)):  # which is cheaper than all its needs
-                continue
-            found = expect_generated(case, target)
+            may_run = target.declares(*needs_of(case.outline))  # cheaper than all its needs
+            found = expect_generated(case, target) if may_run else None
             if found is not None and target.declares(*found.needs):
                 misses = 0
                 yield found
+            elif found is not None or not may_run:
+                undeclared += 1
 
     def _within_reach(self, target: Target) -> frozenset[str]:
         """``covers``, less the features that depend on one that the backend does not declare."""

@@ -14,6 +14,7 @@ from refshard_conformance._case.features import SETTINGS
 from refshard_conformance._case.ids import parse_id
 from refshard_conformance._expect.expectation import Expectation, expect
 from refshard_conformance._generate import families as _families
+from refshard_conformance._generate.cache import remembered
 from refshard_conformance._generate.family import Family, Target
 
 
@@ -76,9 +77,21 @@ def _nothing_matches(pattern: str, target: Target) -> str:
     return f"{message}; the families are {', '.join(families())}"
 
 
+def cases_of(family: Family, target: Target, seed: int) -> list[Expectation]:
+    """``family.cases``, from the cache if an earlier run chose them."""
+    features = None if target.features is None else sorted(target.features)
+    settings = {name: list(values) for name, values in target.settings.items()}
+    key = repr((family.name, target.devices, target.profile, target.processes, settings, features))
+    listed = remembered(key, target.processes, lambda: family.listed_cases(target))
+    sampled = remembered(
+        f"{key}/{seed}", target.processes, lambda: family.sampled_cases(target, seed)
+    )
+    return listed + sampled
+
+
 def every_case(target: Target, seed: int) -> Iterator[Expectation]:
     for family in families().values():
-        yield from family.cases(target, seed)
+        yield from cases_of(family, target, seed)
 
 
 def fixed_cases(target: Target) -> Iterator[Expectation]:
@@ -116,7 +129,7 @@ def plan(target: Target, seed: int = 0, select: Sequence[str] = ()) -> list[Expe
             patterns.append(pattern.strip())
     for family in families().values():
         if any(_may_select(pattern, family.name) for pattern in patterns):
-            every = family.cases(target, seed)
+            every = cases_of(family, target, seed)
             cases += [each for each in every if any(selects(p, each.case.id) for p in patterns)]
     for pattern in patterns:
         if not any(selects(pattern, each.case.id) for each in cases):

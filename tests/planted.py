@@ -3,6 +3,7 @@
 import functools
 
 from refshard_backends import Options, Rejected
+from refshard_conformance._case.errors import InvalidCase
 from refshard_conformance._expect.reference import ReferenceBackend
 from refshard_conformance._generate.family import Target
 from refshard_conformance._generate.profiles import cases_of, families
@@ -29,8 +30,8 @@ def first_catch(names, *, question=None, answer=None, steps=None):
             asked = case.case.question
             try:
                 given = REFERENCE.run(question(asked) if question else asked)
-            except Rejected:
-                continue  # a refusal would be caught too, but is not the fault under test
+            except (Rejected, InvalidCase):
+                continue  # a refusal, or a later step with no answer, is not the fault under test
             outcome = judge_answer(case, answer(given, asked) if answer else given)
             if outcome.verdict.is_failure:
                 return outcome

@@ -22,7 +22,7 @@ conform: .venv/installed
 	$(BIN)/refshard conform $(ARGS)
 
 test: .venv/installed
-	$(PYTEST) -m 'not environments' $(ARGS)
+	$(PYTEST) -m 'not environments and not slow' $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -59,7 +59,7 @@ environments: $(ENVIRONMENTS:%=.venvs/%/installed) .venvs/lowest/installed
 
 # Each framework gets `smoke` and the regression cases.
 test-all: .venv/installed environments
-	$(PYTEST) -m environments $(ARGS)
+	$(PYTEST) -m 'environments or slow' $(ARGS)
 	set -e; for name in $(ENVIRONMENTS) shardy:jax-0.12.1; do \
 		flags="--backend $${name%%[-:]*} --python .venvs/$${name#*:}/bin/python"; \
 		$(BIN)/refshard conform $$flags --profile smoke; \

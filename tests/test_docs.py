@@ -66,6 +66,7 @@ def check_session(session, directory):
 
 
 @for_pages(lambda page: python_blocks(page)[1])
+@pytest.mark.slow
 def test_python_examples_run(page, tmp_path):
     (tmp_path / "example.py").write_text(python_blocks(page)[1])
     done = run([sys.executable, "example.py"], tmp_path)
@@ -73,6 +74,7 @@ def test_python_examples_run(page, tmp_path):
 
 
 @for_pages(lambda page: blocks(page, "console"))
+@pytest.mark.slow
 def test_commands_print_what_is_shown_and_end_as_stated(page, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     for name, source in python_blocks(page)[0].items():

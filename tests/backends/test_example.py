@@ -23,6 +23,7 @@ def installed(tmp_path_factory):
     return str(site)
 
 
+@pytest.mark.slow
 def test_it_is_found_by_its_entry_point_and_conforms(installed, tmp_path):
     families = ("placement", "rejection", "reshard", "reshard-across")
     flags = [word for name in families for word in ("--select", name)]

@@ -11,6 +11,8 @@ _INCONCLUSIVE_IN_RUN = 0.05  # shares of the cases that were sent
 _INCONCLUSIVE_IN_FAMILY = 0.5
 _INCONCLUSIVE_IN_HUNT = 0.25  # a hunt steers towards trouble
 _DECLINED_IN_RUN = 0.5
+# These limits say that a framework has no such subject, which is as good as not declaring it.
+_NO_SUBJECT = ("explicit-types", "spelling")
 _FEW = 4  # so many cases may all meet a declared limit by chance, and so few make no share
 
 
@@ -56,7 +58,8 @@ def undecided(results: Sequence[Result]) -> list[str]:
     doubts = [_doubt("the run", sent, _INCONCLUSIVE_IN_RUN, _DECLINED_IN_RUN)]
     if len(families) > 1:
         for name, own in families.items():
-            doubts.append(_doubt(f"family {name}", own, _INCONCLUSIVE_IN_FAMILY, 1))
+            asked = [each for each in own if each.outcome.signature not in _NO_SUBJECT]
+            doubts.append(_doubt(f"family {name}", asked, _INCONCLUSIVE_IN_FAMILY, 1))
     found = list(filter(None, doubts))
     if not found and all(each.verdict is Verdict.UNSUPPORTED for each in sent):
         return ["no case passed or failed, so the run shows nothing"]

@@ -137,7 +137,7 @@ def _check(expectation: Expectation, claims: bool) -> list[str]:
             "print('actual', result)",
             f"failed = {expectation.must_refuse}",
         ]
-    if not expectation.case.outputs:
+    if not expectation.case.question.lists_outputs:
         return ["failed = False", *_check_output(expectation.outputs[0], claims)]
     lines = ["failed, outputs = False, result"]
     for number, output in enumerate(expectation.outputs):

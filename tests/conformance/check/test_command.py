@@ -22,7 +22,7 @@ def checked(folder, target, *flags):
     return done, json.loads((folder / "check.json").read_text())
 
 
-@pytest.mark.environments  # for its time
+@pytest.mark.slow
 def test_a_defect_in_the_gradient_of_a_scan_is_explained(tmp_path):
     page, script = tmp_path / "check.html", tmp_path / "culprit.py"
     target = f"{DEFECTS}:max_pool_gradient_in_scan"
@@ -42,7 +42,7 @@ def test_a_defect_in_the_gradient_of_a_scan_is_explained(tmp_path):
     assert (alone.returncode, "WRONG" in alone.stdout) == (1, True)
 
 
-@pytest.mark.environments  # for its time: each abort costs a worker
+@pytest.mark.slow: each abort costs a worker
 def test_an_abort_is_a_finding_with_a_line(tmp_path):
     done, report = checked(tmp_path, f"{DEFECTS}:abort")
     assert (done.returncode, report["failure"]) == (1, "crash")
@@ -50,7 +50,7 @@ def test_an_abort_is_a_finding_with_a_line(tmp_path):
     assert report["known_as"] == "jax-pad-negative-interior-abort"
 
 
-@pytest.mark.environments  # for its time
+@pytest.mark.slow
 def test_the_example_prints_what_the_readme_shows():
     readme = (TESTS.parent / "README.md").read_text()
     shown = readme[readme.index("DIFFERS") :].partition("```")[0]

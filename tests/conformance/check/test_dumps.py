@@ -60,6 +60,7 @@ def shifted(x):
     return z * 3
 
 
+@pytest.mark.slow
 def test_a_right_step_for_a_tpu_raises_no_alarm(subject):
     weights = given((2, 8, 8), None, "x", "y")
     arguments = given((16, 8), "y"), weights, weights, given((4, 6), "x", dtype="int32")

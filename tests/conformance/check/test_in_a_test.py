@@ -207,6 +207,7 @@ def test_weights_from_a_key_are_nudged_and_the_function_is_traced_once():
     assert check(signs, jax.random.key(0), np.float32([2])).verdict == "agrees"
 
 
+@pytest.mark.slow
 def test_a_defect_of_float32_beside_bfloat16_is_found_and_scripted_without_a_case(
     monkeypatch, tmp_path
 ):

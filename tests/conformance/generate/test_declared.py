@@ -28,6 +28,7 @@ def in_mesh_order(right, scope, x, axes, **params):
 
 
 @pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.slow
 def test_a_young_backend_that_gathers_in_mesh_order_is_caught(seed):
     backend = replace(YOUNG, features=FEATURES | {"spec:tuple"}) if seed else YOUNG
     cases = cases_for(backend, "all_gather", seed)

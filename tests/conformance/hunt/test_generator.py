@@ -103,6 +103,7 @@ def test_a_collective_is_fitted_to_a_smaller_mesh():
 
 
 @pytest.mark.parametrize("op", [name for name in DESCRIPTIONS if name != "iota"])
+@pytest.mark.slow
 def test_a_failure_of_any_op_shrinks_to_that_op_on_one_device(op):
     first = max(quick_cases(f"op-{op}"), key=lambda each: size_of(each.case))
     best = shrunk(first, lambda each: f"op:{op}" in each.features).case

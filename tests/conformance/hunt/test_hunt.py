@@ -63,18 +63,21 @@ def test_each_defect_is_one_small_finding(tmp_path):
     assert TypeAdapter(Outcome).validate_python(first) == wrong.result.outcome
 
 
+@pytest.mark.slow
 def test_a_crash_is_shrunk_and_counted_once(hunt_from):
     report = hunt_from(Launch("flawed:Aborts"), ROLL, ROLL.replace("neg", "abs"))
     (finding,) = report.findings
     assert (finding.result.verdict, finding.ops, finding.hits) == (Verdict.CRASH, ("roll",), 2)
 
 
+@pytest.mark.slow
 def test_a_hang_is_shrunk(hunt_from):
     case = "hunt/x=2/f32[1]@P(_)/neg(v0);roll(v1,axis=0,shift=0)/jit"
     (finding,) = hunt_from(Launch("flawed:Hangs", timeout=0.5), case).findings
     assert (finding.result.verdict, finding.ops) == (Verdict.TIMEOUT, ("roll",))
 
 
+@pytest.mark.slow
 def test_jax_loses_an_update_and_the_script_shows_it(hunt_from, tmp_path):
     case = (
         "hunt/x=2,y=2@3,1,0,2/s64[8]@P((y,x));s64[1]@P(_);s32[]:(40)@P()/neg(v0);"

@@ -33,6 +33,7 @@ def jax_backend():
 
 
 @pytest.mark.parametrize("family", [*(f"op-{name}" for name in OPS), "gradient", "loop"])
+@pytest.mark.slow
 def test_the_model_agrees_with_unsharded_jax(jax_backend, family):
     cases = quick_cases(family)
     for case in cases[: len(cases) // 4]:

@@ -8,8 +8,6 @@ from refshard_conformance._case.errors import InvalidCase
 from refshard_conformance._ops import DESCRIPTIONS
 from refshard_conformance._ops.bounds import Bounded
 
-pytestmark = pytest.mark.rule("SPECIAL-8")
-
 SOLVE = {"left_side": True, "lower": True, "transpose_a": False, "unit_diagonal": False}
 POOL = {"select": "max", "window_dimensions": (2,), "window_strides": (1,), "padding": ((0, 0),)}
 
@@ -27,6 +25,7 @@ def assert_tight(bounded, native, share):
 
 
 @pytest.mark.parametrize(("dtype", "share"), [(np.float32, 1e-5), (ml_dtypes.bfloat16, 0.06)])
+@pytest.mark.rule("SPECIAL-8")
 def test_functions_computed_another_way_lie_within_their_bounds(dtype, share):
     x, y = np.random.default_rng(0).uniform(0.5, 4, (2, 64)).astype(dtype)
     wide = x.astype(np.float32)
@@ -39,12 +38,14 @@ def test_functions_computed_another_way_lie_within_their_bounds(dtype, share):
 @pytest.mark.parametrize(
     ("op", "function"), [("exp", np.exp), ("log", np.log), ("rsqrt", lambda x: x**-0.5)]
 )
+@pytest.mark.rule("SPECIAL-8")
 def test_a_function_passes_on_its_operands_error(op, function):
     x = Bounded(np.float32([0.5, 3]), np.array([0.01, 0.02]))
     for sign in (-1, 1):
         assert_tight(evaluate(op, x), function(x.value + sign * x.error), 0.03)
 
 
+@pytest.mark.rule("SPECIAL-8")
 def test_a_transform_by_a_rounded_matrix_lies_within_the_bound():
     x = np.random.default_rng(0).normal(size=(3, 24)).astype(np.complex64)
     angles = np.outer(range(24), range(24)).astype(np.float32) * np.float32(2 * np.pi / 24)
@@ -52,6 +53,7 @@ def test_a_transform_by_a_rounded_matrix_lies_within_the_bound():
     assert_tight(evaluate("ifft", x, fft_rank=1), x @ np.exp(1j * angles) / 24, 1e-4)
 
 
+@pytest.mark.rule("SPECIAL-8")
 def test_native_solves_lie_within_their_bounds():
     rng = np.random.default_rng(0)
     a = (np.tril(rng.normal(size=(6, 6))) / 2 + 3 * np.eye(6)).astype(np.float32)
@@ -78,6 +80,7 @@ def test_native_solves_lie_within_their_bounds():
         ("bitcast_convert_type", [[0]], {"old_dtype": "float32", "new_dtype": "int32"}),
     ],
 )
+@pytest.mark.rule("SPECIAL-8")
 def test_a_use_without_one_answer_is_refused(op, operands, params):
     arrays = [each if isinstance(each, Bounded) else np.float32(each) for each in operands]
     with pytest.raises(InvalidCase):

@@ -28,6 +28,7 @@ def read(path):
     return json.loads(path.read_text(), parse_constant=refuse)
 
 
+@pytest.mark.slow
 def test_every_file_meets_the_schema(directory):
     validator = jsonschema.Draft202012Validator(read(directory / "schema.json"))
     for name, count in read(directory / "index.json")["files"].items():

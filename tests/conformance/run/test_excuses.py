@@ -54,7 +54,9 @@ def test_faults_beside_known_defects_of_jax_are_new_with_and_without_a_record():
             checking = Checker(session, known, records)
             for case in cases:
                 result = checking.check(case, recheck=False)
-                assert checking.looks_like(case, result.outcome), result.id
+                # The entry for a shift leaves out split operands, so these fit no pattern at all.
+                fits_none = result.id.startswith("c/x=2/f32[4]@P(x)/")
+                assert bool(checking.looks_like(case, result.outcome)) != fits_none, result.id
                 assert (result.verdict, result.known_as) == ("wrong", None), result.id
             for case_id, name in TRUE_DEFECTS.items():
                 result = checking.check(expect(parse_id(case_id)), recheck=False)

@@ -58,6 +58,7 @@ def run(session, act, timeout=None):
         ("declared", "unsupported", "it is declared"),
     ],
 )
+@pytest.mark.slow
 def test_misbehaviour_costs_one_case(session, act, verdict, says):
     outcome = run(session, act, timeout=0.5 if verdict == "timeout" else None)
     assert outcome.verdict == verdict
@@ -87,6 +88,7 @@ def test_a_worker_that_grows_is_replaced(session, monkeypatch):
     assert session.history == []
 
 
+@pytest.mark.slow
 def test_a_failure_that_needs_history_names_the_earlier_case(monkeypatch):
     monkeypatch.chdir(TESTS)
     acts = ("behave", "poison", "declared", "after_poison")
@@ -144,6 +146,7 @@ def wait_until(condition):
         ("NeverReady", signal.SIGINT, []),
     ],
 )
+@pytest.mark.slow
 def test_no_process_outlives_the_command(tmp_path, backend, ending, reported):
     pids, report = tmp_path / "pids", tmp_path / "r.json"
     files = ["--json", report, "--junit", tmp_path / "r.xml", "--html", tmp_path / "r.html"]
@@ -194,6 +197,7 @@ def test_no_process_outlives_the_command(tmp_path, backend, ending, reported):
         (["compare", __file__, __file__], "is not a report"),
     ],
 )
+@pytest.mark.slow
 def test_bad_usage_gives_one_line_and_status_2(arguments, says):
     done = refshard(*arguments)
     assert done.returncode == 2
@@ -202,6 +206,7 @@ def test_bad_usage_gives_one_line_and_status_2(arguments, says):
 
 
 @pytest.mark.parametrize("devices", [1, 3])
+@pytest.mark.slow
 def test_cases_adapt_to_the_devices(devices):
     done = refshard("conform", "--backend", "reference", "--profile", "smoke", "--devices", devices)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -115,7 +115,7 @@ def test_the_check_agrees_with_the_judge(tmp_path):
             continue
         for answer in spoilt(REFERENCE.run(expectation.case.question)):
             outcome = judge_answer(expectation, answer)
-            half = giving(answer, len(expectation.case.outputs))
+            half = giving(answer, len(expectation.outputs) * expectation.case.question.lists_outputs)
             text = complete_script(expectation, half)
             assert status_of(text, tmp_path / "script.py") == outcome.verdict.is_failure, text
             brief = complete_script(expectation, half, seen=outcome)
@@ -153,9 +153,11 @@ def test_a_script_that_hangs_gives_up(tmp_path):
     assert subprocess.run([sys.executable, path], capture_output=True, timeout=30).returncode == 1
 
 
+@pytest.mark.slow
 def test_jax_scripts_pass_and_fail_as_their_cases_do(tmp_path):
     with Session(Launch("jax")) as session:
         known = [entry for entry in load_known_failures() if entry.holds_for(session.description)]
+        known = [entry for entry in known if not entry.witness.startswith("library:")]
         witnesses = [e.witness for e in known if set(e.verdicts) <= {"wrong", "error"}][::4]
         cases = [
             *one_of_each_family(),

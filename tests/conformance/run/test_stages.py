@@ -128,6 +128,7 @@ def test_a_culprit_that_is_no_case_gets_its_stage_too(session):
     assert "\nPartitioner. " in report
 
 
+@pytest.mark.slow
 def test_xla_flags_reach_the_report_the_replay_command_and_the_script(tmp_path):
     flags = "--xla_disable_hlo_passes=algsimp,dce --xla_cpu_enable_fast_min_max=true"
     environment = {"XLA_FLAGS": flags, "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
@@ -159,6 +160,7 @@ def test_replay_prints_hlo_with_shardings_and_no_collective():
         (["--backend", "shardy"], "needs jaxlib 0.12.1"),
     ],
 )
+@pytest.mark.slow
 def test_what_cannot_be_printed_is_refused_in_one_line(flags, message):
     done = refshard("replay", ADD, *flags)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)

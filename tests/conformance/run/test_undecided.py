@@ -112,6 +112,7 @@ def test_a_reader_that_leaves_does_not_change_the_status():
     assert process.returncode == 0
 
 
+@pytest.mark.slow
 def test_a_killed_run_is_resumed(tmp_path):
     file, launch = tmp_path / "report.json", Launch("unruly:Unruly")
     flags = ["--backend", launch.backend, "--select", case("behave"), "--json", str(file)]

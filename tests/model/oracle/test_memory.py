@@ -83,6 +83,7 @@ def trained():
 
 
 @pytest.mark.rule("MODEL-1")
+@pytest.mark.slow
 def test_every_source_gives_what_jax_holds_after_a_step(trained, tmp_path):
     outline, lowered, state = trained
     right = really_held(state)

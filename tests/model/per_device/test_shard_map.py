@@ -308,6 +308,7 @@ def test_the_trace_has_groups_in_device_ids_and_bytes_per_device():
     assert "psum_scatter over 'y': 32 bytes in and 16 out per device" in str(trace)
 
 
+@pytest.mark.slow
 def test_the_largest_mesh_runs():
     mesh = rs.make_mesh((64, 64), ("x", "y"))
     result = on_mesh(lambda v: lax.psum(v, "y"), XY, P("x"), mesh)(np.arange(4096))

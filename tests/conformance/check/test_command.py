@@ -42,7 +42,7 @@ def test_a_defect_in_the_gradient_of_a_scan_is_explained(tmp_path):
     assert (alone.returncode, "WRONG" in alone.stdout) == (1, True)
 
 
-@pytest.mark.slow: each abort costs a worker
+@pytest.mark.slow
 def test_an_abort_is_a_finding_with_a_line(tmp_path):
     done, report = checked(tmp_path, f"{DEFECTS}:abort")
     assert (done.returncode, report["failure"]) == (1, "crash")

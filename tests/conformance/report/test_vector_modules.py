@@ -13,7 +13,16 @@ from command import refshard
 from refshard_conformance._expect.steps import step_parameters
 from refshard_conformance._report.vectors_schema import vectors_schema
 
-FAMILIES = ("op-add", "op-dot_general", "op-reduce_sum", "op-concatenate", "op-rev", "op-pad", "psum", "all_to_all")
+FAMILIES = (
+    "op-add",
+    "op-dot_general",
+    "op-reduce_sum",
+    "op-concatenate",
+    "op-rev",
+    "op-pad",
+    "psum",
+    "all_to_all",
+)
 RUNNER = Path(__file__).with_name("run_vectors_with_jaxlib.py")
 
 

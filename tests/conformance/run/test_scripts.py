@@ -115,7 +115,9 @@ def test_the_check_agrees_with_the_judge(tmp_path):
             continue
         for answer in spoilt(REFERENCE.run(expectation.case.question)):
             outcome = judge_answer(expectation, answer)
-            half = giving(answer, len(expectation.outputs) * expectation.case.question.lists_outputs)
+            half = giving(
+                answer, len(expectation.outputs) * expectation.case.question.lists_outputs
+            )
             text = complete_script(expectation, half)
             assert status_of(text, tmp_path / "script.py") == outcome.verdict.is_failure, text
             brief = complete_script(expectation, half, seen=outcome)

@@ -105,13 +105,15 @@ def test_every_step_passes_a_case_and_so_does_its_script(session, tmp_path):
 
 def test_the_all_to_all_is_what_its_known_failures_blame(interpreter):
     blaming = [entry for entry in load_known_failures() if entry.mode == "all-to-all"]
-    witnesses = [expect(parse_id(entry.witness)) for entry in blaming]
+    witnesses = {entry.name: expect(parse_id(entry.witness)) for entry in blaming}
     with Session(
         Launch("tensorflow", interpreter("tensorflow"), Options(mode="gather"))
     ) as session:
         verdicts = {
-            session.run(each).verdict
-            for each in witnesses
+            name: session.run(each).verdict
+            for name, each in witnesses.items()
             if "corner:empty-shard" not in each.features
         }
-    assert verdicts == {"pass"}
+    # Without the all-to-all, DTensor says that it has not implemented this gradient.
+    assert verdicts.pop("tensorflow-slice-gradient-all-to-all") == "unsupported"
+    assert set(verdicts.values()) == {"pass"}

@@ -8,7 +8,15 @@ import time
 import pytest
 
 from command import COMMAND, TESTS, refshard
-from refshard_conformance import Launch, SetupError, compare_reports, conform, hunt, load_report
+from refshard_conformance import (
+    Launch,
+    SetupError,
+    Verdict,
+    compare_reports,
+    conform,
+    hunt,
+    load_report,
+)
 from refshard_conformance._hunt.findings import Directory
 from refshard_conformance._hunt.hunter import _sole_use
 from unruly import case
@@ -132,3 +140,15 @@ def test_a_killed_run_is_resumed(tmp_path):
 def test_a_hunt_keeps_a_finding_that_would_shrink_into_an_unsharded_fault():
     report = hunt(Launch("disguised:WrongWhenTiny"), cases=3, jobs=1, known=[])
     assert {(each.result.verdict, each.shrunk) for each in report.findings} == {("wrong", True)}
+
+
+@pytest.mark.parametrize(("limit", "status"), [("explicit-types", 0), ("planning", 2)])
+def test_a_family_may_be_declined_only_as_no_subject_of_the_framework(clean, limit, status):
+    outcome = dataclasses.replace(
+        clean.results[0].outcome, verdict=Verdict.UNSUPPORTED, signature=limit
+    )
+    declined = [
+        dataclasses.replace(clean.results[0], id=f"explicit/x=2/f32[{2 * n}]", outcome=outcome)
+        for n in range(1, 6)
+    ]
+    assert dataclasses.replace(clean, results=(*clean.results, *declined)).exit_status == status

@@ -398,6 +398,11 @@ def _sole_use(directory: Directory | None) -> Iterator[None]:
         yield
 
 
+def check_minutes(minutes: float) -> None:
+    if not 0 < minutes < math.inf:
+        raise SetupError(f"a hunt takes a positive number of minutes, not {minutes:g}")
+
+
 def hunt(
     launch: Launch | None = None,
     *,
@@ -416,8 +421,7 @@ def hunt(
     the report so far.
     """
     launch = launch or Launch()
-    if not 0 < minutes < math.inf:
-        raise SetupError(f"a hunt takes a positive number of minutes, not {minutes:g}")
+    check_minutes(minutes)
     directory = None if out is None else Directory(Path(out))
     save = directory.save if directory else lambda report: None
     with _sole_use(directory), Session(launch, respawn=True) as first:

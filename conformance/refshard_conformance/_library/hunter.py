@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import json
-import math
 import threading
 import time
 from collections import Counter
@@ -13,10 +12,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from refshard_backends._protocol.library import LibraryCall
-from refshard_conformance._case.errors import SetupError
 from refshard_conformance._hunt.causes import same_symptom
 from refshard_conformance._hunt.findings import Directory, Finding, HuntReport
-from refshard_conformance._hunt.hunter import HuntProgress, _sole_use
+from refshard_conformance._hunt.hunter import HuntProgress, _sole_use, check_minutes
 from refshard_conformance._judge.known import KnownFailure, load_known_failures
 from refshard_conformance._judge.undecided import undecided_hunt
 from refshard_conformance._judge.verdict import Outcome, Verdict
@@ -272,8 +270,7 @@ def hunt_library(
 ) -> LibraryReport:
     """`hunt`, over the framework's own functions, each held to its run on one device."""
     launch = with_few_devices(launch or Launch())
-    if not 0 < minutes < math.inf:
-        raise SetupError(f"a hunt takes a positive number of minutes, not {minutes:g}")
+    check_minutes(minutes)
     directory = None if out is None else Directory(Path(out))
     save = directory.save if directory else lambda report: None
     known = load_known_failures() if known is None else known

@@ -24,6 +24,14 @@ from refshard._core.layout import Index, Layout, Uneven, is_even, row_of
 from refshard._core.limits import MAX_EXTENT, Shape, as_shape
 from refshard._core.placement import checked_buffers, in_mesh_order
 from refshard._core.reduction import NEUTRAL, combine, filler
+from refshard._plan.boxes import (
+    blocks_of,
+    box_of,
+    boxes_of,
+    run_as_boxes,
+    volume,
+    volume_before,
+)
 from refshard._plan.collective import Collective, find_grouped, find_permute
 from refshard._plan.tiling import Tiling
 
@@ -45,50 +53,6 @@ class Transfer(NamedTuple):
         return tuple(map(slice, self.start, self.stop))
 
 
-def _volume(start: Sequence[int], stop: Sequence[int]) -> int:
-    return math.prod(high - low for low, high in zip(start, stop, strict=True))
-
-
-def _run_as_boxes(start: Shape, stop: Shape, begin: int, end: int) -> Iterator[tuple[Shape, Shape]]:
-    """Elements ``begin`` up to ``end`` of a box, in row-major order, as a few boxes."""
-    if end - begin == _volume(start, stop):
-        yield start, stop
-        return
-    slab = _volume(start[1:], stop[1:])
-    while begin < end:
-        first, offset = divmod(begin, slab)
-        count = 1 if offset else max((end - begin) // slab, 1)
-        length = min(slab - offset, end - begin)
-        for low, high in _run_as_boxes(start[1:], stop[1:], offset, offset + length):
-            yield (start[0] + first, *low), (start[0] + first + count, *high)
-        begin += count * length
-
-
-def _volume_before(start: Shape, stop: Shape, low: Shape, high: Shape) -> int:
-    """Cut a box by a grid of which ``low:high`` is a cell: the volume of the cells before it."""
-    return sum(
-        _volume(low[:dim], high[:dim])
-        * (low[dim] - start[dim])
-        * _volume(start[dim + 1 :], stop[dim + 1 :])
-        for dim in range(len(start))
-    )
-
-
-def _box_of(layout: Layout, row: int) -> tuple[Shape, Shape]:
-    return tuple(layout.starts[row].tolist()), tuple(layout.stops[row].tolist())
-
-
-def _boxes(layout: Layout, rows: Ints | slice) -> tuple[Ints, Ints]:
-    """The starts and stops of some rows, as ``[dimension, row]``."""
-    starts, stops = layout.starts.T, layout.stops.T
-    if not isinstance(rows, np.ndarray):
-        return starts[:, rows], stops[:, rows]
-    taken = starts.take(rows, axis=1)
-    if is_even(layout):  # an addition is quicker than a second gather
-        return taken, taken + (stops[:, :1] - starts[:, :1])
-    return taken, stops.take(rows, axis=1)
-
-
 def _rows_of(ids: Ints, among: Ints) -> Ints:
     """Where each id stands in ``among``, or -1."""
     size = int(max(ids.max(), among.max())) + 1
@@ -99,29 +63,6 @@ def _rows_of(ids: Ints, among: Ints) -> Ints:
     order = np.argsort(among)
     rows = order[np.searchsorted(among[order], ids) % len(among)]
     return np.where(among[rows] == ids, rows, -1)
-
-
-class _Block(NamedTuple):
-    """One row of a Layout, as Python values."""
-
-    device: int
-    start: list[int]
-    stop: list[int]
-    term: int
-
-    @property
-    def shape(self) -> Shape:
-        return tuple(map(operator.sub, self.stop, self.start))
-
-    def local(self, start: Shape, stop: Shape) -> tuple[Any, ...]:
-        """A box in global coordinates, as an index into this block's buffer."""
-        low, high = (map(operator.sub, corner, self.start) for corner in (start, stop))
-        return (*map(slice, low, high), ...)
-
-
-def _blocks(layout: Layout) -> Iterator[_Block]:
-    columns = layout.device_ids, layout.starts, layout.stops, layout.term_ids
-    return map(_Block, *(column.tolist() for column in columns))
 
 
 class ReshardPlan(Frozen):
@@ -208,7 +149,7 @@ class ReshardPlan(Frozen):
 
     def _block_sizes(self, layout: Layout, rows: Ints | slice) -> Array:
         """The number of elements that some rows hold; just once, if it is the same for all."""
-        return self._volumes(*_boxes(layout, slice(1) if is_even(layout) else rows))
+        return self._volumes(*boxes_of(layout, slice(1) if is_even(layout) else rows))
 
     @cached_property
     def _kept(self) -> Array:
@@ -216,7 +157,7 @@ class ReshardPlan(Frozen):
         source, target, rows = self.source, self.target, self._source_rows
         kept: Array = np.empty(target.num_devices, self._count_type)
         for (at,) in chunks(kept.shape):
-            starts, stops = _boxes(source, at if isinstance(rows, slice) else rows[at])
+            starts, stops = boxes_of(source, at if isinstance(rows, slice) else rows[at])
             kept[at] = self._volumes(
                 np.maximum(starts, target.starts.T[:, at]), np.minimum(stops, target.stops.T[:, at])
             )
@@ -293,7 +234,7 @@ class ReshardPlan(Frozen):
         """Each device that lacks part of the block of these source rows, with that part."""
         tiling, terms = self._target_tiling, self._terms_served(holders[0])
         have = set(self.source.device_ids[holders].tolist())
-        for tile, start, stop in tiling.overlaps(*_box_of(self.source, holders[0])):
+        for tile, start, stop in tiling.overlaps(*box_of(self.source, holders[0])):
             for device in self.target.device_ids[tiling.holders[terms, tile]].ravel().tolist():
                 if device not in have:
                     yield device, start, stop
@@ -306,14 +247,14 @@ class ReshardPlan(Frozen):
         term, each = int(self.source.term_ids[holders[0]]), self.dtype.itemsize
         end = 0
         for receiver, start, stop in demands:
-            begin, size = offset, _volume(start, stop)
+            begin, size = offset, volume(start, stop)
             while offset < begin + size:
                 if offset >= end:
                     turn = ends.searchsorted(offset, "right")
                     sender, end = int(self.source.device_ids[holders[turn]]), int(ends[turn])
                 until = min(end, begin + size)
-                for box in _run_as_boxes(start, stop, offset - begin, until - begin):
-                    yield Transfer(sender, receiver, *box, term, _volume(*box) * each)
+                for box in run_as_boxes(start, stop, offset - begin, until - begin):
+                    yield Transfer(sender, receiver, *box, term, volume(*box) * each)
                 offset = until
 
     def _offset(self, holders: Ints, row: int, low: Shape, high: Shape) -> int:
@@ -322,11 +263,11 @@ class ReshardPlan(Frozen):
         place = int(tiling.places[row])
         in_tile = int(terms.searchsorted(self.target.term_ids[row])) * tiling.replicas
         needed = (
-            _volume_before(*_box_of(self.source, holders[0]), low, high)
+            volume_before(*box_of(self.source, holders[0]), low, high)
             * len(terms)
             * tiling.replicas
         )
-        needed += (in_tile + place % tiling.replicas) * _volume(low, high)
+        needed += (in_tile + place % tiling.replicas) * volume(low, high)
         # The block's holders demand nothing of it.
         rows = self._target_rows[holders]
         return needed - int(self._kept[rows[(rows >= 0) & (tiling.places[rows] < place)]].sum())
@@ -336,7 +277,7 @@ class ReshardPlan(Frozen):
         tiling, device = self._source_tiling, int(self.target.device_ids[row])
         sources, targets = self._pools
         for term in np.flatnonzero(sources == targets[self.target.term_ids[row]]):
-            for tile, start, stop in tiling.overlaps(*_box_of(self.target, row)):
+            for tile, start, stop in tiling.overlaps(*box_of(self.target, row)):
                 holders = tiling.holders[term, tile]
                 if device not in self.source.device_ids[holders]:
                     offset = self._offset(holders, row, start, stop)
@@ -415,14 +356,14 @@ class ReshardPlan(Frozen):
                 )
             shards = dict(zip(shards.layout.device_ids.tolist(), buffers_of(shards), strict=True))
         buffers = checked_buffers(source, in_mesh_order(shards, source), self.dtype)
-        held = {block.device: (block, buffers[row]) for row, block in enumerate(_blocks(source))}
+        held = {block.device: (block, buffers[row]) for row, block in enumerate(blocks_of(source))}
 
         # Each device has an inbox with a slot for every term that it needs.
         sources, targets = self._pools
         slots = [np.flatnonzero(sources == pool).tolist() for pool in targets]
         inboxes = {
             block.device: (block, np.empty((len(slots[block.term]), *block.shape), self.dtype))
-            for block in _blocks(target)
+            for block in blocks_of(target)
         }
 
         def deliver(sender: int, receiver: int, start: Shape, stop: Shape) -> None:

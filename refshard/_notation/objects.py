@@ -127,14 +127,16 @@ def unboxed(value: Any) -> tuple[Any, tuple[Any, ...] | None]:
         return value, None
     if hasattr(value, "unbox"):
         return value.value, getattr(value, "names", None)
-    if hasattr(value, "get_metadata") and hasattr(value, "raw_value"):
+    if hasattr(value, "get_metadata"):
         metadata = value.get_metadata()
         names = (metadata.get(key) for key in ("out_sharding", "sharding_names", "sharding"))
         given = (
             each for each in map(from_jax, names) if isinstance(each, tuple | list | PartitionSpec)
         )
         named = next(given, None)
-        return value.raw_value, None if named is None else tuple(named)
+        # Flax 0.12 deprecates the attribute, and earlier releases lack the method.
+        content = value.get_raw_value() if hasattr(value, "get_raw_value") else value.raw_value
+        return content, None if named is None else tuple(named)
     return value, None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -97,20 +98,23 @@ class Plan:
         return list(dict.fromkeys(axis for entry in entries for axis in entry_axes(entry)))
 
 
-def _unused_rules(rules: Rules, used: set[int | None], names: set[Any]) -> Iterator[Problem]:
+def _unused_patterns(rules: Rules, used: set[int | None]) -> Iterator[Problem]:
     for number, (regex, _) in enumerate(rules.patterns):
         if number not in used:
             cause = "names no tensor, or only those that an earlier rule took"
             yield Problem("unused-rule", regex.pattern, cause)
-    ruled = dict.fromkeys(rule.name for rule in rules.logical)
-    for name in ruled:
-        if name not in names:
-            yield Problem("unused-rule", name, "is a logical axis that no tensor has")
-    for name in sorted(name for name in names if isinstance(name, str) and name not in ruled):
-        if ruled:
-            yield Problem(
-                "no-rule", name, "is a logical axis that no rule maps, so it is not split"
-            )
+
+
+def _unmapped_axes(rules: Rules, names: set[Any]) -> Iterator[Problem]:
+    """A logical rule that no tensor uses is no slip: the same rules also serve activations."""
+    ruled = {rule.name for rule in rules.logical}
+    if not ruled:
+        return
+    for name in sorted(name for name in names - ruled if isinstance(name, str)):
+        cause = "is a logical axis that no rule maps, so it is not split"
+        if close := difflib.get_close_matches(name, ruled - names, n=1, cutoff=0.75):
+            cause += f"; is the rule for {close[0]!r} meant for it?"
+        yield Problem("no-rule", name, cause)
 
 
 def resolve(tensors: Sequence[Tensor], rules: Rules, keep_recorded: bool) -> Plan:
@@ -146,7 +150,7 @@ def resolve(tensors: Sequence[Tensor], rules: Rules, keep_recorded: bool) -> Pla
             "this model records no logical axes; name them by patterns under `rules`, as in "
             '[["mlp.*kernel", ["embed", "mlp"]]]',
         )
-    plan.problems += _unused_rules(rules, used, logical_names)
+    plan.problems += [*_unused_patterns(rules, used), *_unmapped_axes(rules, logical_names)]
     return plan
 
 

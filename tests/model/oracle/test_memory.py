@@ -109,6 +109,7 @@ def test_orbax_in_its_other_layouts(options, tmp_path):
     assert rs.explain_memory(tmp_path / "saved", "fsdp=2,tp=1").bytes_per_device == 48 + 20
 
 
+@pytest.mark.filterwarnings("error::DeprecationWarning:refshard")
 def test_an_nnx_model_and_a_key():
     init = nnx.with_partitioning(nnx.initializers.zeros, ("fsdp", "tp"), eager_sharding=False)
     model = nnx.eval_shape(lambda: nnx.Linear(8, 4, kernel_init=init, rngs=nnx.Rngs(0)))
@@ -187,6 +188,14 @@ def test_slips_in_the_rules_are_each_reported():
     }
     whole = 4096 + 512 + 64
     assert list(report.bytes_by_device.values()) == [whole + 13 * 32] * 7 + [whole + 9 * 32]
+
+
+def test_a_logical_rule_for_activations_is_no_slip_but_a_misspelt_one_is():
+    logical = [["activation_batch", "x"], ["length", None], ["embed", "x"], ["mpl_dim", "y"]]
+    rules = {"rules": [["up", ["mlp_dim", "embed"]], [".*", []]], "logical_axis_rules": logical}
+    (problem,) = rs.explain_memory(WEIGHTS, "x=4,y=2", rules).problems
+    assert (problem.kind, problem.subject) == ("no-rule", "mlp_dim")
+    assert "'mpl_dim'" in problem.message
 
 
 def test_training_state_in_its_dtypes():

@@ -24,11 +24,14 @@ def _slab(block: Array, share: int, shares: int) -> Array:
 
 def in_shares(work: Callable[[int, int], None], size: int) -> None:
     """Calls ``work(share, shares)`` for each share of a pass over ``size`` bytes."""
-    if size < _LARGE:
+    if size < _LARGE or _THREADS == 1:
         work(0, 1)
         return
-    with ThreadPoolExecutor(_THREADS) as pool:
-        list(pool.map(work, range(_THREADS), [_THREADS] * _THREADS))  # raises what a thread raised
+    with ThreadPoolExecutor(_THREADS - 1) as pool:
+        others = [pool.submit(work, share, _THREADS) for share in range(1, _THREADS)]
+        work(0, _THREADS)
+        for other in others:
+            other.result()  # raises what its thread raised
 
 
 def copy_blocks(pairs: Sequence[tuple[Array, Array]]) -> None:

@@ -17,7 +17,7 @@ Reduction = Literal["sum", "mean", "max", "min", "product"]
 NEUTRAL = {"sum": 0, "product": 1}
 
 _SMALL = 1024  # elements in a term, below which stacking is quicker than a call for each term
-_PIECE = 2**16  # elements summed at a time: few enough for the cache, enough for threads
+_PIECE = 2**20  # bytes of running total: few enough for the cache, enough for threads
 
 _UFUNCS: dict[Reduction, np.ufunc] = {
     "sum": np.add,
@@ -61,16 +61,22 @@ def combine_apart(terms: Sequence[Array], reduction: Reduction) -> Array:
         return combine(np.array([term.ravel() for term in terms]), reduction).reshape(first.shape)
     _check_numeric(first, reduction)
     result, working = np.empty(first.shape, first.dtype), _working_dtype(first.dtype, reduction)
-    pieces = list(chunks(result.shape, _PIECE))
+    pieces = list(chunks(result.shape, _PIECE // working.itemsize))
+    in_place = working == result.dtype
 
     def combine_share(share: int, shares: int) -> None:
         with np.errstate(all="ignore"):
             for at in pieces[len(pieces) * share // shares : len(pieces) * (share + 1) // shares]:
-                start = first[at] if ufunc.identity is None else ufunc.identity
-                total = np.full(first[at].shape, start, working)
+                total = result[at] if in_place else np.empty(first[at].shape, working)
+                so_far = first[at] if ufunc.identity is None else ufunc.identity
                 for term in terms:
-                    ufunc(total, term[at], out=total, dtype=working.type, casting="unsafe")
-                result[at] = total / len(terms) if reduction == "mean" else total
+                    so_far = ufunc(
+                        so_far, term[at], out=total, dtype=working.type, casting="unsafe"
+                    )
+                if reduction == "mean":
+                    result[at] = total / len(terms)
+                elif not in_place:
+                    result[at] = total
 
     in_shares(combine_share, first.nbytes * len(terms))
     return result

@@ -38,6 +38,8 @@ from refshard._per_device.loans import handed_over, with_loans
 from refshard._per_device.lockstep import Blocks, Run, Seat, check_run_size, current_seat
 from refshard._per_device.weak import is_weak, weak
 
+_KEPT_PLACEMENTS = 64  # by a region, for later leaves and calls of the same shape
+
 
 class Region:
     """The manual axes of a mesh: how arrays are cut into blocks for them, and joined again.
@@ -59,6 +61,7 @@ class Region:
         check_run_size(math.prod(size for _, size in self.grid))
         self._rows: list[int] = lines_of(mesh.shape_tuple, self._names)[0].tolist()
         self._points: list[int] = axis_indices(mesh.shape_tuple, self._names).tolist()
+        self._placements: dict[tuple[Any, ...], tuple[NamedSharding, Layout]] = {}
 
     def placement(
         self,
@@ -71,6 +74,17 @@ class Region:
         """Where a value lies that has this shape, or whose blocks have it."""
         if not isinstance(spec, PartitionSpec):
             raise wrong_type(f"the spec of {what}", "a PartitionSpec", spec)
+        key = spec, shape, is_block, frozenset(pending)
+        if (found := self._placements.get(key)) is None:
+            if len(self._placements) >= _KEPT_PLACEMENTS:
+                self._placements.clear()
+            found = self._checked_placement(spec, shape, is_block, what, pending)
+            self._placements[key] = found
+        return found
+
+    def _checked_placement(
+        self, spec: PartitionSpec, shape: Shape, is_block: bool, what: str, pending: Set[AxisName]
+    ) -> tuple[NamedSharding, Layout]:
         if pending:
             spec = spec.update(unreduced=spec.unreduced.union(pending))
         sharding = as_sharding(NamedSharding(self.mesh, spec))
@@ -156,6 +170,9 @@ class Region:
                 return run(call)
 
         return with_loans(attempt)
+
+
+_region = functools.lru_cache(maxsize=4)(Region)  # a loop maps over the same mesh again and again
 
 
 def _seen_inside(mesh: AbstractMesh, grid: Grid) -> AbstractMesh:
@@ -249,7 +266,7 @@ def _nested_region(seat: Seat, mesh: Mesh | AbstractMesh | None, names: Set[Axis
             f"a nested shard_map can make only [{listing(free)}] manual, the axes that are still "
             f"free; leave {listing(sorted(names, key=str)) or 'some'} out of the outer axis_names",
         )
-    return Region(make_mesh([outer.shape[name] for name in free], free), names)
+    return _region(make_mesh([outer.shape[name] for name in free], free), frozenset(names))
 
 
 def shard_map(
@@ -281,7 +298,7 @@ def shard_map(
         if seat:
             region = _nested_region(seat, mesh, axis_names)
         else:
-            region = Region(_concrete(mesh, args), axis_names)
+            region = _region(_concrete(mesh, args), frozenset(axis_names))
 
         def split(path: Path, leaf: Any, spec: Any) -> Any:
             if spec is None:

@@ -121,14 +121,19 @@ def test_carrying_out_a_sum(compare, value):
 def test_growth_at_ten_times(compare, shape, grid, grown):
     """Builds an array from blocks, then reshards it. Linear growth is 1; 1.2 allows for noise.
 
-    The peer is ten runs of a tenth that keep their results. One run alone would reuse memory that
-    the allocator has at hand, and end before Python's collector starts: the whole can do neither.
+    The peer is ten runs of a tenth that keep both arrays. Otherwise they would reuse each other's
+    memory with no page fault, and end before Python's collector starts: the whole can do neither.
     """
 
     def job(rows, grid):
         value = np.ones((rows, shape[1]), np.int8)
         source, target = on(SOURCE, grid), on([("y", "x")], grid)
-        return lambda: rs.reshard(build(value, source), target).addressable_shards
+
+        def run():
+            built = build(value, source)
+            return built, rs.reshard(built, target).addressable_shards
+
+        return run
 
     tenth, whole = job(shape[0], grid), job(10 * shape[0], grown)
     tenths = compare.peer("ten tenths", lambda: [tenth() for _ in range(10)], within=1.2)

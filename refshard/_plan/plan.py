@@ -56,6 +56,8 @@ class Transfer(NamedTuple):
 def _rows_of(ids: Ints, among: Ints) -> Ints:
     """Where each id stands in ``among``, or -1."""
     size = int(max(ids.max(), among.max())) + 1
+    if size == len(among) and (among[1:] > among[:-1]).all():  # they count from 0, as most do
+        return ids
     if size <= 8 * (len(ids) + len(among)):
         table = np.full(size, -1)
         table[among] = np.arange(len(among))

@@ -13,7 +13,7 @@ from refshard_backends._record.target import Call
 from refshard_backends._serve.check import in_process
 from refshard_backends._serve.worker import reply_of
 from refshard_conformance._check.culprit import first_wrong_step
-from refshard_conformance._check.remote import Remote
+from refshard_conformance._run.remote import Remote
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "programs"))
 import correct

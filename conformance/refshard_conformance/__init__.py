@@ -11,11 +11,10 @@ from refshard_conformance._check.checking import CheckFailed, check, check_targe
 from refshard_conformance._check.report import CheckReport
 from refshard_conformance._hunt.findings import Finding, HuntReport
 from refshard_conformance._hunt.hunter import hunt
+from refshard_conformance._hunt.library import LibraryReport, hunt_library
 from refshard_conformance._judge.assertion import assert_sharded_equal
 from refshard_conformance._judge.known import KnownFailure, load_known_failures
 from refshard_conformance._judge.verdict import Outcome, Result, Verdict
-from refshard_conformance._library.hunter import LibraryReport, hunt_library
-from refshard_conformance._library.replay import conform, replay, standalone_script
 from refshard_conformance._report.baseline import Changes, compare_reports, known_failures_text
 from refshard_conformance._report.html.reports import matrix_html
 from refshard_conformance._report.report import Report, load_report
@@ -24,6 +23,8 @@ from refshard_conformance._report.vectors import write_vectors
 from refshard_conformance._run.issue import issue_report
 from refshard_conformance._run.module import case_module
 from refshard_conformance._run.page import report_html
+from refshard_conformance._run.runner import conform, replay
+from refshard_conformance._run.script import standalone_script
 from refshard_conformance._workers.session import Launch, probe_backends
 
 __all__ = [

@@ -14,8 +14,8 @@ from pathlib import Path
 from refshard_conformance import CheckReport, Launch, load_known_failures
 from refshard_conformance._case.ids import parse_id
 from refshard_conformance._check.culprit import first_wrong_step
-from refshard_conformance._check.remote import Remote
 from refshard_conformance._expect.expectation import expect
+from refshard_conformance._run.remote import Remote
 from refshard_conformance._workers.session import Session
 
 HERE = Path(__file__).parent

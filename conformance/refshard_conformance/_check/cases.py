@@ -13,12 +13,12 @@ from refshard_conformance._case.case import Case, Operand
 from refshard_conformance._case.errors import SetupError
 from refshard_conformance._case.values import DTYPES
 from refshard_conformance._expect.expectation import Expectation
-from refshard_conformance._hunt.causes import same_symptom
 from refshard_conformance._hunt.generator import Generator
 from refshard_conformance._hunt.screening import cheaply
 from refshard_conformance._judge.known import KnownFailure
 from refshard_conformance._judge.verdict import Result, Verdict
 from refshard_conformance._run.checker import Checker
+from refshard_conformance._run.opinions import same_symptom
 from refshard_conformance._shrink.shrinker import Shrinker
 from refshard_conformance._workers.session import Session
 

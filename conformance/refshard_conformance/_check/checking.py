@@ -13,10 +13,10 @@ from refshard_backends._record.target import Call
 from refshard_backends._serve.check import in_process
 from refshard_backends._serve.worker import reply_of
 from refshard_conformance._check.culprit import Explainer, Progress
-from refshard_conformance._check.remote import Remote
 from refshard_conformance._check.report import CheckReport
 from refshard_conformance._check.targets import launch_for, parse_target
 from refshard_conformance._judge.known import KnownFailure, load_known_failures
+from refshard_conformance._run.remote import Remote
 from refshard_conformance._workers.session import Launch, Session
 
 _TIMEOUT = 600.0  # for one run of a whole program, in place of the default for a case

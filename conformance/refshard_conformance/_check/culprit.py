@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 from refshard_backends._protocol.subject import Suspect
 from refshard_conformance._case.errors import SetupError
 from refshard_conformance._check.cases import as_case
-from refshard_conformance._check.remote import Remote
 from refshard_conformance._check.report import CheckReport, Culprit
 from refshard_conformance._judge.known import KnownFailure
 from refshard_conformance._judge.subjects import Ruling, RunFailed, excused
 from refshard_conformance._judge.verdict import Verdict, names_its_cause
 from refshard_conformance._run.issue import culprit_issue, issue_of
+from refshard_conformance._run.remote import Remote
 from refshard_conformance._run.script import complete_script
 from refshard_conformance._run.stage import blame_case
 from refshard_conformance._workers.session import Launch, Session

@@ -12,8 +12,9 @@ from refshard_conformance._case.case import Case
 from refshard_conformance._case.values import DTYPES
 from refshard_conformance._expect.expectation import Expectation
 from refshard_conformance._hunt.findings import Finding
-from refshard_conformance._judge.verdict import Outcome, Result, Verdict, names_its_cause
+from refshard_conformance._judge.verdict import Result, names_its_cause
 from refshard_conformance._ops import DESCRIPTIONS
+from refshard_conformance._run.opinions import same_symptom
 from refshard_conformance._run.stage import UNKNOWN
 from refshard_conformance._shrink.shrinker import Shrinker, Size, size_of
 
@@ -70,15 +71,6 @@ def _trigger(expectation: Expectation) -> frozenset[str]:
     )
 
 
-def _symptom(outcome: Outcome) -> tuple[Verdict, str]:
-    """A signature still shows how many axes a mesh has, as in ``{_: _, _: _}``."""
-    return outcome.verdict, re.sub(r"[(\[{<][_,: ]*[)\]}>]", "_", outcome.signature)
-
-
-def same_symptom(one: Outcome, other: Outcome) -> bool:
-    return _symptom(one) == _symptom(other)
-
-
 @dataclass(eq=False)
 class Cause:
     """A failure that is being shrunk, and all those that were put down to it.
@@ -93,6 +85,7 @@ class Cause:
     hits: int = 1
     seconds: float = 0.0  # spent on shrinking it
     busy: bool = False
+    settled: bool = False  # whether nothing more is to be done about it
     avoided: frozenset[str] | None = None  # cases with all these features are mostly skipped
 
     @property

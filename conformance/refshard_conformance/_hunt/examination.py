@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from refshard_conformance._case.errors import SetupError
 from refshard_conformance._expect.expectation import Expectation
-from refshard_conformance._generate.family import Target
-from refshard_conformance._generate.profiles import expect_id
-from refshard_conformance._hunt.findings import Finding, HuntReport
+from refshard_conformance._hunt.findings import Finding
 from refshard_conformance._judge.known import KnownFailure
 from refshard_conformance._run.issue import issue_of
 from refshard_conformance._run.stage import blame_case, recorded_blame
-from refshard_conformance._workers.session import Launch, Session
+from refshard_conformance._workers.session import Session
 
 
 def examined(
@@ -27,14 +23,3 @@ def examined(
         return replace(finding, blame=recorded_blame(session, expectation, stage))
     blame = blame_case(session, expectation, result.outcome)
     return replace(finding, blame=blame, issue=issue_of(session, expectation, result, blame))
-
-
-def with_every_issue(report: HuntReport, launch: Launch) -> HuntReport:
-    """Examines the new findings that the hunt's time did not reach. Ctrl-C ends that."""
-    findings = list(report.findings)
-    with Session(launch) as session, contextlib.suppress(SetupError, KeyboardInterrupt):
-        for number, finding in enumerate(findings):
-            if finding.result.is_new_failure and not (finding.issue or report.interrupted):
-                expectation = expect_id(finding.result.id, Target.of(report.backend))
-                findings[number] = examined(session, expectation, finding, ())
-    return replace(report, findings=tuple(findings))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import hashlib
 import json
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +46,11 @@ class Finding:
     shrunk: bool = False
     blame: Blame | None = None
     issue: str | None = None
+
+    def joined_with(self, other: Finding) -> Finding:
+        """This finding, standing for another of the same defect too."""
+        first, hits = min(self, other, key=lambda each: each.number), self.hits + other.hits
+        return replace(self, original=first.original, number=first.number, hits=hits)
 
     @property
     def _stem(self) -> str:
@@ -163,6 +170,20 @@ class Directory:
             raise SetupError(f"cannot make the directory {path}: {error.strerror}") from None
         if not os.access(path, os.W_OK):
             raise SetupError(f"cannot write in {path}; give a writable directory")
+
+    @contextlib.contextmanager
+    def sole_use(self) -> Iterator[None]:
+        """Keeps a second hunt from overwriting these findings. The lock ends with the process."""
+        with contextlib.ExitStack() as held:
+            handle = os.open(self.path, os.O_RDONLY)
+            held.callback(os.close, handle)
+            try:
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise SetupError(f"another hunt is writing in {self.path}; give another") from None
+            except OSError:
+                pass  # some network file systems have no locks
+            yield
 
     def _set_aside(self, names: Sequence[str]) -> None:
         """Keeps an earlier hunt's files, as ``findings.1.json`` and so on."""

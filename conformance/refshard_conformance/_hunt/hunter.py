@@ -2,41 +2,33 @@
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
 import itertools
 import math
-import os
-import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from refshard_backends import Description
 from refshard_conformance._case.errors import SetupError
 from refshard_conformance._expect.expectation import Expectation
-from refshard_conformance._hunt.causes import Cause, Steering, ops_of, same_symptom
-from refshard_conformance._hunt.examination import examined, with_every_issue
-from refshard_conformance._hunt.findings import Directory, Finding, HuntReport
+from refshard_conformance._hunt.causes import Cause, Steering, ops_of
+from refshard_conformance._hunt.examination import examined
+from refshard_conformance._hunt.findings import Finding, HuntReport
+from refshard_conformance._hunt.frame import Hunt, HuntProgress, Terms, hunt_terms
 from refshard_conformance._hunt.generator import BLOCK, Generator
 from refshard_conformance._hunt.screening import Batcher, can_screen, cheaply, run_together
-from refshard_conformance._judge.known import KnownFailure, load_known_failures
-from refshard_conformance._judge.undecided import undecided_hunt
+from refshard_conformance._judge.known import KnownFailure
 from refshard_conformance._judge.verdict import OWN_ERROR, Outcome, Result, Verdict, names_its_cause
 from refshard_conformance._run.checker import Checker, second_opinion
-from refshard_conformance._run.runner import check_devices, default_jobs, run_on_sessions
-from refshard_conformance._run.script import complete_script
+from refshard_conformance._run.opinions import same_symptom
+from refshard_conformance._run.script import script_of
 from refshard_conformance._shrink.shrinker import Shrinker
 from refshard_conformance._workers.session import Launch, Session
 
-# Called with the report so far, from any thread, at most a few times a second.
-HuntProgress = Callable[[HuntReport], None]
-
 _SPARE = 0.2  # shrinking's share of the time, below which it looks into what seems a repeat too
-_CLOSING = 0.06  # of the budget, kept for shrinking what is left
 _TURN = 5.0  # seconds that a worker shrinks before it chooses again
+_SETTLING = 3.0  # seconds that it takes to confirm and examine a new finding
 _MOST_RUNS = 200  # for one finding
 _HISTORY = 16  # earlier cases, among which the cause of an unrepeatable failure is sought
 _ENDS_WORKER = (Verdict.CRASH, Verdict.TIMEOUT)
@@ -45,75 +37,30 @@ _ENDS_WORKER = (Verdict.CRASH, Verdict.TIMEOUT)
 def _urgency(cause: Cause) -> float:
     """The share of the time up to which shrinking goes on for this cause's sake."""
     known = cause.finding.result.known_as is not None
-    if not cause.shrinker.is_cut and (cause.size.ops > 1 or not known):
-        return 0.5
-    return _SPARE if known else 0.35
+    if known:
+        return _SPARE if cause.shrinker.is_cut or cause.size.ops < 2 else 0.3
+    return 0.35 if cause.shrinker.is_cut else 0.5
 
 
-def _joined(kept: Finding, other: Finding) -> Finding:
-    first = min(kept, other, key=lambda each: each.number)
-    return replace(kept, original=first.original, number=first.number, hits=kept.hits + other.hits)
-
-
-class _Hunt:
-    """The state that the workers' threads share. No lock is held while a backend is asked."""
-
-    def __init__(
-        self,
-        launch: Launch,
-        backend: Description,
-        *,
-        seed: int,
-        budget: float,
-        most: int | None,
-        known: Sequence[KnownFailure],
-        save: HuntProgress,
-        progress: HuntProgress,
-    ) -> None:
-        self._launch, self._known, self._save, self._progress = launch, known, save, progress
-        self._blank = HuntReport(backend, tuple(launch.flags), seed, (), {})
+class _ProgramHunt(Hunt[HuntReport]):
+    def __init__(self, terms: Terms, backend: Description, seed: int) -> None:
+        super().__init__(terms, HuntReport(backend, tuple(terms.launch.flags), seed, (), {}))
+        self._launch, self._known = terms.launch, terms.known
         self._generator = Generator(backend, seed)
-        self._numbers = itertools.count() if most is None else iter(range(most))
-        self._budget, self._started = budget, time.monotonic()
-        self._lock = threading.RLock()
         self._causes: list[Cause] = []
         self._steering, self._batcher = Steering(), Batcher(backend)
         self._block = BLOCK if can_screen(backend) else 1
-        self._verdicts: Counter[str] = Counter()
-        self._skipped = self._shrink_runs = 0
         self._searching = self._shrinking = self._passing = 0.0  # seconds
-        self._saved = self._shown = self._started
         self._closing = False
+
+    def new_session(self) -> Session:
+        return Session(self._launch, respawn=True)
 
     # What has been found
 
-    def report(self) -> HuntReport:
-        """Causes that one known failure explains make one finding."""
-        with self._lock:
-            findings: dict[object, Finding] = {}
-            for cause in sorted(self._causes, key=lambda each: each.size):
-                key = cause.finding.result.known_as or cause
-                own = replace(cause.finding, hits=cause.hits)
-                findings[key] = _joined(findings[key], own) if key in findings else own
-            return replace(
-                self._blank,
-                findings=tuple(sorted(findings.values(), key=lambda each: each.number)),
-                summary={verdict.value: self._verdicts[verdict] for verdict in Verdict},
-                skipped=self._skipped,
-                shrink_runs=self._shrink_runs,
-                seconds=time.monotonic() - self._started,
-            )
-
-    def _publish(self, changed: bool = False) -> None:
-        """Findings are saved whenever they have ``changed``, and mere counts now and then."""
-        with self._lock:
-            now = time.monotonic()
-            if changed or now - self._saved > 30:
-                self._saved = now
-                self._save(self.report())
-            if changed or now - self._shown > 0.5:
-                self._shown = now
-                self._progress(self.report())
+    def findings(self) -> list[Finding]:
+        causes = sorted(self._causes, key=lambda each: each.size)
+        return [replace(each.finding, hits=each.hits) for each in causes]
 
     def _regroup(self, cause: Cause) -> None:
         """Merges a cause that has shrunk with those that it now looks like. The smaller stays."""
@@ -122,7 +69,7 @@ class _Hunt:
             if any(a.is_same_as(b) for a, b in pairs):
                 cause, gone = pairs[0]
                 cause.absorb(gone.hits, gone.common)
-                cause.finding = _joined(cause.finding, gone.finding)
+                cause.finding = cause.finding.joined_with(gone.finding)
                 self._causes.remove(gone)
 
     # Asking the backend
@@ -130,7 +77,7 @@ class _Hunt:
     @property
     def _patience(self) -> float:
         """After this long a case is suspected of hanging. Only the full time-out convicts it."""
-        usual = self._passing / (self._verdicts[Verdict.PASS] or 1)
+        usual = self._passing / (self.verdicts[Verdict.PASS] or 1)
         return min(self._launch.timeout, max(5.0, 50 * usual))
 
     def _result(
@@ -146,9 +93,8 @@ class _Hunt:
         )
 
     def _script(self, session: Session, expectation: Expectation, outcome: Outcome) -> str | None:
-        half = session.script(expectation.case.question)
         timeout = self._launch.timeout if outcome.verdict is Verdict.TIMEOUT else None
-        return None if half is None else complete_script(expectation, half, timeout, outcome)
+        return script_of(session, expectation, outcome, timeout)
 
     # Searching
 
@@ -156,9 +102,9 @@ class _Hunt:
         """Draws these cases, and screens those together that can be."""
         started = time.monotonic()
         drawn = {self._generator.case(number): number for number in numbers}
-        with self._lock:
+        with self.lock:
             kept = [e for e, n in drawn.items() if not self._steering.skips(n, e, self._causes)]
-            self._skipped += len(drawn) - len(kept)
+            self.skipped += len(drawn) - len(kept)
             self._searching += time.monotonic() - started
             batches = self._batcher.batches(kept)
         for batch in batches:
@@ -186,7 +132,7 @@ class _Hunt:
         """The cause that this failure seems to have, if one has been met."""
         guess = Checker(session, self._known).looks_like(expectation, outcome)
         result = Result("", outcome, known_as=guess)
-        with self._lock:
+        with self.lock:
             return next((c for c in self._causes if c.explains(expectation, result)), None)
 
     def _judge(
@@ -211,8 +157,8 @@ class _Hunt:
                 failed = outcome.verdict.is_failure
         new = self._cause(session, number, expectation, outcome) if failed else None
         seconds = time.monotonic() - started
-        with self._lock:
-            self._verdicts[outcome.verdict] += 1
+        with self.lock:
+            self.verdicts[outcome.verdict] += 1
             self._searching += seconds
             if outcome.verdict is Verdict.PASS:
                 self._passing += seconds
@@ -223,7 +169,7 @@ class _Hunt:
             self._shrink(session, new)
         elif new:
             self._record(session, new)
-        self._publish()
+        self.publish()
 
     def _doubts(self, outcome: Outcome) -> bool:
         """Whether to look behind a failure that seems a repeat. It may hide another defect."""
@@ -233,7 +179,7 @@ class _Hunt:
     def _count_repeat(
         self, session: Session, cause: Cause, expectation: Expectation, outcome: Outcome
     ) -> None:
-        with self._lock:
+        with self.lock:
             cause.absorb(1, expectation.features)
         if not session.has_workers:
             session.start()  # now, so that its cost falls on this cause
@@ -255,12 +201,12 @@ class _Hunt:
 
     def _record(self, session: Session, cause: Cause) -> None:
         """It is saved at once, and its script as soon as there is a worker to write it."""
-        with self._lock:
+        with self.lock:
             self._causes.append(cause)
-        self._publish(changed=True)
+        self.publish(changed=True)
         script = self._script(session, cause.expectation, cause.finding.result.outcome)
         cause.finding, cause.busy = replace(cause.finding, script=script), False
-        self._publish(changed=True)
+        self.publish(changed=True)
 
     # Shrinking
 
@@ -268,12 +214,24 @@ class _Hunt:
     def _share(self) -> float:
         """Shrinking's share of the time. Where its runs are screened, less goes as far."""
         share = self._shrinking / (self._shrinking + self._searching or 1)
-        return share * 2 if can_screen(self._blank.backend) else share
+        return share * 2 if can_screen(self.blank.backend) else share
+
+    @property
+    def _owed(self) -> float:
+        """The seconds that each worker needs to settle the new findings, with no more shrinking."""
+        with self.lock:
+            count = sum(c.finding.result.is_new_failure and not c.settled for c in self._causes)
+        return _SETTLING * math.ceil(count / self.terms.jobs)
+
+    @property
+    def is_closing(self) -> bool:
+        needed = min(2 * self._owed + _SETTLING, self.terms.budget / 4)
+        return super().is_closing or self.seconds_left < needed
 
     def _claim(self) -> Cause | None:
         """The cause to shrink next, if it is shrinking's turn."""
-        with self._lock:
-            waiting = [c for c in self._causes if not (c.busy or c.finding.shrunk)]
+        with self.lock:
+            waiting = [c for c in self._causes if not (c.busy or c.settled)]
             first = max(waiting, key=_urgency, default=None)
             if first is None or (self._share >= _urgency(first) and not self._closing):
                 return None
@@ -284,47 +242,45 @@ class _Hunt:
         """One turn. It ends early once the ops are cut down, when a repeat can be recognised."""
         started, shrinker = time.monotonic(), cause.shrinker
         outcome, was_cut = cause.finding.result.outcome, shrinker.is_cut
-        allowed = max(20.0, 0.06 * self._budget) - cause.seconds
-        done, screens = (
-            False,
-            can_screen(session.description) and outcome.verdict not in _ENDS_WORKER,
-        )
+        allowed = self.time_to_shrink - cause.seconds
+        screens = can_screen(session.description) and outcome.verdict not in _ENDS_WORKER
+        done = is_late = False
         while not done and shrinker.is_cut == was_cut and time.monotonic() - started < _TURN:
+            if is_late := self.seconds_left < self._owed:
+                break
             candidate = shrinker.propose()
             if candidate is not None:
                 asked = cheaply(session.description, candidate) if screens else candidate
                 tried = session.run(asked, self._patience)
                 if same_symptom(tried, outcome):  # it may have slipped into an unsharded fault
-                    tried = second_opinion(session, candidate, tried, self._known)
+                    tried = second_opinion(session, asked, tried, self._known)
                 if same_symptom(tried, outcome):
                     outcome = tried
                     shrinker.accept(candidate)
-                with self._lock:
-                    self._shrink_runs += 1
+                with self.lock:
+                    self.shrink_runs += 1
             spent = shrinker.runs >= _MOST_RUNS or time.monotonic() - started > allowed
             done = shrinker.is_done or spent
         if screens and shrinker.best is not cause.expectation:
             confirmed = session.run(shrinker.best, self._patience)
             if not same_symptom(confirmed, outcome):  # it needs the cheap code, so it is no finding
-                shrinker.best, confirmed, done = (
-                    cause.expectation,
-                    cause.finding.result.outcome,
-                    True,
-                )
+                shrinker.best, done = cause.expectation, True
+                confirmed = cause.finding.result.outcome
             outcome = confirmed
-        finding = self._settled(session, cause, outcome, done)
-        with self._lock:
+        finding = replace(self._updated(session, cause, outcome, done or is_late), shrunk=done)
+        with self.lock:
             cause.seconds += time.monotonic() - started
             self._shrinking += time.monotonic() - started
             cause.expectation, cause.finding, cause.busy = shrinker.best, finding, False
+            cause.settled = done or is_late
             cause.common &= shrinker.best.features
             self._causes = [each for each in self._causes if each is not cause]
             if finding.result.verdict.is_failure:
                 self._causes.append(cause)
                 self._regroup(cause)
-        self._publish(changed=True)
+        self.publish(changed=True)
 
-    def _settled(self, session: Session, cause: Cause, outcome: Outcome, done: bool) -> Finding:
+    def _updated(self, session: Session, cause: Cause, outcome: Outcome, done: bool) -> Finding:
         """The finding for the smallest case so far. The last one is checked as `conform` would."""
         shrinker, finding = cause.shrinker, cause.finding
         if done and outcome.verdict is Verdict.TIMEOUT and shrinker.best is not shrinker.first:
@@ -342,7 +298,7 @@ class _Hunt:
             finding = replace(finding, result=self._confirmed(session, best, finding.result))
         if done and finding.result.verdict.is_failure:
             finding = examined(session, best, finding, self._known)
-        return replace(finding, shrunk=done)
+        return finding
 
     def _confirmed(self, session: Session, expectation: Expectation, seen: Result) -> Result:
         if seen.verdict in _ENDS_WORKER and session.history:
@@ -356,15 +312,6 @@ class _Hunt:
         cleared = again.verdict is Verdict.INCONCLUSIVE or seen.verdict is Verdict.TIMEOUT
         return again if cleared else replace(seen, repeated=False)
 
-    def excuse_the_rest(self) -> None:
-        """Holds the findings that shrinking did not finish to the known failures."""
-        with Session(self._launch, respawn=True) as session:
-            for cause in self._causes:
-                finding, expectation = cause.finding, cause.expectation
-                if self._known and finding.result.is_new_failure and not finding.shrunk:
-                    result = self._result(session, expectation, finding.result.outcome)
-                    cause.finding = replace(finding, result=result)
-
     def work(self, session: Session) -> None:
         session.description  # noqa: B018  (starting is no part of a case's time)
         while True:
@@ -373,34 +320,10 @@ class _Hunt:
             elif self._closing:
                 return
             else:
-                with self._lock:
-                    late = time.monotonic() - self._started > (1 - _CLOSING) * self._budget
-                    numbers = [] if late else list(itertools.islice(self._numbers, self._block))
+                with self.lock:
+                    numbers = [] if self.is_closing else self.next_numbers(self._block)
                     self._closing |= not numbers
                 self._search(session, numbers)
-
-
-@contextlib.contextmanager
-def _sole_use(directory: Directory | None) -> Iterator[None]:
-    """Keeps a second hunt from overwriting this one's findings. The lock ends with the process."""
-    with contextlib.ExitStack() as held:
-        if directory is not None:
-            handle = os.open(directory.path, os.O_RDONLY)
-            held.callback(os.close, handle)
-            try:
-                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise SetupError(
-                    f"another hunt is writing in {directory.path}; give another"
-                ) from None
-            except OSError:
-                pass  # some network file systems have no locks
-        yield
-
-
-def check_minutes(minutes: float) -> None:
-    if not 0 < minutes < math.inf:
-        raise SetupError(f"a hunt takes a positive number of minutes, not {minutes:g}")
 
 
 def hunt(
@@ -421,41 +344,8 @@ def hunt(
     the report so far.
     """
     launch = launch or Launch()
-    check_minutes(minutes)
-    directory = None if out is None else Directory(Path(out))
-    save = directory.save if directory else lambda report: None
-    with _sole_use(directory), Session(launch, respawn=True) as first:
-        backend = first.description
-        check_devices(launch, backend)
-        state = _Hunt(
-            launch,
-            backend,
-            seed=seed,
-            budget=60 * minutes,
-            most=cases,
-            known=load_known_failures() if known is None else known,
-            save=save,
-            progress=progress or (lambda report: None),
-        )
-        save(state.report())
-        others = range((jobs or default_jobs(launch)) - 1)
-        sessions = [first, *(Session(launch, respawn=True) for _ in others)]
-
-        def stop_all() -> None:
-            for session in sessions:
-                session.stop()
-
-        alarm = threading.Timer(min(60 * minutes, threading.TIMEOUT_MAX), stop_all)
-        alarm.start()
-        try:
-            stopped = run_on_sessions(sessions, state.work)
-        finally:
-            alarm.cancel()
-        if not stopped:
-            with contextlib.suppress(KeyboardInterrupt):
-                state.excuse_the_rest()
-        report = state.report()
-        report = replace(report, stopped=stopped or undecided_hunt(report.summary))
-        report = with_every_issue(report, launch)
-        save(report)
-    return report
+    with (
+        hunt_terms(launch, minutes, out, cases, jobs, known, progress) as terms,
+        Session(launch, respawn=True) as first,
+    ):
+        return _ProgramHunt(terms, first.description, seed).run(first)

@@ -7,11 +7,13 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
+from refshard_backends._protocol.library import LibraryCall
 from refshard_conformance._expect.expectation import Expectation
 from refshard_conformance._judge.known import KnownFailure
 from refshard_conformance._judge.records import Record, shipped_records
 from refshard_conformance._judge.rulings import judge_unrepeated
 from refshard_conformance._judge.verdict import Outcome, Result, Verdict
+from refshard_conformance._run.calls import RemoteLibrary
 from refshard_conformance._run.excuses import Excuses
 from refshard_conformance._run.opinions import second_opinion
 from refshard_conformance._workers.session import Session
@@ -48,7 +50,21 @@ class Checker:
         excuse = self._excuses.find(expectation, outcome)
         return excuse.name if excuse else None
 
-    def check(self, expectation: Expectation, *, recheck: bool = True) -> Result:
+    def result_of_call(
+        self, call: LibraryCall, outcome: Outcome, *, is_shrunk: bool = False
+    ) -> Result:
+        """A library call's outcome, with the known failure that it is."""
+        excuse = self._excuses.find_for_call(call, outcome, is_shrunk=is_shrunk)
+        return Result(call.id, outcome, (), call.features, excuse.name if excuse else None)
+
+    def check(self, case: Expectation | LibraryCall, *, recheck: bool = True) -> Result:
+        if isinstance(case, Expectation):
+            return self._check_case(case, recheck)
+        started = time.monotonic()
+        result = self.result_of_call(case, RemoteLibrary(self.session).judge(case.id))
+        return dataclasses.replace(result, seconds=time.monotonic() - started)
+
+    def _check_case(self, expectation: Expectation, recheck: bool) -> Result:
         started, earlier = time.monotonic(), self.session.history
         ran_before = len(earlier)
         outcome = self.session.run(expectation)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from refshard_backends import Step
+from refshard_backends._protocol.library import LibraryCall
 from refshard_conformance._case.case import Case
 from refshard_conformance._case.errors import InvalidCase
 from refshard_conformance._case.ids import parse_id
@@ -17,6 +18,7 @@ from refshard_conformance._judge.controls import CONTROLS, replicated
 from refshard_conformance._judge.known import KnownFailure
 from refshard_conformance._judge.records import Record, key_of, nearest_records
 from refshard_conformance._judge.verdict import Outcome, names_its_cause
+from refshard_conformance._run.calls import RemoteLibrary, is_call_id
 from refshard_conformance._run.opinions import second_opinion, valid_case
 from refshard_conformance._shrink import edits
 from refshard_conformance._shrink.shrinker import Shrinker, input_holding
@@ -83,6 +85,26 @@ class Excuses:
         entry = self._by_pattern(entries, expectation, outcome)
         return Excuse(entry.name) if entry else None
 
+    def find_for_call(
+        self, call: LibraryCall, outcome: Outcome, *, is_shrunk: bool = False
+    ) -> Excuse | None:
+        """Unless the failure names its cause, the entry must fit what shrinking leaves too."""
+        backend = self._session.description
+        fitting = [each for each in self._known if each.describes(call.features, outcome, backend)]
+        own = [each for each in fitting if each.witness == call.id]
+        if not own and not names_its_cause(outcome) and any(e.schema > 1 for e in fitting):
+            if not is_shrunk:
+                library, seconds = RemoteLibrary(self._session), self._session.launch.timeout
+                call, outcome, _ = library.shrunk(call, outcome, seconds)
+            has_spread = self._has_spread(call.features)
+            fitting = [
+                each
+                for each in fitting
+                if each.schema == 1
+                or (each.describes(call.features, outcome, backend) and not has_spread)
+            ]
+        return next((Excuse(each.name) for each in own + fitting), None)
+
     def _as_recorded(
         self, name: str, digest: str, expectation: Expectation, outcome: Outcome
     ) -> KnownFailure | None:
@@ -138,7 +160,7 @@ class Excuses:
         return (
             entry.matches(cut, outcome, self._session.description)
             and _fits_one_step(entry, cut)
-            and not self._has_spread(cut)
+            and not self._has_spread(cut.features)
             and not self._fails_replicated(cut, outcome)
             and self._rest_passes(entry, whole)
         )
@@ -160,17 +182,22 @@ class Excuses:
                     break
         return shrinker.best, outcome
 
-    def _has_spread(self, expectation: Expectation) -> bool:
-        """Whether a case fails that is spared by any defect to which this one is exposed."""
+    def _has_spread(self, features: Collection[str]) -> bool:
+        """Whether a case fails that is spared by any defect to which these features expose."""
         backend, failed = self._session.description, _SPARED.setdefault(self._session, {})
-        near = (e for e in self._known if e.holds_for(backend) and e.fits(expectation.features))
+        near = (each for each in self._known if each.holds_for(backend) and each.fits(features))
         for case_id in (each for entry in near for each in entry.spares):
             if case_id not in failed:
-                spared = self._valid(parse_id(case_id))
-                failed[case_id] = bool(spared and self._session.run(spared).verdict.is_failure)
+                failed[case_id] = self._fails(case_id)
             if failed[case_id]:
                 return True
         return False
+
+    def _fails(self, case_id: str) -> bool:
+        if is_call_id(case_id):
+            return RemoteLibrary(self._session).judge(case_id).verdict.is_failure
+        case = self._valid(parse_id(case_id))
+        return bool(case and self._session.run(case).verdict.is_failure)
 
     def _fails_replicated(self, expectation: Expectation, outcome: Outcome) -> bool:
         """Whether it fails alike on the same devices with nothing split."""

@@ -13,20 +13,22 @@ from numpy.typing import ArrayLike
 
 from refshard_backends import Description, Sharding
 from refshard_backends._protocol.compiler import Module, ShortScript
+from refshard_backends._protocol.library import LibraryCall
 from refshard_backends._record.stage import Recorder
 from refshard_conformance._case.case import Case
 from refshard_conformance._case.errors import InvalidCase, SetupError
-from refshard_conformance._case.ids import parse_id
 from refshard_conformance._expect.expectation import Expectation, ExpectedOutput, expect
 from refshard_conformance._generate.family import Target
-from refshard_conformance._generate.profiles import expect_id
 from refshard_conformance._judge.comparison import agree
 from refshard_conformance._judge.controls import unsharded
 from refshard_conformance._judge.known import KnownFailure, load_known_failures
 from refshard_conformance._judge.verdict import Outcome, Result, Verdict
 from refshard_conformance._report.issue import Issue
+from refshard_conformance._run.backlog import Planned
+from refshard_conformance._run.calls import RemoteLibrary
 from refshard_conformance._run.checker import Checker
-from refshard_conformance._run.script import complete_script
+from refshard_conformance._run.runner import launch_for, read_id
+from refshard_conformance._run.script import script_of
 from refshard_conformance._run.stage import Blame, blame_case, blame_module, is_pending, whole_value
 from refshard_conformance._workers.compiler import ask_compiler
 from refshard_conformance._workers.session import Launch, Session
@@ -171,24 +173,34 @@ def _compiler_parts(blame: Blame | None) -> dict[str, Any]:
     return {"stage": stage[0].upper() + stage[1:], "module": blame.module, "hlo": blame.hlo}
 
 
-def _title(expectation: Expectation, seen: Outcome, entry: KnownFailure | None) -> str:
-    ops = dict.fromkeys(f"`{step.op}`" for step in expectation.case.question.all_steps())
+def _title(names: Sequence[str], seen: Outcome, entry: KnownFailure | None) -> str:
+    ops = dict.fromkeys(f"`{name}`" for name in names)
     if entry and entry.title:
         return f"{_SYMPTOMS[seen.verdict]}: {entry.title}"
     subject = f"a sharded {' and '.join(list(ops)[:3])}" if ops else "placing a sharded array"
     return f"{_SYMPTOMS[seen.verdict]}: {subject}"
 
 
+def _values_seen(seen: Outcome) -> tuple[str, str] | None:
+    """The right block and the wrong one, if the failure is a wrong value."""
+    if not (seen.expected and seen.actual):
+        return None
+    where = "" if seen.device is None else f" on device {seen.device}"
+    return seen.expected + where, f"{seen.actual}\n{seen.diagnosis}"
+
+
+def _message(seen: Outcome) -> str:
+    line = _OUR_WORDS.sub("", seen.diagnosis.partition("\n")[0])
+    return line.replace("the worker", "the process")[:600]
+
+
 def _right_and_seen(expectation: Expectation, seen: Outcome) -> tuple[str, str]:
-    if seen.expected and seen.actual:
-        where = "" if seen.device is None else f" on device {seen.device}"
-        return seen.expected + where, f"{seen.actual}\n{seen.diagnosis}"
-    message = seen.diagnosis.partition("\n")[0]
-    message = _OUR_WORDS.sub("", message).replace("the worker", "the process")
+    if both := _values_seen(seen):
+        return both
     if not expectation.outputs:
-        return f"an ordinary error, since {expectation.refusal}", message[:600]
+        return f"an ordinary error, since {expectation.refusal}", _message(seen)
     values = map(whole_value, expectation.outputs)
-    return " and ".join(" ".join(str(each).split()) for each in values), message[:600]
+    return " and ".join(" ".join(str(each).split()) for each in values), _message(seen)
 
 
 def _log(seen: Outcome) -> str:
@@ -196,6 +208,41 @@ def _log(seen: Outcome) -> str:
     lines = (seen.log if seen.verdict is Verdict.CRASH else seen.diagnosis).strip().splitlines()
     own = [line for line in lines if "refshard" not in line]
     return "\n".join(own) if len(own) > 1 else ""
+
+
+def _on_record(entry: KnownFailure | None) -> list[str]:
+    if entry is None:
+        return []
+    recorded = " or ".join(f"`{each}`" for each in entry.versions) or "every release tried"
+    upstream = [f"See also {entry.upstream}"] if entry.upstream else []
+    return [f"refshard records it for {recorded}, as `{entry.name}`.", *upstream]
+
+
+def issue_of_call(
+    backend: Description,
+    call: LibraryCall,
+    result: Result,
+    script: str | None,
+    known: Sequence[KnownFailure] = (),
+    releases: Sequence[str] = (),
+) -> str:
+    """The report of a library call that has failed."""
+    seen = result.outcome
+    entry = next((each for each in known if each.name == result.known_as), None)
+    about = "This script compares the call with its run on one device, and fails if they differ."
+    right, got = _values_seen(seen) or ("the result on one device", _message(seen))
+    return Issue(
+        title=_title(call.ops, seen, entry),
+        backend=backend,
+        script=script or "",
+        about_script=about if script else "",
+        right=right,
+        seen=got,
+        log=_log(seen),
+        settings=_settings(backend, {}),
+        releases=[*releases, *_on_record(entry)],
+        origin=call.id,
+    ).markdown()
 
 
 def issue_of(
@@ -211,21 +258,17 @@ def issue_of(
     entry = next((each for each in known if each.name == result.known_as), None)
     one_device = _has_arrays(expectation) and _one_device_agrees(session, expectation)
     script = _short_script(session, expectation, seen, one_device)
-    if script is None and (long := session.script(expectation.case.question)):
+    if script is None:
         timeout = session.launch.timeout if seen.verdict is Verdict.TIMEOUT else None
-        script = complete_script(expectation, long, timeout, seen)
+        script = script_of(session, expectation, seen, timeout)
     about = "The same program gives the right result on one device. " if one_device else ""
     if result.history:
         about += "It fails only after other programs have run, so this script alone may pass."
     else:
         about += "This script fails for as long as the defect is there."
-    if entry:
-        recorded = " or ".join(f"`{each}`" for each in entry.versions) or "every release tried"
-        releases = [*releases, f"refshard records it for {recorded}, as `{entry.name}`."]
-        releases += [f"See also {entry.upstream}"] if entry.upstream else []
     right, got = _right_and_seen(expectation, seen)
     return Issue(
-        title=_title(expectation, seen, entry),
+        title=_title([step.op for step in expectation.case.question.all_steps()], seen, entry),
         backend=backend,
         script=script or "",
         about_script=about if script else "",
@@ -233,7 +276,7 @@ def issue_of(
         seen=got,
         log=_log(seen),
         settings=_settings(backend, expectation.case.config),
-        releases=releases,
+        releases=[*releases, *_on_record(entry)],
         workaround=_disabling(blame) or _workaround(session, expectation, seen),
         origin=expectation.case.id,
         **_compiler_parts(blame),
@@ -274,9 +317,13 @@ def culprit_issue(
     ).markdown()
 
 
-def _elsewhere(launch: Launch, expectation: Expectation) -> str:
+def _elsewhere(launch: Launch, case: Planned) -> str:
     with Session(launch) as session:
-        outcome, version = session.run(expectation), session.description.version
+        version = session.description.version
+        if isinstance(case, Expectation):
+            outcome = session.run(case)
+        else:
+            outcome = RemoteLibrary(session).judge(case.id)
     if outcome.verdict.is_failure:
         return f"It fails on {version} too ({outcome.verdict})."
     return (
@@ -298,18 +345,18 @@ def issue_report(
     The case is ``also`` run in these other environments, to tell which releases have the defect.
     Raises `SetupError` if the case does not fail.
     """
-    parse_id(case_id)  # a bad id is refused before a worker is started for it
-    launch, known = launch or Launch(), load_known_failures() if known is None else known
+    launch, known = launch_for(case_id, launch), load_known_failures() if known is None else known
     with Session(launch) as session:
-        backend = session.description
-        expectation = expect_id(case_id, Target.of(backend))
-        result = Checker(session, known).check(expectation, recheck=False)
+        backend, case = session.description, read_id(session, case_id)
+        result = Checker(session, known).check(case, recheck=False)
         if not result.verdict.is_failure:
             why = f" ({result.outcome.diagnosis:.200})" if result.outcome.diagnosis else ""
             raise SetupError(
                 f"there is nothing to report: on {backend.name} {backend.version} "
                 f"the verdict is {result.verdict}{why}"
             )
-        releases = [_elsewhere(replace(launch, python=each), expectation) for each in also]
-        blame = blame_case(session, expectation, result.outcome)
-        return issue_of(session, expectation, result, blame, known, releases)
+        releases = [_elsewhere(replace(launch, python=each), case) for each in also]
+        if isinstance(case, LibraryCall):
+            return issue_of_call(backend, case, result, script_of(session, case), known, releases)
+        blame = blame_case(session, case, result.outcome)
+        return issue_of(session, case, result, blame, known, releases)

@@ -9,6 +9,7 @@ from refshard_conformance._case.errors import SetupError
 from refshard_conformance._case.ids import parse_id
 from refshard_conformance._generate.family import Target
 from refshard_conformance._generate.profiles import expect_id
+from refshard_conformance._run.calls import is_call_id
 from refshard_conformance._run.stage import hlo_before_partitioning
 from refshard_conformance._workers.compiler import lowered
 from refshard_conformance._workers.session import Launch, Session
@@ -21,6 +22,8 @@ def case_module(
 
     A case that runs eagerly is lowered as if under jit. Raises `SetupError` if there is no module.
     """
+    if is_call_id(case_id):
+        raise SetupError("a library call has no module here; --script and --issue take its id")
     parse_id(case_id)  # a bad id is refused before a worker is started for it
     with Session(launch or Launch()) as session:
         backend = session.description

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 
 from refshard_backends import Description
@@ -13,8 +14,17 @@ from refshard_conformance._judge.controls import moves_data, unsharded_forms
 from refshard_conformance._judge.known import KnownFailure
 from refshard_conformance._judge.rulings import judge_beside_unsharded
 from refshard_conformance._judge.untyped import untyped
-from refshard_conformance._judge.verdict import Outcome
+from refshard_conformance._judge.verdict import Outcome, Verdict
 from refshard_conformance._workers.session import Session
+
+
+def _symptom(outcome: Outcome) -> tuple[Verdict, str]:
+    """A signature still shows how many axes a mesh has, as in ``{_: _, _: _}``."""
+    return outcome.verdict, re.sub(r"[(\[{<][_,: ]*[)\]}>]", "_", outcome.signature)
+
+
+def same_symptom(one: Outcome, other: Outcome) -> bool:
+    return _symptom(one) == _symptom(other)
 
 
 def valid_case(case: Case, backend: Description) -> Expectation | None:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 
-from refshard_backends._protocol.library import PREFIX
 from refshard_conformance._case.errors import SetupError
-from refshard_conformance._generate.family import Target
-from refshard_conformance._generate.profiles import expect_id
+from refshard_conformance._expect.expectation import Expectation
 from refshard_conformance._report.html.reports import failures_of, run_page
 from refshard_conformance._report.report import Report
-from refshard_conformance._run.script import complete_script
+from refshard_conformance._run.runner import read_id
+from refshard_conformance._run.script import script_of
 from refshard_conformance._run.stage import Blame, blame_case, recorded_blame
 from refshard_conformance._workers.session import Launch, Session
 
@@ -27,17 +26,17 @@ def _evidence(report: Report, launch: Launch) -> tuple[dict[str, str], dict[str,
         for result in failures_of(report)[:_MOST_SCRIPTS]:
             if result.history:  # a script runs one case, so it would pass
                 continue
-            if result.id.startswith(PREFIX):  # `replay --script` writes a library call's
+            case = read_id(session, result.id)
+            if script := script_of(session, case, result.outcome):
+                scripts[result.id] = script
+            if not isinstance(case, Expectation):
                 continue
-            expectation = expect_id(result.id, Target.of(report.backend))
-            if script := session.script(expectation.case.question):
-                scripts[result.id] = complete_script(expectation, script, seen=result.outcome)
             kind = result.family, result.outcome.signature
             if result.is_new_failure and kind not in bisected and len(bisected) < _MOST_BISECTED:
                 bisected.add(kind)
-                blame = blame_case(session, expectation, result.outcome)
+                blame = blame_case(session, case, result.outcome)
             else:
-                blame = recorded_blame(session, expectation, stages.get(result.known_as or "", ""))
+                blame = recorded_blame(session, case, stages.get(result.known_as or "", ""))
             if blame:
                 blames[result.id] = blame
     return scripts, blames

@@ -19,7 +19,14 @@ from refshard_conformance._generate.profiles import distinct, every_case, expect
 from refshard_conformance._judge.known import KnownFailure, load_known_failures, witness_of
 from refshard_conformance._judge.verdict import Result, Verdict
 from refshard_conformance._report.report import INTERRUPTED, UNFINISHED, Report
-from refshard_conformance._run.backlog import Backlog
+from refshard_conformance._run.backlog import Backlog, Planned
+from refshard_conformance._run.calls import (
+    RemoteLibrary,
+    is_call_id,
+    launch_for_call,
+    selected_calls,
+    with_few_devices,
+)
 from refshard_conformance._run.checker import Checker
 from refshard_conformance._run.resuming import reusable_results, saving_meanwhile
 from refshard_conformance._workers.session import Launch, Session, Stopped
@@ -99,7 +106,7 @@ def run_on_sessions(sessions: Sequence[Session], work: Callable[[Session], None]
 def passing_entries(known: Sequence[KnownFailure], results: Sequence[Result]) -> list[KnownFailure]:
     """The known failures whose witnesses ran and passed."""
     passed = {result.id for result in results if result.verdict is Verdict.PASS}
-    return [entry for entry in known if entry.has_case and parse_id(entry.witness).id in passed]
+    return [e for e in known if (parse_id(e.witness).id if e.has_case else e.witness) in passed]
 
 
 def stale_entries(
@@ -139,6 +146,23 @@ def plan_run(
     return distinct(itertools.chain(every_case(target, seed), witnesses)), known
 
 
+def _plan_with_calls(
+    session: Session,
+    profile: Profile,
+    seed: int,
+    select: Sequence[str],
+    known: Sequence[KnownFailure] | None,
+) -> tuple[Iterable[Planned], list[KnownFailure]]:
+    """`plan_run`, and after its cases the library calls that are selected."""
+    patterns = [each for each in select if not is_call_id(each)]
+    cases, known = plan_run(session, profile, seed, patterns, known)
+    ids = selected_calls(session.description, profile, select)
+    calls = list(map(RemoteLibrary(session).describe, ids))
+    if not select:
+        return itertools.chain(cases, calls), known
+    return [*(cases if patterns else ()), *calls], known
+
+
 def conform(
     launch: Launch | None = None,
     *,
@@ -158,13 +182,15 @@ def conform(
     runs only what it lacks. Without ``records``, known failures excuse by their patterns alone.
     Raises `SetupError` if nothing can be run. Ctrl-C gives the report of what has run.
     """
-    launch = launch or Launch()
+    launch, select = launch or Launch(), [select] if isinstance(select, str) else select
+    if select and all(map(is_call_id, select)):
+        launch = with_few_devices(launch)
     started = time.monotonic()
     with Session(launch) as first:
         backend = Description(launch.backend, "", launch.options.platform, (), frozenset())
         try:
             backend = first.description
-            cases, known = plan_run(first, profile, seed, select, known)
+            cases, known = _plan_with_calls(first, profile, seed, select, known)
         except KeyboardInterrupt:
             nothing = Report(backend, tuple(launch.flags), profile, seed, (), stopped=INTERRUPTED)
             return replace(resume or nothing, stopped=INTERRUPTED)
@@ -194,8 +220,9 @@ def conform(
                 backlog.fill(cases, lambda: session.stopped)
             checker = Checker(session, blank.known_failures, None if records else ())
             session.description  # noqa: B018  (a worker that is still starting holds no case)
-            for number, expectation in backlog:
-                results[number] = saved.get(expectation.case.id) or checker.check(expectation)
+            for number, case in backlog:
+                case_id = case.case.id if isinstance(case, Expectation) else case.id
+                results[number] = saved.get(case_id) or checker.check(case)
                 if progress:
                     progress(results[number], backlog.planned)
 
@@ -208,6 +235,21 @@ def conform(
     return report(stopped)
 
 
+def launch_for(case_id: str, launch: Launch | None) -> Launch:
+    """How to start a worker for one case or library call. A bad case id is refused first."""
+    if is_call_id(case_id):
+        return launch_for_call(case_id, launch or Launch())
+    parse_id(case_id)
+    return launch or Launch()
+
+
+def read_id(session: Session, case_id: str) -> Planned:
+    """The case or the library call that an id names."""
+    if is_call_id(case_id):
+        return RemoteLibrary(session).describe(case_id)
+    return expect_id(case_id, Target.of(session.description))
+
+
 def replay(
     case_id: str,
     launch: Launch | None = None,
@@ -216,17 +258,17 @@ def replay(
     known: Sequence[KnownFailure] | None = None,
 ) -> Report:
     """Runs one case in a fresh worker, ``after`` other cases if its failure depends on them."""
-    launch = launch or Launch()
-    for each in (*after, case_id):
+    if after and any(map(is_call_id, (*after, case_id))):
+        raise SetupError("a library call runs alone; leave out --after")
+    for each in after:
         parse_id(each)  # a bad id is refused before a worker is started for it
-    started = time.monotonic()
+    launch, started = launch_for(case_id, launch), time.monotonic()
     with Session(launch) as session:
-        backend = session.description
-        *earlier, expectation = (expect_id(each, Target.of(backend)) for each in (*after, case_id))
-        for one in earlier:
-            session.run(one)
+        backend, case = session.description, read_id(session, case_id)
+        for earlier in [expect_id(each, Target.of(backend)) for each in after]:
+            session.run(earlier)
         known = load_known_failures() if known is None else known
-        result = Checker(session, known).check(expectation, recheck=False)
+        result = Checker(session, known).check(case, recheck=False)
     return Report(
         backend=backend,
         flags=tuple(launch.flags),

@@ -16,10 +16,7 @@ from refshard._internals import Array, buffers_of, value_of, widened
 from refshard_backends import Script
 from refshard_backends._record.stage import Recorder
 from refshard_conformance._case.errors import SetupError
-from refshard_conformance._case.ids import parse_id
 from refshard_conformance._expect.expectation import Expectation, ExpectedOutput
-from refshard_conformance._generate.family import Target
-from refshard_conformance._generate.profiles import expect_id
 from refshard_conformance._judge.comparison import agree
 from refshard_conformance._judge.judge import (
     breaks_a_claim,
@@ -27,6 +24,9 @@ from refshard_conformance._judge.judge import (
     right_claims,
 )
 from refshard_conformance._judge.verdict import Outcome
+from refshard_conformance._run.backlog import Planned
+from refshard_conformance._run.calls import RemoteLibrary
+from refshard_conformance._run.runner import launch_for, read_id
 from refshard_conformance._workers.session import Launch, Session
 
 _FUNCTIONS = {"product": "prod"}  # NumPy's names for the reductions, where they differ
@@ -187,15 +187,23 @@ def complete_script(
     )
 
 
+def script_of(
+    session: Session, case: Planned, seen: Outcome | None = None, timeout: float | None = None
+) -> str | None:
+    """The script of a case or a library call, if the backend can write one."""
+    if not isinstance(case, Expectation):
+        return RemoteLibrary(session).script(case.id)
+    half = session.script(case.case.question)
+    return None if half is None else complete_script(case, half, timeout, seen)
+
+
 def standalone_script(case_id: str, launch: Launch | None = None) -> str:
     """A script for a case that needs only the framework and NumPy. The case is not run."""
-    parse_id(case_id)  # a bad id is refused before a worker is started for it
-    with Session(launch or Launch()) as session:
-        backend = session.description
-        expectation = expect_id(case_id, Target.of(backend))
-        if missing := expectation.missing_from(backend):
+    with Session(launch_for(case_id, launch)) as session:
+        backend, case = session.description, read_id(session, case_id)
+        if isinstance(case, Expectation) and (missing := case.missing_from(backend)):
             raise SetupError(f"{backend.name} does not declare {', '.join(missing)}")
-        script = session.script(expectation.case.question)
+        script = script_of(session, case)
     if script is None:
         raise SetupError(f"backend {backend.name} cannot write a script for this case")
-    return complete_script(expectation, script)
+    return script

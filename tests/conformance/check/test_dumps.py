@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from refshard_conformance import Launch, check_target
 from refshard_conformance._check.culprit import first_wrong_step
-from refshard_conformance._check.remote import Remote
+from refshard_conformance._run.remote import Remote
 from refshard_conformance._workers.session import Session
 
 MESH = Mesh(np.array(jax.devices()[:4]).reshape(2, 2), ("x", "y"))

@@ -9,8 +9,8 @@ from refshard_backends import Options
 from refshard_conformance import Launch, load_known_failures
 from refshard_conformance._check.checking import _examine
 from refshard_conformance._check.culprit import Explainer
-from refshard_conformance._check.remote import Remote
 from refshard_conformance._check.targets import launch_for, parse_target
+from refshard_conformance._run.remote import Remote
 from refshard_conformance._workers.session import Session
 
 PROGRAMS = Path(__file__).with_name("torch_programs.py")

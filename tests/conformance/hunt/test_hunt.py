@@ -136,3 +136,23 @@ def test_a_file_is_no_directory(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(SetupError, match="cannot make the directory"):
         hunt(out=tmp_path / "file")
+
+
+def test_a_finding_that_time_does_not_allow_to_shrink_is_still_reported(hunt_from, monkeypatch):
+    monkeypatch.setattr("refshard_conformance._hunt.hunter._SETTLING", 3600)
+    case = "hunt/x=2/f32[4]@P(x)/neg(v0);rev(v1,dimensions=(0))/jit"
+    (finding,) = hunt_from(Launch("flawed:Flawed"), case).findings
+    assert (finding.result.id, finding.shrunk, finding.result.repeated) == (case, False, True)
+    assert case in finding.issue
+
+
+def test_nothing_runs_once_the_time_is_up(monkeypatch):
+    def endless(session, *arguments):
+        while True:
+            session.run(expect(parse_id(ROLL)))
+
+    case = expect(parse_id("hunt/x=2/f32[2]@P(x)/rev(v0,dimensions=(0))/jit"))
+    monkeypatch.setattr(Generator, "case", lambda self, number: case)
+    monkeypatch.setattr("refshard_conformance._hunt.hunter.examined", endless)
+    (finding,) = hunt(Launch("flawed:Flawed"), minutes=0.02, cases=1, jobs=1).findings
+    assert (finding.ops, finding.issue) == (("rev",), None)

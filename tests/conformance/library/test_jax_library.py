@@ -1,12 +1,20 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
-from refshard_conformance import Launch, SetupError, load_known_failures
-from refshard_conformance._library.calls import RemoteLibrary
-from refshard_conformance._library.hunter import shrunk
-from refshard_conformance._library.replay import regression_calls
+from refshard_conformance import (
+    KnownFailure,
+    Launch,
+    SetupError,
+    conform,
+    issue_report,
+    load_known_failures,
+    report_html,
+)
+from refshard_conformance._run.calls import RemoteLibrary, regression_calls
+from refshard_conformance._run.checker import Checker
 from refshard_conformance._workers.session import Session
 
 
@@ -74,10 +82,12 @@ def test_an_id_can_only_compute_on_arrays(library, rest):
 def test_a_wrong_value_is_shrunk_matched_and_scripted(session, library):
     operand = "f32[2,2]:(1,2,nan,3)@P(x,y)"
     call = library.describe(f"library:jax/x=2,y=2/{operand}/jnp.max(jnp.flip(v0),keepdims=True)")
-    small, _ = shrunk(RemoteLibrary(session, screening=True), call, library.judge(call.id))
+    seen = library.judge(call.id)
+    assert library.shrunk(call, seen, seconds=0) == (call, seen, 0)
+    small, _, _ = RemoteLibrary(session, screening=True).shrunk(call, seen, 600)
     assert small.id == "library:jax/x=2/f32[2]:(1,nan)@P(x)/jnp.max(v0)"
     assert set(small.features) < set(call.features)
-    result = library.result(small, library.judge(small.id), load_known_failures())
+    result = Checker(session, load_known_failures()).check(small)
     assert result.known_as == "jax-extreme-loses-nan"
     script = library.script(small.id)
     alone = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
@@ -88,3 +98,36 @@ def test_a_wrong_value_is_shrunk_matched_and_scripted(session, library):
 def test_a_script_passes_where_the_sides_agree(library):
     call = "x=2/c64[3]:(1j,2,3)@P(x)/jax.scipy.linalg.toeplitz(v0)/grad=0;cotangent=P(x);out=P(x)"
     subprocess.run([sys.executable, "-c", library.script(f"library:jax/{call}")], check=True)
+
+
+LOSES_NAN = "library:jax/x=2/f32[2]:(1,nan)@P(x)/jnp.max(v0)"
+
+
+@pytest.mark.parametrize(
+    ("features", "spares", "excused"),
+    [
+        (["library:jax.numpy.max"], ["library:jax/x=2/f32[2]@P(x)/jnp.max(v0)"], True),
+        (["library:jax.numpy.max"], [LOSES_NAN], False),
+        (["library:jax.numpy.flip"], [], False),  # which shrinking takes out
+    ],
+)
+def test_an_entry_excuses_a_call_only_for_its_own_defect(
+    session, library, features, spares, excused
+):
+    call = library.describe(LOSES_NAN.replace("(v0)", "(jnp.flip(v0))"))
+    entry = KnownFailure("mine", "jax", "", "library:", ("wrong",), features, "values")
+    assert entry.fits(call.features)
+    result = Checker(session, [replace(entry, spares=spares, schema=2)]).check(call)
+    assert (result.verdict, result.known_as) == ("wrong", "mine" if excused else None)
+
+
+def test_a_call_is_run_and_reported_like_a_case():
+    case = "placement/x=2/f32[2]@P(x)"
+    report = conform(select=[LOSES_NAN, case], jobs=1, known=[])
+    assert [(each.id, each.verdict) for each in report.results] == [
+        (case, "pass"),
+        (LOSES_NAN, "wrong"),
+    ]
+    assert "import jax" in report_html(report, Launch())
+    issue = issue_report(LOSES_NAN)
+    assert all(part in issue for part in ("jnp.max(v0)", "[] nan", "`jax-extreme-loses-nan`"))

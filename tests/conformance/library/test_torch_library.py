@@ -5,9 +5,7 @@ import pytest
 from command import refshard
 from refshard_backends import Options
 from refshard_conformance import Launch, SetupError, load_known_failures
-from refshard_conformance._library.calls import RemoteLibrary
-from refshard_conformance._library.hunter import shrunk
-from refshard_conformance._library.replay import regression_calls
+from refshard_conformance._run.calls import RemoteLibrary, regression_calls
 from refshard_conformance._workers.session import Session
 
 
@@ -65,7 +63,7 @@ def test_a_failure_shrinks_to_its_trigger(library):
     call = library.describe(
         f"library:torch/2x2/{operands}/torch.nn.functional.mse_loss(v0,v1.neg(),reduction='mean')"
     )
-    small, _ = shrunk(library, call, library.judge(call.id))
+    small, _, _ = library.shrunk(call, library.judge(call.id), 600)
     assert small.id.startswith("library:torch/2/f64[3,1]")
     assert "operand:uneven" in small.features
     assert {"operand:partial", "argument:reduction"}.isdisjoint(small.features)

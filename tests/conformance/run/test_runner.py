@@ -17,10 +17,10 @@ from command import COMMAND, TESTS, refshard
 from refshard_conformance import Launch, conform, load_report
 from refshard_conformance._generate.family import Target
 from refshard_conformance._generate.profiles import expect_id, plan
-from refshard_conformance._hunt.causes import same_symptom
 from refshard_conformance._judge.judge import signature_of
 from refshard_conformance._judge.verdict import Outcome, Verdict
 from refshard_conformance._run import runner as _runner
+from refshard_conformance._run.opinions import same_symptom
 from refshard_conformance._workers import session as _session
 from unruly import case
 

@@ -18,7 +18,6 @@ from refshard_conformance import (
     load_report,
 )
 from refshard_conformance._hunt.findings import Directory
-from refshard_conformance._hunt.hunter import _sole_use
 from unruly import case
 
 PLACED = [f"placement/x=2/f32[{2 * n}]@P(x)" for n in range(1, 9)]
@@ -109,7 +108,7 @@ def test_a_hunt_on_a_backend_that_always_raises_is_not_green():
 
 
 def test_two_hunts_cannot_share_a_directory(tmp_path):
-    with _sole_use(Directory(tmp_path)), pytest.raises(SetupError, match="another hunt"):
+    with Directory(tmp_path).sole_use(), pytest.raises(SetupError, match="another hunt"):
         hunt(Launch("reference"), cases=1, out=tmp_path)
 
 

@@ -1,1 +1,0 @@
-"""`hunt --library`: the framework's own functions, sharded against one device."""

@@ -93,6 +93,7 @@ def _recorded_shards(recorder: Recorder, question: Question, array: Any) -> Expr
 
 class JaxBackend(Backend):
     forkable = True
+    _late_imports = ("scipy.linalg", "jax.experimental.multihost_utils")
 
     @classmethod
     def group_size(cls, options: Options) -> int:

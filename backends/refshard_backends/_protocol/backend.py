@@ -141,6 +141,8 @@ class Backend(abc.ABC):
 
     # Whether the processes of a group may be forked from one that has imported this class.
     forkable = False
+    # Modules that the framework imports on first use. A parent imports them once for its forks.
+    _late_imports: tuple[str, ...] = ()
 
     def __init__(self, options: Options) -> None:
         self.options = options

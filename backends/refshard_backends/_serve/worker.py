@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 import resource
@@ -151,6 +152,8 @@ class _Worker:
             if os.getpgrp() != os.getppid():  # or else it ends with its parent's process group
                 end_with_runner(self.replies)
         if self.request.get("respawn") and "ranks" not in self.request and forks:
+            for name in kind._late_imports:
+                importlib.import_module(name)
             self.predecessors = fork_successors(self.requests, self.replies)
         return kind(placed(options, self.process, self.request.get("hosts", ())))
 

@@ -1,6 +1,7 @@
 """The executable specification of how arrays are sharded over a device mesh."""
 
 from refshard import config, debug, experimental, lax, replica, sharding, tree, tree_util
+from refshard import numpy as numpy  # not in __all__, or `import *` would hide NumPy
 from refshard._core import hooks as _hooks
 from refshard._core.array import Shard, ShardedArray
 from refshard._core.aval import ShapeDtypeStruct, typeof
@@ -94,6 +95,14 @@ from refshard._per_device.sharding_spec import (
 from refshard._per_device.trace import CollectiveRecord, CollectiveTrace, trace_collectives
 from refshard._plan.collective import Collective
 from refshard._plan.plan import ReshardPlan, Transfer, plan_reshard
+from refshard._programs.hints import (
+    checkpoint,
+    clear_caches,
+    disable_jit,
+    effects_barrier,
+    named_scope,
+    remat,
+)
 from refshard._programs.jit import block_until_ready, eval_shape, jit
 from refshard._programs.results import sharded_result as _sharded_result
 
@@ -164,6 +173,8 @@ __all__ = [
     "as_process",
     "block_until_ready",
     "check_budget",
+    "checkpoint",
+    "clear_caches",
     "config",
     "convert",
     "debug",
@@ -174,6 +185,8 @@ __all__ = [
     "device_put_replicated",
     "device_put_sharded",
     "devices",
+    "disable_jit",
+    "effects_barrier",
     "empty_abstract_mesh",
     "eval_shape",
     "experimental",
@@ -199,6 +212,7 @@ __all__ = [
     "make_array_from_single_device_arrays",
     "make_mesh",
     "module_traffic",
+    "named_scope",
     "parse",
     "parse_dtype",
     "parse_mesh",
@@ -210,6 +224,7 @@ __all__ = [
     "process_index",
     "process_indices",
     "rank_rematerializations",
+    "remat",
     "replica",
     "reshard",
     "set_mesh",

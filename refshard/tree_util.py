@@ -3,6 +3,7 @@
 from refshard._core.tree_structure import (
     DictKey,
     GetAttrKey,
+    Partial,
     PyTreeDef,
     SequenceKey,
     keystr,
@@ -25,6 +26,7 @@ from refshard._core.tree_structure import (
 __all__ = [
     "DictKey",
     "GetAttrKey",
+    "Partial",
     "PyTreeDef",
     "SequenceKey",
     "keystr",

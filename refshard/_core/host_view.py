@@ -93,10 +93,11 @@ class HostView:
     astype, copy, conj, clip, round = map(_method, ("astype", "copy", "conj", "clip", "round"))
     reshape, ravel, flatten, squeeze = map(_method, ("reshape", "ravel", "flatten", "squeeze"))
     transpose, swapaxes, repeat = map(_method, ("transpose", "swapaxes", "repeat"))
+    argsort, diagonal, nonzero, trace = map(_method, ("argsort", "diagonal", "nonzero", "trace"))
 
     __bool__, __int__, __index__ = map(_on_host, ("__bool__", "__int__", "__index__"))
     __float__, __complex__, __iter__ = map(_on_host, ("__float__", "__complex__", "__iter__"))
-    item, tolist = map(_on_host, ("item", "tolist"))
+    item, tolist, tobytes = map(_on_host, ("item", "tolist", "tobytes"))
 
     @property
     def T(self) -> Any:
@@ -161,3 +162,4 @@ class _At:
 
     set, add, subtract = map(_update, (None, np.add, np.subtract))
     multiply, min, max = map(_update, (np.multiply, np.minimum, np.maximum))
+    mul, divide, power = map(_update, (np.multiply, np.divide, np.power))

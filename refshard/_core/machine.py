@@ -15,11 +15,10 @@ from refshard._core.errors import ShardingError, listing
 from refshard._core.limits import as_integers, check_device_count
 
 _DEFAULT_DEVICES = 8
-_DEVICES, _PROCESSES = "jax_num_cpu_devices", "num_processes"
-# Options that choose how JAX compiles or stores numbers, which the model does not imitate.
+_DEVICES, _PROCESSES, _X64 = "jax_num_cpu_devices", "num_processes", "jax_enable_x64"
+# Options that choose how JAX compiles, which the model does not imitate.
 _IGNORED = (
     "jax_default_matmul_precision",
-    "jax_enable_x64",
     "jax_platform_name",
     "jax_platforms",
     "jax_threefry_partitionable",
@@ -33,12 +32,16 @@ _options: dict[str, int] = {}
 def update(name: str, val: Any) -> None:
     """Sets ``jax_num_cpu_devices``, the devices of each process, or ``num_processes``.
 
-    Either can change at any time, and None puts its default back.
+    Either can change at any time, and None puts its default back. With ``jax_enable_x64``,
+    `refshard.numpy` makes numbers of 64 bits.
     """
     if name in _IGNORED:
         return
+    if name == _X64:
+        _options[name] = bool(val)
+        return
     if name not in (_DEVICES, _PROCESSES):
-        known = listing((_DEVICES, _PROCESSES, *_IGNORED), most=20)
+        known = listing((_DEVICES, _PROCESSES, _X64, *_IGNORED), most=20)
         raise ShardingError("USE-1", f"there is no option {name!r}; the model takes {known}")
     if val is None:
         _options.pop(name, None)
@@ -48,6 +51,11 @@ def update(name: str, val: Any) -> None:
         raise ShardingError("USE-1", f"{name} must be at least 1, but got {count}")
     check_device_count(count)
     _options[name] = count
+
+
+def keeps_64_bits() -> bool:
+    """Whether `config.update` has set ``jax_enable_x64``."""
+    return bool(_options.get(_X64))
 
 
 def _devices_in_environment() -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from refshard._core.array import ShardedArray, check_replicas, terms_of, value_of
-from refshard._core.context import get_mesh, require_mesh
+from refshard._core.context import get_abstract_mesh, get_mesh, require_mesh
 from refshard._core.copy import private_copy
 from refshard._core.device import Device, as_device
 from refshard._core.dtypes import Array, all_same_bits, as_array, as_dtype
@@ -19,18 +19,28 @@ from refshard._core.foreign import from_jax
 from refshard._core.host_view import HostView
 from refshard._core.layout import Index, Layout, Uneven
 from refshard._core.limits import as_sequence
-from refshard._core.mesh import AxisName
+from refshard._core.mesh import AxisName, Mesh
 from refshard._core.reduction import filler, reduced
 from refshard._core.sharding import NamedSharding, SingleDeviceSharding, concrete_mesh
-from refshard._core.spec import UNCONSTRAINED, PartitionSpec
+from refshard._core.spec import UNCONSTRAINED, PartitionSpec, flatten_spec
 from refshard._core.tree import leaves_by_path, settings_by_path, tree_map, with_settings
+
+
+def _mesh_for(spec: PartitionSpec) -> Mesh:
+    """The current mesh; or its devices under the axes of `use_abstract_mesh`, if it names those."""
+    mesh, abstract = require_mesh(f"the bare spec {spec}"), get_abstract_mesh()
+    unknown = set(flatten_spec(spec)) - {None, *mesh.axis_names}
+    if unknown & set(abstract.axis_names) and abstract.size == mesh.size:
+        devices = mesh.devices.reshape(abstract.axis_sizes)
+        return Mesh(devices, abstract.axis_names, abstract.axis_types)
+    return mesh
 
 
 def as_sharding(target: Any) -> NamedSharding:
     """A sharding that can hold data: given, or from a spec on the current mesh, or one device."""
     target = from_jax(target)
     if isinstance(target, PartitionSpec):
-        return as_sharding(NamedSharding(require_mesh(f"the bare spec {target}"), target))
+        return as_sharding(NamedSharding(_mesh_for(target), target))
     if isinstance(target, Device):
         return SingleDeviceSharding(target)
     if not isinstance(target, NamedSharding):

@@ -94,6 +94,17 @@ def register_dataclass(
     return nodetype
 
 
+class Partial(functools.partial[Any]):
+    """``functools.partial`` as a container of its arguments, so that it can be passed to `jit`."""
+
+
+register_pytree_node(
+    Partial,
+    lambda partial: ((partial.args, partial.keywords), partial.func),
+    lambda function, given: Partial(function, *given[0], **given[1]),
+)
+
+
 # Keys. They are no tuples, so that a path of them is not itself taken for a nest.
 
 

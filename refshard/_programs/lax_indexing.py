@@ -36,7 +36,10 @@ def broadcast_in_dim(
     operand: Any, shape: Ints, broadcast_dimensions: Ints, *, out_sharding: Any = None
 ) -> Any:
     """The operand repeated to fill ``shape``, in which its own are ``broadcast_dimensions``."""
-    params = {"shape": shape, "broadcast_dimensions": broadcast_dimensions}
+    dims = as_integers(broadcast_dimensions, "broadcast_dimensions")
+    if list(dims) != sorted(dims):  # the op takes them in ascending order
+        operand = transpose(operand, np.argsort(dims).tolist())
+    params = {"shape": shape, "broadcast_dimensions": sorted(dims)}
     return call("broadcast_in_dim", operand, **params, out_sharding=out_sharding)
 
 

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import enum
+import inspect
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -103,7 +104,8 @@ _COMPUTATIONS = {
 
 def computation_name(computation: Any) -> str:
     """The op that a function is. The model cannot look into any other function."""
-    names = [name for name, functions in _COMPUTATIONS.items() if computation in functions]
+    plain_function = inspect.unwrap(computation)  # as `refshard.numpy` wraps NumPy's
+    names = [name for name, functions in _COMPUTATIONS.items() if plain_function in functions]
     require(names, f"the computation must be lax.add, mul, max or min, but is {computation!r}")
     return names[0]
 

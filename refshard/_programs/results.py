@@ -94,8 +94,11 @@ def sharded_result(
     if type(result) in (list, tuple) and name != "index":
         return type(result)(sharded_result(name, args, kwargs, x, out_sharding) for x in result)
     is_array = type(result) is np.ndarray or isinstance(result, np.number | np.bool_)
-    if not is_array or current_seat.get():
+    if not is_array:
         return result
+    if current_seat.get():  # a block has no sharding, but what came from `refshard.numpy` has `at`
+        has_at = any(isinstance(x, ShardedResult) for x in args) and type(result) is np.ndarray
+        return result.view(ShardedResult) if has_at else result
     if out_sharding is not None:
         return device_put(result, out_sharding)
     strict = inside_jit.get()

@@ -100,6 +100,20 @@ def test_a_scan_of_nothing_knows_its_shapes():
     assert (carry, ys.shape) == (5, (0, 2))
 
 
+def test_the_stand_in_for_jax_numpy_keeps_64_bits_that_were_given_or_enabled():
+    jnp = rs.numpy
+    wide = jnp.sin(np.ones(2)), jnp.stack([np.ones(2)]), jnp.ones(2, "float64")
+    assert {each.dtype.name for each in (*wide, jnp.ones(2, dtype=jnp.float64))} == {"float64"}
+    rs.config.update("jax_enable_x64", True)
+    try:
+        assert jnp.arange(3).dtype == np.int64
+    finally:
+        rs.config.update("jax_enable_x64", False)
+    assert jnp.arange(3).dtype == np.int32
+    with pytest.raises(rs.ShardingError, match="over 32 bits"):
+        jnp.array([2**40])
+
+
 def test_the_older_shard_map():
     total = shard_map(lambda x: lax.psum(x, "x"), MESH, P("x"), P(), auto=frozenset("y"))(VALUE)
     assert np.array_equal(total, VALUE[:4] + VALUE[4:])

@@ -34,9 +34,9 @@ def side(package, numpy, axis_type):
     return types.SimpleNamespace(on=on, experimental=experimental, **names, **arrays)
 
 
-def on_both(snippet, axis_type="Explicit", jit=False):
+def on_both(snippet, axis_type="Explicit", jit=False, our_numpy=np):
     results = []
-    for package, numpy in ((jax, jax.numpy), (refshard, np)):
+    for package, numpy in ((jax, jax.numpy), (refshard, our_numpy)):
         s = side(package, numpy, axis_type)
 
         def run(arrays, s=s):
@@ -129,6 +129,59 @@ def test_numpy_on_explicit_axes(snippet):
         assert eager.sharding == ours.sharding and np.array_equal(eager, ours)
 
 
+def filled_in_turn(s):
+    @s.jax.shard_map(in_specs=s.P("x"), out_specs=s.P("x"))
+    def fill(block):
+        rows = s.np.zeros((2, 8))
+        for k in range(2):
+            rows = (rows + 1).at[k].add(s.lax.psum(block[k], "x"))
+        return rows, s.np.asarray(block).at[0, 1].set(5.0)
+
+    return fill(s.rows)
+
+
+def hinted(s):
+    scaled = s.jax.tree_util.Partial(s.np.multiply, s.rows)
+    with s.jax.named_scope("layer"):
+        return s.jax.jit(s.jax.checkpoint(lambda f, x: f(x), prevent_cse=False))(scaled, s.tiles)
+
+
+@pytest.mark.parametrize("jit", [False, True])
+@cases(
+    made=lambda s: [
+        s.np.arange(8.0),
+        s.np.arange(8, out_sharding=s.P("y")),
+        s.np.ones((8, 8), s.np.bfloat16, out_sharding=s.P("x", "y")),
+        s.np.zeros(4).at[1].set(2.0),
+        s.np.array([[1, 2], [3, 4]]),
+        s.np.asarray(s.tiles, s.np.int32),
+        s.np.zeros_like(s.rows) + s.np.eye(8),
+        s.lax.full((2, 4), 1.5, sharding=s.jax.typeof(s.rows).sharding),
+    ],
+    products=lambda s: [
+        s.np.dot(s.columns, s.columns.T, out_sharding=s.P("y")),
+        s.np.einsum("ab,cb->ac", s.tiles, s.tiles, out_sharding=s.P(None, "x")),
+        s.np.matmul(s.rows, X, precision=s.lax.Precision.HIGHEST),
+        s.np.dot(s.rows.astype(np.int8), 9 * X.astype(np.int8), preferred_element_type=np.int32),
+    ],
+    others=lambda s: [
+        s.np.reshape(s.rows, (4, 16), out_sharding=s.P(None, "y")),
+        s.np.argmax(s.rows, 1),
+        s.np.add.outer(X[0], X[1]),
+        s.whole.at[1].mul(3.0).at[2].divide(2.0).at[3].power(2.0).diagonal(),
+        s.np.sum(s.rows > 0, 1),
+        *s.np.split(s.rows, 2, 1),
+        s.lax.reduce(s.rows, 0.0, s.np.add, (1,)),
+    ],
+    filled_in_turn=filled_in_turn,
+    hinted=hinted,
+)
+def test_the_stand_in_for_jax_numpy(snippet, jit):
+    pairs = on_both(snippet, jit=jit, our_numpy=refshard.numpy)
+    assert_same(pairs)
+    assert [ours.dtype for _, ours in pairs] == [theirs.dtype for theirs, _ in pairs]
+
+
 def test_auto_axes_get_what_xla_chooses_for_the_plain_cases():
     def snippet(s):
         lower = s.jax.device_put(X, s.on("y"))
@@ -212,6 +265,18 @@ OPS = {
         s.lax.convert_element_type(x, np.int8),
         s.lax.bitcast_convert_type(x, np.int32),
     ],
+    "by way of NumPy": lambda s, x: [
+        *(getattr(s.lax, name)(x / 4) for name in ("sin", "cos", "tanh", "expm1", "floor", "ceil")),
+        *(getattr(s.lax, name)(x * x) for name in ("sqrt", "log1p", "square", "is_finite")),
+        *(getattr(s.lax, name)(x, 2.0) for name in ("gt", "ge", "le", "ne", "pow", "rem")),
+        *(getattr(s.lax, f"bitwise_{name}")(x > 0, x < 5) for name in ("and", "or", "xor")),
+        s.lax.bitwise_not(x > 0),
+        s.lax.clamp(-1.0, x, 3.0),
+        s.lax.full_like(x, 3, np.int8),
+        s.lax.broadcast(x, (2,)),
+        s.lax.squeeze(s.lax.expand_dims(x, (1, -1)), (1,)),
+        s.lax.optimization_barrier((s.lax.stop_gradient(x), [-x])),
+    ],
     "reductions": lambda s, x: [
         s.lax.reduce_sum(x, (1,)),
         s.lax.reduce_prod(x, (1,)),
@@ -238,6 +303,7 @@ OPS = {
         s.lax.transpose(x, (1, 0)),
         s.lax.reshape(x, (x.shape[0], 2, 4)),
         s.lax.broadcast_in_dim(x, (2, *x.shape), (1, 2)),
+        s.lax.broadcast_in_dim(x[:, :2, None], (len(x), 3, 2), (0, 2, 1)),
         s.lax.rev(x, (1,)),
         s.lax.concatenate([x, x], 1),
         s.lax.pad(x, 2.0, [(0, 0, 0), (1, -1, 1)]),
@@ -343,7 +409,15 @@ def switched_axes(s):
     return [add(s.rows, s.rows.T, out_sharding=s.P(None, "x")), product]
 
 
-@cases(ring_matmul=ring_matmul, loops=loops, switched_axes=switched_axes)
+def other_axes(s):
+    sharding = s.jax.sharding
+    with sharding.use_abstract_mesh(
+        sharding.AbstractMesh((8,), ("z",), sharding.AxisType.Explicit)
+    ):
+        return s.jax.reshard(s.tiles, s.P(None, "z")) * 2
+
+
+@cases(ring_matmul=ring_matmul, loops=loops, switched_axes=switched_axes, other_axes=other_axes)
 def test_programs(snippet):
     assert_same(on_both(snippet, jit=True))
 

@@ -1,0 +1,111 @@
+"""Functions of ``jax.lax`` that are no op of the table, and that NumPy has by another name."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from refshard._core.dtypes import shape_of
+from refshard._programs.control import own_copy
+from refshard._programs.door import dtype_of
+from refshard._programs.lax_indexing import broadcast_in_dim
+from refshard._programs.lax_math import Door, Ints
+from refshard._programs.numpy_functions import as_in_jax
+
+
+class Precision(enum.Enum):
+    """How exactly JAX's compiler is to multiply. It changes nothing here."""
+
+    DEFAULT = 0
+    HIGH = 1
+    HIGHEST = 2
+
+
+def _named(name: str, ufunc: np.ufunc, door: Door) -> Door:
+    door.__name__ = door.__qualname__ = name
+    door.__doc__ = f"NumPy's ``{ufunc.__name__}``, under JAX's name."
+    return door
+
+
+def _unary(name: str, ufunc: np.ufunc) -> Door:
+    return _named(name, ufunc, lambda x: ufunc(x))
+
+
+def _rounding(name: str, ufunc: np.ufunc) -> Door:
+    return _named(name, ufunc, lambda x, *, accuracy=None: ufunc(x))
+
+
+def _binary(name: str, ufunc: np.ufunc) -> Door:
+    return _named(name, ufunc, lambda x, y: ufunc(x, y))
+
+
+sin, cos, tanh = _rounding("sin", np.sin), _rounding("cos", np.cos), _rounding("tanh", np.tanh)
+log1p, expm1 = _rounding("log1p", np.log1p), _rounding("expm1", np.expm1)
+sqrt, square = _rounding("sqrt", np.sqrt), _unary("square", np.square)
+floor, ceil = _unary("floor", np.floor), _unary("ceil", np.ceil)
+is_finite, bitwise_not = _unary("is_finite", np.isfinite), _unary("bitwise_not", np.invert)
+gt, ge = _binary("gt", np.greater), _binary("ge", np.greater_equal)
+le, ne = _binary("le", np.less_equal), _binary("ne", np.not_equal)
+pow, rem = _binary("pow", np.power), _binary("rem", np.fmod)
+bitwise_and = _binary("bitwise_and", np.bitwise_and)
+bitwise_or = _binary("bitwise_or", np.bitwise_or)
+bitwise_xor = _binary("bitwise_xor", np.bitwise_xor)
+
+_full: Callable[..., Any] = as_in_jax(np.full)
+
+
+def clamp(min: Any, x: Any, max: Any) -> Any:
+    """``x``, raised to ``min`` and then lowered to ``max``."""
+    return np.minimum(np.maximum(x, min), max)
+
+
+def full(
+    shape: Ints, fill_value: Any, dtype: DTypeLike | None = None, *, sharding: Any = None
+) -> Any:
+    """An array that is ``fill_value`` everywhere."""
+    return _full(shape, fill_value, dtype, out_sharding=sharding)
+
+
+def full_like(
+    x: Any,
+    fill_value: Any,
+    dtype: DTypeLike | None = None,
+    shape: Ints | None = None,
+    sharding: Any = None,
+) -> Any:
+    """`full`, by default with the dtype, the shape and the sharding of ``x``."""
+    if shape is None and sharding is None:
+        return np.full_like(x, fill_value, dtype)
+    extents = shape_of(x) if shape is None else shape
+    return full(extents, fill_value, dtype_of(x) if dtype is None else dtype, sharding=sharding)
+
+
+def broadcast(operand: Any, sizes: Ints, *, out_sharding: Any = None) -> Any:
+    """The operand repeated along new leading dimensions of these sizes."""
+    shape = (*sizes, *shape_of(operand))
+    own = range(len(sizes), len(shape))
+    return broadcast_in_dim(operand, shape, tuple(own), out_sharding=out_sharding)
+
+
+def expand_dims(array: Any, dimensions: Ints) -> Any:
+    """The array with a dimension of extent 1 at each of these places of the result."""
+    return np.expand_dims(array, tuple(dimensions))
+
+
+def squeeze(array: Any, dimensions: Ints) -> Any:
+    """The array without these dimensions, each of extent 1."""
+    return np.squeeze(array, tuple(dimensions))
+
+
+def stop_gradient(x: Any) -> Any:
+    """The same values, since the model takes no gradients."""
+    return own_copy(x)
+
+
+def optimization_barrier(operand: Any, /) -> Any:
+    """The same values, since the model compiles nothing."""
+    return own_copy(operand)

@@ -34,9 +34,10 @@ def main() -> int:
         faults, family = list(faults_of(step)), families()[f"op-{step}" if step in OPS else step]
         planted += len(faults)
         # The listed cases are the same at every seed.
-        left = missed_by(family.listed_cases(target), faults, backend, known, records)
+        listed = family.listed_cases(target)
+        left = missed_by(listed, faults, backend, known, records)
         for seed, names in missed.items():
-            drawn = family.sampled_cases(target, seed) if left else []
+            drawn = family.sampled_cases(target, seed, listed) if left else []
             names += [fault.name for fault in missed_by(drawn, left, backend, known, records)]
         print(f"{step}: {len(faults)} faults, {len(left)} left to sampled cases", file=sys.stderr)
     if not planted:

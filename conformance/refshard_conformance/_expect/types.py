@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -129,6 +130,11 @@ def model_spec(sharding: Sharding) -> rs.PartitionSpec:
 
 
 def model_mesh(mesh: Mesh, processes: Sequence[int] = ()) -> rs.Mesh:
+    return _model_mesh(mesh, tuple(processes))
+
+
+@functools.lru_cache(maxsize=256)
+def _model_mesh(mesh: Mesh, processes: tuple[int, ...]) -> rs.Mesh:
     devices: Sequence[Any] = mesh.devices
     if processes:
         devices = [rs.Device(at, processes[at]) for at in mesh.devices]

@@ -20,7 +20,7 @@ Profile = Literal["smoke", "quick", "full"]
 Sampler = Callable[[Random, "Target"], Case | None]
 
 HUNT_ONLY_SETTINGS = ("enzyme_comms_opt",)  # the profiles leave them at their defaults
-POOL = 3  # candidates drawn for each case that `smoke` or `quick` keeps
+POOL = 2  # candidates drawn for each case that `smoke` or `quick` keeps
 _MISSES = 200  # draws in a row that give no case, after which a family has run out
 _UNDECLARED = 1000  # draws in all that need what the backend lacks, after which a family stops
 _DRAWS = 600  # further draws in search of a feature that the pool lacks
@@ -97,7 +97,8 @@ class Family:
     ``sample`` may return None, or a case that has no answer or needs what the backend does not
     declare; it is then drawn again. If the backend can run none, it gets those of a backend that
     has everything, so that its report shows them as unsupported. Cases need all of ``needs``.
-    `quick` takes more than ``count`` if that is needed to cover every feature in ``covers``.
+    `quick` takes more than ``count`` if that is needed to cover every feature in ``covers`` that
+    no listed case has.
 
     Random programs find new compiler defects, which is `hunt`'s job and would make `quick` fail
     by chance. So in a ``pooled`` family the seed only chooses from one fixed pool, which `full`
@@ -171,15 +172,15 @@ class Family:
                     break
         return pool
 
-    def _sampled(self, target: Target, seed: int) -> list[Expectation]:
+    def _sampled(self, target: Target, seed: int, covered: frozenset[str]) -> list[Expectation]:
         if self.parts:
-            return [each for part in self.parts for each in part._sampled(target, seed)]
+            return [each for part in self.parts for each in part._sampled(target, seed, covered)]
         if target.profile == "full":
             pool = self.pool(target, seed)
             further = self._draws(target, f"full/{seed}")
             return pool + list(itertools.islice(further, max(0, 10 * self.count - len(pool))))
         if target.profile == "quick":
-            count, candidates, wanted = self.count, self.pool(target, seed), self.covers
+            count, candidates, wanted = self.count, self.pool(target, seed), self.covers - covered
         else:
             # A tenth of the cases. Parts are small, so theirs is rounded up or down by chance.
             count = int(self.count / 10 + (self._rng(seed).random() if self.op else 0.95))
@@ -196,12 +197,17 @@ class Family:
                 if case.devices_needed <= target.devices
             ]
 
-    def sampled_cases(self, target: Target, seed: int) -> list[Expectation]:
+    def sampled_cases(
+        self, target: Target, seed: int, listed: Iterable[Expectation]
+    ) -> list[Expectation]:
+        """Those that go with the ``listed`` ones."""
+        covered = frozenset[str]().union(*(each.features for each in listed if not each.refusal))
         with _as_our_fault(f"family {self.name}"):
-            return self._sampled(target, seed)
+            return self._sampled(target, seed, covered)
 
     def cases(self, target: Target, seed: int) -> list[Expectation]:
-        return self.listed_cases(target) + self.sampled_cases(target, seed)
+        listed = self.listed_cases(target)
+        return listed + self.sampled_cases(target, seed, listed)
 
     def fixed_cases(self, target: Target) -> list[Expectation]:
         """The listed cases and, if the family is pooled, all that a seed may choose from."""

@@ -84,7 +84,7 @@ def cases_of(family: Family, target: Target, seed: int) -> list[Expectation]:
     key = repr((family.name, target.devices, target.profile, target.processes, settings, features))
     listed = remembered(key, target.processes, lambda: family.listed_cases(target))
     sampled = remembered(
-        f"{key}/{seed}", target.processes, lambda: family.sampled_cases(target, seed)
+        f"{key}/{seed}", target.processes, lambda: family.sampled_cases(target, seed, listed)
     )
     return listed + sampled
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,25 +27,25 @@ class Probe:
         self._results = self._op.apply(arrays, params)
         self.result_shape = self._results[0].shape
 
-    def _changed(self, position: int, part: tuple[slice, ...] = ()) -> Array:
-        """The elements of the result that a very low or a very high ``part`` would change."""
-        x, changed = self._arrays[position], np.zeros(self.result_shape, bool)
+    def _changes(self, position: int, part: tuple[slice, ...] = ()) -> Iterator[Array]:
+        """The elements of each result that a very low ``part`` would change; then a high one."""
+        x = self._arrays[position]
         for value in {"b": (0, 1), "u": (0, 120)}.get(kind_of(x.dtype), (-120, 120)):
             arrays = [*self._arrays[:position], other := x.copy(), *self._arrays[position + 1 :]]
             where: Any = (*part, ...)
             other[where] = np.array(value).astype(x.dtype)
             for new, old in zip(self._op.apply(arrays, self._params), self._results, strict=True):
                 with np.errstate(invalid="ignore"):
-                    changed |= (new != old) & ((new == new) | (old == old))
-        return changed
+                    changed = (new != old) & ((new == new) | (old == old))
+                yield changed
 
     def ignores(self, position: int) -> bool:
         """Whether a result with elements takes nothing from this operand, which has some too."""
         x = self._arrays[position]
-        if not x.size or 0 in self.result_shape or self._changed(position).any():
+        if not x.size or 0 in self.result_shape or any(map(np.any, self._changes(position))):
             return False
         # One value everywhere may leave an order as it was, as it does for an argmax of 0.
-        return not self._changed(position, (slice(-1, None),) * x.ndim).any()
+        return not any(map(np.any, self._changes(position, (slice(-1, None),) * x.ndim)))
 
     def reach(self, position: int, dim: int, ways: int) -> Reach:
         """How far data must travel if this dimension of the operand is split so many ways."""
@@ -59,7 +60,7 @@ class Probe:
 
         def distance(shard: int) -> int:
             part = (*[slice(None)] * dim, slice(shard * length, (shard + 1) * length))
-            places = np.nonzero(self._changed(position, part))
+            places = np.nonzero(functools.reduce(np.logical_or, self._changes(position, part)))
             shards = (places[at] // -(-shape[at] // ways) for at in heirs)
             return min(int(abs(each - shard).max(initial=0)) for each in shards)
 

@@ -68,10 +68,12 @@ class Checker:
         started, earlier = time.monotonic(), self.session.history
         ran_before = len(earlier)
         outcome = self.session.run(expectation)
-        outcome = second_opinion(self.session, expectation, outcome, self.known)
+        excuse = self._excuses.recorded(expectation, outcome)
+        if excuse is None:  # a failure that is recorded had its second opinion then
+            outcome = second_opinion(self.session, expectation, outcome, self.known)
+            excuse = self._excuses.find(expectation, outcome)
         if outcome.verdict.is_failure:
             outcome = dataclasses.replace(outcome, rule=outcome.rule or expectation.rule)
-        excuse = self._excuses.find(expectation, outcome)
         result = Result(
             id=expectation.case.id,
             outcome=outcome,

@@ -69,15 +69,25 @@ class Excuses:
     ) -> None:
         self._session, self._known, self._records = session, known, records
 
+    def _seen(self, case: Case) -> tuple[list[Record], list[tuple[str, str] | None]]:
+        """The nearest records, and what those that cover the case say of it."""
+        records, key = nearest_records(self._session.description, self._records), key_of(case)
+        return records, [record.seen[key] for record in records if key in record.seen]
+
+    def recorded(self, expectation: Expectation, outcome: Outcome) -> Excuse | None:
+        """The excuse of a record that has this very failure. Nothing is run."""
+        if outcome.verdict.is_failure:
+            for name, digest in filter(None, self._seen(expectation.case)[1]):
+                if entry := self._as_recorded(name, digest, expectation, outcome):
+                    return Excuse(entry.name, by_record=True)
+        return None
+
     def find(self, expectation: Expectation, outcome: Outcome) -> Excuse | None:
         if not outcome.verdict.is_failure:
             return None
-        records = nearest_records(self._session.description, self._records)
-        key = key_of(expectation.case)
-        seen = [record.seen[key] for record in records if key in record.seen]
-        for name, digest in filter(None, seen):
-            if entry := self._as_recorded(name, digest, expectation, outcome):
-                return Excuse(entry.name, by_record=True)
+        if excuse := self.recorded(expectation, outcome):
+            return excuse
+        records, seen = self._seen(expectation.case)
         # Between two releases that differ on a case, a third may differ from both.
         settled = len(seen) == len(records) and len(set(seen)) == 1
         closed = {name for record in records for name in record.entries} if settled else set()

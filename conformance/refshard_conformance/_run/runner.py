@@ -186,7 +186,7 @@ def conform(
     if select and all(map(is_call_id, select)):
         launch = with_few_devices(launch)
     started = time.monotonic()
-    with Session(launch) as first:
+    with Session(launch, respawn=True) as first:
         backend = Description(launch.backend, "", launch.options.platform, (), frozenset())
         try:
             backend = first.description
@@ -229,7 +229,7 @@ def conform(
         # Another worker costs seconds to start, which a few cases do not repay.
         useful = 1 + len(cases) // 20 if isinstance(cases, Sized) else _MOST_JOBS
         count = min(jobs or default_jobs(launch), useful)
-        sessions = [first, *(Session(launch) for _ in range(count - 1))]
+        sessions = [first, *(Session(launch, respawn=True) for _ in range(count - 1))]
         with saving_meanwhile(save, lambda: report(UNFINISHED), lambda: len(results)):
             stopped = run_on_sessions(sessions, work)
     return report(stopped)

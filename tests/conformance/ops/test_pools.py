@@ -16,7 +16,7 @@ NEW = "pad"
 def ids_with(names, target):
     with mock.patch.dict(DESCRIPTIONS, {name: DESCRIPTIONS[name] for name in names}, clear=True):
         return {
-            family.name: [each.case.id for each in family.sampled_cases(target, 3)]
+            family.name: [each.case.id for each in family.sampled_cases(target, 3, [])]
             for family in families_of_ops()
         }
 

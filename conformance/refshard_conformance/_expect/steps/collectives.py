@@ -5,6 +5,7 @@ A body is data, so it needs no threads: each of its values is every device's blo
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -108,6 +109,7 @@ class Collective(_AlongAxes, ops=tuple(RULES)):
         return cls(axes=options.pop("axes"), groups=options.pop("groups", None), options=options)
 
     @classmethod
+    @functools.cache
     def signature(cls, op: str) -> inspect.Signature:
         """The options are the keywords of the model's kernel."""
         names = _RAGGED if op == "ragged_all_to_all" else ["x"]

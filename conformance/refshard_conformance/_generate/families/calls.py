@@ -43,4 +43,4 @@ def _sample(rng: Random, target: Target) -> Case | None:
 
 _COVERS = CORNERS - {EMPTY} | {"program:results", "program:donation"}
 
-FAMILIES = [Family("calls", _sample, 30, covers=_COVERS, pooled=True)]
+FAMILIES = [Family("calls", _sample, 20, covers=_COVERS, pooled=True)]

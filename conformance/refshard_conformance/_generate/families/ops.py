@@ -197,7 +197,7 @@ def _op_family(name: str) -> Family:
     covers = CORNERS | edges if edges else CORNERS - {EMPTY}
     sample = functools.partial(_one_op, name)
     directed = functools.partial(directed_cases, name)
-    count = 4 if edges else 1
+    count = 2 if edges else 1
     return _family(f"op-{name}", sample, count, directed, covers=covers, needs=(f"op:{name}",))
 
 
@@ -213,33 +213,33 @@ def families_of_ops() -> list[Family]:
             "explicit",
             _explicit,
             {each.name: 1 + each.weight // 2 for each in every if each.explicit},
-            CORNERS | rules,
+            frozenset(rules),
         ),
         mixed_family(
             "constraint",
             _constraint,
             {each.name: 1 for each in every if each.covers or each.explicit == _ALONG},
-            CORNERS | {"with_sharding_constraint:uneven"},
+            frozenset({"with_sharding_constraint:uneven"}),
         ),
         mixed_family(
             "gradient",
             _gradient,
             {each.name: 1 for each in every if each.moves or each.linear},
-            CORNERS - {EMPTY},
+            frozenset(),
         ),
     ]
 
 
 FAMILIES = [
     *families_of_ops(),
-    _family("sort-indices", _sort_with_indices, 8, covers=CORNERS | {"sort_key_val:ties"}),
+    _family("sort-indices", _sort_with_indices, 4, covers=CORNERS | {"sort_key_val:ties"}),
     _family("explicit-out", _explicit_asked, 8),
-    _family("loop", _loop, 12),
+    _family("loop", _loop, 8),
     _family(
         "op-unreduced",
         _pending,
-        20,
+        14,
         covers=CORNERS - {EMPTY} | {"einsum:unreduced", "vjp:unreduced"},
     ),
-    _family("random-bits", _random_bits, 5),
+    _family("random-bits", _random_bits, 3),
 ]

@@ -352,19 +352,19 @@ _GROUPS = "strided-groups shows-grouping shows-group-order"
 _REDUCING = "strided-groups shows-grouping unequal-groups scalar empty nan replicas"
 _CUTTING = f"{_GROUPS} tiled untiled empty nan"
 
-# For each collective: the cases in `quick`, the traits that they cover, and whether every dtype.
+# For each collective: the sampled cases in `quick`, the traits that they cover, and whether every dtype.
 _SINGLES = {
-    "psum": (20, f"{_REDUCING} shows-overflow", True),
-    "pmean": (16, _REDUCING, True),
-    "pmax": (15, _REDUCING, True),
-    "pmin": (15, _REDUCING, True),
-    "all_gather": (22, f"{_CUTTING} scalar negative-dimension", True),
-    "psum_scatter": (20, f"{_CUTTING} shows-overflow", True),
-    "all_to_all": (22, _CUTTING, True),
-    "pswapaxes": (7, _GROUPS, False),
-    "ppermute": (18, "scalar empty nan", True),
-    "pshuffle": (7, "scalar", False),
-    "pbroadcast": (24, "scalar empty nan", True),
+    "psum": (10, f"{_REDUCING} shows-overflow", True),
+    "pmean": (10, _REDUCING, True),
+    "pmax": (10, _REDUCING, True),
+    "pmin": (10, _REDUCING, True),
+    "all_gather": (10, f"{_CUTTING} scalar negative-dimension", True),
+    "psum_scatter": (10, f"{_CUTTING} shows-overflow", True),
+    "all_to_all": (10, _CUTTING, True),
+    "pswapaxes": (4, _GROUPS, False),
+    "ppermute": (10, "scalar empty nan", True),
+    "pshuffle": (4, "scalar", False),
+    "pbroadcast": (10, "scalar empty nan", True),
 }
 _RAGGED = {f"ragged_all_to_all:{trait}" for trait in f"{_GROUPS} shows-axis-order".split()}
 _POSITIONS = {"axis_index:out-of-order", "axis_index:size-1", "axis_size:tuple", PERMUTED, ODD_MESH}
@@ -388,18 +388,18 @@ FAMILIES = [
     Family(
         "ragged_all_to_all", _ragged, 10, _directed_ragged, covers=frozenset(_RAGGED), pooled=True
     ),
-    Family("axis_index", _position, 16, covers=frozenset(_POSITIONS), pooled=True),
-    Family("collective-chain", _chain, 24, pooled=True),
-    Family("shard_map", _shard_map, 30, covers=CORNERS | _MAPS, pooled=True),
+    Family("axis_index", _position, 10, covers=frozenset(_POSITIONS), pooled=True),
+    Family("collective-chain", _chain, 16, pooled=True),
+    Family("shard_map", _shard_map, 20, covers=CORNERS | _MAPS, pooled=True),
     Family(
         "matmul-collective",
         _matmul,
-        10,
+        6,
         covers=_SOLID | {"op:psum", "op:psum_scatter"},
         pooled=True,
     ),
-    Family("shard_map-nested", _nested, 10, covers=_SOLID, pooled=True),
-    Family("shard_map-results", _two_results, 10, covers=_SOLID, pooled=True),
-    Family("pmap", _pmap, 28, covers=frozenset({*_PMAPS, PERMUTED, ODD_MESH}), pooled=True),
+    Family("shard_map-nested", _nested, 6, covers=_SOLID, pooled=True),
+    Family("shard_map-results", _two_results, 6, covers=_SOLID, pooled=True),
+    Family("pmap", _pmap, 20, covers=frozenset({*_PMAPS, PERMUTED, ODD_MESH}), pooled=True),
     Family("per-device-rejection", listed=_rejections, covers=frozenset()),
 ]

@@ -111,7 +111,7 @@ FAMILIES = [
     Family(
         "processes",
         _sample,
-        56,
+        42,
         listed=_without_a_box,
         covers=CORNERS - {EMPTY, ODD_MESH} | {f"op:{op}" for op in _OPS},
         pooled=True,

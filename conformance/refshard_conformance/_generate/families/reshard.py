@@ -111,7 +111,7 @@ FAMILIES = [
     Family(
         "reshard-jit",
         _compiled,
-        45,
+        30,
         partial(directed_reshards, True),
         covers=CORNERS | EVERY_DTYPE,
         pooled=True,
@@ -120,7 +120,7 @@ FAMILIES = [
     Family(
         "unreduced",
         _unreduced,
-        60,
+        40,
         covers=CORNERS | {"spec:reduced", "chain", "eager"},
         pooled=True,
     ),

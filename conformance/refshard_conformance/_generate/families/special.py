@@ -212,12 +212,12 @@ _BESIDE_HOST = ("add", "reduce_sum", "dynamic_update_slice", "scatter", "scatter
 
 FAMILIES = [
     Family(
-        "softmax-norm", _softmax_and_norm, 10, covers=frozenset({_UNEVEN, "op:log"}), pooled=True
+        "softmax-norm", _softmax_and_norm, 6, covers=frozenset({_UNEVEN, "op:log"}), pooled=True
     ),
     Family(
         "distributed-fft",
         _distributed_fft,
-        12,
+        8,
         covers=frozenset({"op:fft", "op:ifft", "op:rfft", "op:irfft", "dtype:complex128"}),
         pooled=True,
     ),

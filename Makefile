@@ -48,7 +48,7 @@ stages: .venv/installed environments
 
 # One environment at a time, as in: make records RECORDED=torch ARGS=--resume
 # Each run's `quick` report goes to build/reports.
-RECORDED ?= words dev $(ENVIRONMENTS) shardy
+RECORDED ?= words dev processes $(ENVIRONMENTS) shardy
 records: .venv/installed environments
 	$(BIN)/python -m tools.records $(ARGS) $(RECORDED)
 

@@ -1,8 +1,9 @@
 """Writes the records of known failures again, and each run's report.
 
-    python -m tools.records [--reports DIRECTORY] [--resume] [--pools] [--jobs N] [ENVIRONMENT ...]
+    python -m tools.records [--reports DIRECTORY] [--resume] [--jobs N] [ENVIRONMENT ...]
 
-An environment is `dev`, which is this interpreter's JAX, `shardy`, or a folder of `.venvs`.
+An environment is `dev`, which is this interpreter's JAX; `processes`, which is that in two
+processes; `shardy`; or a folder of `.venvs`.
 """
 
 from __future__ import annotations
@@ -13,11 +14,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from refshard_backends import Options
 from refshard_conformance import Launch, Report, Result, Verdict, conform, load_report
 from refshard_conformance._case.ids import parse_id
 from refshard_conformance._case.saved import save_text
 from refshard_conformance._expect.expectation import expect
-from refshard_conformance._generate.family import Profile, Target
+from refshard_conformance._generate.family import Target
 from refshard_conformance._generate.profiles import every_case, expect_id, fixed_cases
 from refshard_conformance._judge.records import RECORDS, Record
 from refshard_conformance._judge.vocabulary import VOCABULARY, vocabulary_text
@@ -29,6 +31,8 @@ ROOT = Path(__file__).parents[1]
 def launch_of(environment: str) -> Launch:
     if environment == "dev":
         return Launch("jax")
+    if environment == "processes":
+        return Launch("jax", options=Options(processes=2))
     if environment == "shardy":
         return Launch("shardy", f"{ROOT}/.venvs/jax-0.12.1/bin/python")
     return Launch(environment.partition("-")[0], f"{ROOT}/.venvs/{environment}/bin/python")
@@ -59,39 +63,35 @@ def record_of(report: Report, failures: Sequence[Result]) -> Record:
     )
 
 
-def _run(launch: Launch, profile: Profile, file: Path, resume: bool, jobs: int | None) -> Report:
+def _run(
+    launch: Launch,
+    file: Path,
+    resume: bool,
+    jobs: int | None,
+    select: Sequence[str] = (),
+) -> Report:
     def save(report: Report) -> None:
         save_text(file, report.to_json())
 
     saved = load_report(file) if resume and file.exists() else None
-    report = conform(launch, profile=profile, jobs=jobs, records=False, save=save, resume=saved)
+    report = conform(launch, select=select, jobs=jobs, records=False, save=save, resume=saved)
     save(report)
     if report.stopped:
         sys.exit(f"{file}: {report.stopped}; go on with --resume")
     return report
 
 
-def _rest_of_pools(launch: Launch, report: Report, jobs: int | None) -> tuple[Result, ...]:
-    """Results of the cases that other seeds choose, and that an entry of wrong values fits."""
-    entries = [entry for entry in report.known_failures if Verdict.WRONG in entry.verdicts]
-    cases = fixed_cases(Target.of(report.backend))
-    ids = {each.case.id for each in cases if any(entry.fits(each.features) for entry in entries)}
-    rest = sorted(ids.difference(each.id for each in report.results))
-    return conform(launch, select=rest, jobs=jobs, records=False).results if rest else ()
-
-
-def write_record(
-    environment: str, reports: Path, resume: bool, pools: bool, jobs: int | None
-) -> bool:
+def write_record(environment: str, reports: Path, resume: bool, jobs: int | None) -> bool:
     """Says whether the run was clean. A failure that no pattern excuses is never recorded."""
     launch, file = launch_of(environment), reports / f"{environment}.json"
-    quick = _run(launch, "quick", file, resume, jobs)
-    smoke = _run(launch, "smoke", reports / f"{environment}.smoke", resume, jobs)
-    both = replace(quick, results=tuple({r.id: r for r in smoke.results + quick.results}.values()))
-    if pools:
-        both = replace(both, results=both.results + _rest_of_pools(launch, both, jobs))
+    quick = _run(launch, file, resume, jobs)
+    fixed = {each.case.id for each in fixed_cases(Target.of(quick.backend))}
+    others = sorted(fixed.difference(each.id for each in quick.results))
+    rest = _run(launch, reports / f"{environment}.rest", resume, jobs, select=others)
+    both = replace(quick, results=quick.results + rest.results)
     failures = steady_failures(launch, both)
-    path = RECORDS / f"{quick.backend.name}-{quick.backend.version.partition('+')[0]}.json"
+    name, version = quick.backend.name, quick.backend.version.partition("+")[0]
+    path = RECORDS / f"{name}-{version}{'-processes' if environment == 'processes' else ''}.json"
     save_text(path, record_of(both, failures).to_json())
 
     recorded = {each.id for each in failures}
@@ -117,7 +117,6 @@ def main() -> None:
     parser.add_argument("environments", nargs="*", help="`words` writes the features' words")
     parser.add_argument("--reports", type=Path, default=ROOT / "build" / "reports")
     parser.add_argument("--resume", action="store_true", help="keep what the reports hold")
-    parser.add_argument("--pools", action="store_true", help="cover other seeds too")
     parser.add_argument("--jobs", type=int)
     given = parser.parse_args()
     given.reports.mkdir(parents=True, exist_ok=True)
@@ -126,7 +125,7 @@ def main() -> None:
         if name == "words":
             write_vocabulary()
         else:
-            clean &= write_record(name, given.reports, given.resume, given.pools, given.jobs)
+            clean &= write_record(name, given.reports, given.resume, given.jobs)
     sys.exit(0 if clean else 1)
 
 

@@ -25,7 +25,7 @@ _SUITE = Path(__file__).parents[1]
 _SOURCES = (
     Path(refshard.__file__).parent,
     _SUITE.with_name("refshard_backends") / "_protocol",
-    *(_SUITE / name for name in ("_case", "_ops", "_expect", "_generate", "regressions")),
+    *(_SUITE / name for name in ("_case", "_ops", "_expect", "_generate")),
 )
 
 

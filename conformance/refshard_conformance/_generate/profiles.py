@@ -79,6 +79,8 @@ def _nothing_matches(pattern: str, target: Target) -> str:
 
 def cases_of(family: Family, target: Target, seed: int) -> list[Expectation]:
     """``family.cases``, from the cache if an earlier run chose them."""
+    if family.sample is None:  # it chooses nothing
+        return family.listed_cases(target)
     features = None if target.features is None else sorted(target.features)
     settings = {name: list(values) for name, values in target.settings.items()}
     key = repr((family.name, target.devices, target.profile, target.processes, settings, features))

@@ -1,6 +1,8 @@
 """Whose exception it is: a shipped adapter's, or the framework's."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -46,6 +48,25 @@ def raised_in_adapter(source):
 )
 def test_an_adapters_mistake_is_told_from_the_frameworks_error(source, ours):
     assert bool(own_mistake(raised_in_adapter(source))) == ours
+
+
+def test_a_bad_call_inside_jax_is_not_taken_for_the_adapters():
+    program = """
+import jax
+from refshard_backends import Options
+from refshard_backends._jax.backend import JaxBackend
+from refshard_backends._protocol.wire import to_json
+from refshard_backends._serve.worker import reply_to
+from refshard_conformance._case.ids import parse_id
+
+backend = JaxBackend(Options(devices=2))
+jax.lax.rev_p.abstract_eval = lambda operand: None
+question = to_json(parse_id("case/x=2/f32[2]@P(x)/rev(v0,dimensions=(0))/jit").question)
+print(reply_to(backend, {"type": "run", "question": question}))
+"""
+    reply = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert "unexpected keyword argument 'dimensions'" in reply
+    assert "'ours'" not in reply
 
 
 def test_our_own_frames_are_left_out():

@@ -199,6 +199,8 @@ class JaxBackend(Backend):
         self.configure(Stage(), question)
         if self._stands_by(question):
             return Answer()
+        # Whose mistake an exception is shows in its last frame, which JAX would remove.
+        jax.config.update("jax_traceback_filtering", "off")
         try:
             program = Program(Stage(), question, self._devices, self._owners)
             decline_if_held(program)

@@ -43,7 +43,7 @@ def _defines(name: str, folder: Path) -> bool:
 def _is_mistake(error: BaseException, at: TracebackType) -> bool:
     """``at`` is the adapter's innermost frame.
 
-    That it is the last one proves nothing: native code has no frames, and JAX removes its own.
+    That it is the last one proves nothing: native code has no frames.
     """
     code, is_last = at.tb_frame.f_code, at.tb_next is None
     if isinstance(error, TypeError) and (call := _BAD_CALL.match(str(error))):

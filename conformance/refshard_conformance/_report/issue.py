@@ -78,13 +78,14 @@ class Issue:
         releases = [f"Seen on {self.backend.version}.", *self.releases]
         if not self.releases:
             releases.append("No other release was tried.")
+        hlo = "" if self.hlo.strip() == self.module.strip() else self.hlo
         sections = {
             "To reproduce": [self.about_script, self.script and _fenced(self.script, "python")],
             "Right and seen": [_fenced(results), log and _folded("Log", log)],
             "Stage": [self.stage],
             "Module": [
                 self.module and _fenced(self.module, "mlir"),
-                self.hlo and _folded("As the partitioner gets it", self.hlo),
+                hlo and _folded("As the partitioner gets it", hlo),
             ],
             "Workaround": [self.workaround],
             "Versions and flags": [self._setup(), " ".join(releases)],

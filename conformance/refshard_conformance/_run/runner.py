@@ -215,9 +215,12 @@ def conform(
                 stopped=stopped,
             )
 
+        planner = Session(launch)  # it starts no worker: the others run while it plans
+
         def work(session: Session) -> None:
-            if session is first:  # planning takes seconds, in which the other workers run
+            if session is planner:
                 backlog.fill(cases, lambda: session.stopped)
+                return
             checker = Checker(session, blank.known_failures, None if records else ())
             session.description  # noqa: B018  (a worker that is still starting holds no case)
             for number, case in backlog:
@@ -231,7 +234,7 @@ def conform(
         count = min(jobs or default_jobs(launch), useful)
         sessions = [first, *(Session(launch, respawn=True) for _ in range(count - 1))]
         with saving_meanwhile(save, lambda: report(UNFINISHED), lambda: len(results)):
-            stopped = run_on_sessions(sessions, work)
+            stopped = run_on_sessions([planner, *sessions], work)
     return report(stopped)
 
 

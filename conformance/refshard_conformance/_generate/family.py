@@ -220,6 +220,7 @@ def mixed_family(
     sample: Callable[[str, Random, Target], Case | None],
     counts: Mapping[str, int],
     covers: frozenset[str],
+    listed: Callable[[Target], Iterable[Case]] | None = None,
 ) -> Family:
     """A pooled family with so many cases of each op. ``sample`` takes the op's name first.
 
@@ -236,7 +237,7 @@ def mixed_family(
     def sample_any(rng: Random, target: Target) -> Case | None:
         return sample(rng.choice(list(counts)), rng, target)
 
-    return Family(name, sample_any, sum(counts.values()), covers=covers, pooled=True, parts=parts)
+    return Family(name, sample_any, sum(counts.values()), listed, covers, pooled=True, parts=parts)
 
 
 def _choose(candidates: list[Expectation], count: int, wanted: frozenset[str]) -> list[Expectation]:

@@ -13,6 +13,7 @@ from refshard_backends import Body, Sharding, Step
 from refshard_backends._protocol.question import numpy_dtype
 from refshard_conformance._case.case import Case, Operand
 from refshard_conformance._case.features import CORNERS, EMPTY
+from refshard_conformance._case.ids import parse_id
 from refshard_conformance._generate.directed import directed_cases
 from refshard_conformance._generate.family import Family, Target, mixed_family
 from refshard_conformance._generate.programs import ProgramBuilder, Variable, vjp_params
@@ -78,6 +79,11 @@ def _explicit(name: str, rng: Random, target: Target) -> Case | None:
     program = ProgramBuilder(rng, random_split_mesh(rng, target.devices, "explicit"))
     results = program.add_op(name, _start(program, name, rng.choice(("float32", "int32"))))
     return program.case(results) if results else None
+
+
+def _refused_reshape(target: Target) -> list[Case]:
+    """A split that would move elements between devices. Few draws give one."""
+    return [parse_id("explicit/x=4:e/f32[8,3]@P(x,_)/reshape(v0,new_sizes=(2,4,3))/jit")]
 
 
 def _explicit_asked(rng: Random, target: Target) -> Case:
@@ -214,6 +220,7 @@ def families_of_ops() -> list[Family]:
             _explicit,
             {each.name: 1 + each.weight // 2 for each in every if each.explicit},
             frozenset(rules),
+            _refused_reshape,
         ),
         mixed_family(
             "constraint",

@@ -352,7 +352,7 @@ _GROUPS = "strided-groups shows-grouping shows-group-order"
 _REDUCING = "strided-groups shows-grouping unequal-groups scalar empty nan replicas"
 _CUTTING = f"{_GROUPS} tiled untiled empty nan"
 
-# For each collective: the sampled cases in `quick`, the traits that they cover, and whether every dtype.
+# For each collective: its sampled cases in `quick`, the traits they cover, and whether every dtype.
 _SINGLES = {
     "psum": (10, f"{_REDUCING} shows-overflow", True),
     "pmean": (10, _REDUCING, True),

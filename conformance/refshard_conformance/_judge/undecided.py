@@ -12,7 +12,7 @@ _INCONCLUSIVE_IN_FAMILY = 0.5
 _INCONCLUSIVE_IN_HUNT = 0.25  # a hunt steers towards trouble
 _DECLINED_IN_RUN = 0.5
 # These limits say that a framework has no such subject, which is as good as not declaring it.
-_NO_SUBJECT = ("explicit-types", "spelling")
+_NO_SUBJECT = ("explicit-types", "nesting", "spelling")
 _FEW = 4  # so many cases may all meet a declared limit by chance, and so few make no share
 
 
@@ -21,8 +21,12 @@ def own_errors(results: Sequence[Result]) -> list[Result]:
     return [result for result in results if result.outcome.signature == OWN_ERROR]
 
 
+def _commonest_signature(results: Sequence[Result]) -> str:
+    return Counter(each.outcome.signature for each in results).most_common(1)[0][0]
+
+
 def _commonest_cause(results: Sequence[Result]) -> str:
-    signature = Counter(each.outcome.signature for each in results).most_common(1)[0][0]
+    signature = _commonest_signature(results)
     first = next(each for each in results if each.outcome.signature == signature)
     return f"{first.verdict}, as in: {' '.join(first.outcome.diagnosis.split())[:200]}"
 
@@ -45,6 +49,14 @@ def _doubt(
     return None
 
 
+def _family_doubt(name: str, sent: Sequence[Result]) -> str | None:
+    all_declined = all(each.verdict is Verdict.UNSUPPORTED for each in sent)
+    if all_declined and _commonest_signature(sent) in _NO_SUBJECT:
+        return None
+    asked = [each for each in sent if each.outcome.signature not in _NO_SUBJECT]
+    return _doubt(f"family {name}", asked, _INCONCLUSIVE_IN_FAMILY, 1)
+
+
 def undecided(results: Sequence[Result]) -> list[str]:
     """Each reason why these results show too little. A case that was not sent does not count."""
     if ours := own_errors(results):
@@ -57,9 +69,7 @@ def undecided(results: Sequence[Result]) -> list[str]:
         families[result.family].append(result)
     doubts = [_doubt("the run", sent, _INCONCLUSIVE_IN_RUN, _DECLINED_IN_RUN)]
     if len(families) > 1:
-        for name, own in families.items():
-            asked = [each for each in own if each.outcome.signature not in _NO_SUBJECT]
-            doubts.append(_doubt(f"family {name}", asked, _INCONCLUSIVE_IN_FAMILY, 1))
+        doubts += [_family_doubt(name, own) for name, own in families.items()]
     found = list(filter(None, doubts))
     if not found and all(each.verdict is Verdict.UNSUPPORTED for each in sent):
         return ["no case passed or failed, so the run shows nothing"]

@@ -141,13 +141,25 @@ def test_a_hunt_keeps_a_finding_that_would_shrink_into_an_unsharded_fault():
     assert {(each.result.verdict, each.shrunk) for each in report.findings} == {("wrong", True)}
 
 
-@pytest.mark.parametrize(("limit", "status"), [("explicit-types", 0), ("planning", 2)])
-def test_a_family_may_be_declined_only_as_no_subject_of_the_framework(clean, limit, status):
-    outcome = dataclasses.replace(
-        clean.results[0].outcome, verdict=Verdict.UNSUPPORTED, signature=limit
-    )
+@pytest.mark.parametrize(
+    ("limits", "status"),
+    [
+        (["explicit-types"] * 5, 0),
+        (["planning"] * 5, 2),
+        (["explicit-types"] * 6 + ["planning"] * 5, 0),
+        (["explicit-types"] * 4 + ["planning"] * 5, 2),
+    ],
+)
+def test_a_family_may_be_declined_only_as_no_subject_of_the_framework(clean, limits, status):
+    first = clean.results[0]
     declined = [
-        dataclasses.replace(clean.results[0], id=f"explicit/x=2/f32[{2 * n}]", outcome=outcome)
-        for n in range(1, 6)
+        dataclasses.replace(
+            first,
+            id=f"explicit/x=2/f32[{2 * n}]",
+            outcome=dataclasses.replace(
+                first.outcome, verdict=Verdict.UNSUPPORTED, signature=limit
+            ),
+        )
+        for n, limit in enumerate(limits, 1)
     ]
     assert dataclasses.replace(clean, results=(*clean.results, *declined)).exit_status == status

@@ -142,15 +142,15 @@ def test_a_hunt_keeps_a_finding_that_would_shrink_into_an_unsharded_fault():
 
 
 @pytest.mark.parametrize(
-    ("limits", "status"),
+    ("limits", "is_doubted"),
     [
-        (["explicit-types"] * 5, 0),
-        (["planning"] * 5, 2),
-        (["explicit-types"] * 6 + ["planning"] * 5, 0),
-        (["explicit-types"] * 4 + ["planning"] * 5, 2),
+        (["explicit-types"] * 5, False),
+        (["planning"] * 5, True),
+        (["explicit-types"] * 6 + ["planning"] * 5, False),
+        (["explicit-types"] * 4 + ["planning"] * 5, True),
     ],
 )
-def test_a_family_may_be_declined_only_as_no_subject_of_the_framework(clean, limits, status):
+def test_a_family_may_be_declined_only_as_no_subject_of_the_framework(clean, limits, is_doubted):
     first = clean.results[0]
     declined = [
         dataclasses.replace(
@@ -162,4 +162,5 @@ def test_a_family_may_be_declined_only_as_no_subject_of_the_framework(clean, lim
         )
         for n, limit in enumerate(limits, 1)
     ]
-    assert dataclasses.replace(clean, results=(*clean.results, *declined)).exit_status == status
+    doubts = dataclasses.replace(clean, results=(*clean.results, *declined)).undecided
+    assert any("family explicit" in each for each in doubts) == is_doubted

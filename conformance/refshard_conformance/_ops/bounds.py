@@ -257,7 +257,8 @@ def polynomial(op: Op, operands: Sequence[Bounded], params: Params, result: Arra
         raise InvalidCase(f"{op.name} has no one answer for infinities beside rounded numbers")
     size = on_sizes(lambda each: magnitude(each.value) + each.margin)
     peak = on_sizes(lambda each: np.maximum(magnitude(each.value) + each.margin, 1))
-    inherited = size - on_sizes(lambda each: magnitude(each.value))
+    with np.errstate(invalid="ignore"):  # an infinite result has no error
+        inherited = size - on_sizes(lambda each: magnitude(each.value))
     # The model rounds once too.
     return _tidied(inherited + rounding(result.dtype, roundings + 1, size, peak), result)
 

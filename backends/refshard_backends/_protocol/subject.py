@@ -86,7 +86,7 @@ class Suspect:
     step as a subject of its own, and ``with_neighbours`` is tried if that does not fail. Unless
     the step can be a case, it is matched with known failures by its ``features``. ``remedies`` are
     the whole subject with one change each, by the advice that describes the change. ``excuse`` says
-    why nothing promises the step's result.
+    why nothing promises the step's result, and ``slip`` what the program itself does wrong there.
     """
 
     op: str
@@ -100,6 +100,7 @@ class Suspect:
     features: tuple[str, ...] = ()
     remedies: Mapping[str, Key] = field(default_factory=dict)
     excuse: str = ""
+    slip: str = ""
 
 
 class Subject(abc.ABC):

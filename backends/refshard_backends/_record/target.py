@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -34,7 +35,8 @@ def account_of(error: BaseException) -> str:
     """An exception in a few lines, with the last line of the user's own that it passed."""
     frames = [each for each in traceback.extract_tb(error.__traceback__) if is_users(each.filename)]
     place = f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""
-    message = str(error).strip().partition("\n\n")[0]
+    # Its first paragraph, with those that a colon leads on to.
+    message = re.split(r"(?<!:)\n\n", str(error).strip())[0].replace("\n\n", " ")
     return f"{type(error).__name__}: {message[:600]}{place}"
 
 

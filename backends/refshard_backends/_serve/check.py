@@ -53,8 +53,11 @@ def _shards(outputs: Sequence[Held], first: int) -> list[Message]:
 class CheckServer:
     """Answers requests about subjects. Each request names its subject in full, so none is lost."""
 
-    def __init__(self, load: Callable[[Mapping[str, Any]], Subject], process: int = 0) -> None:
+    def __init__(
+        self, load: Callable[[Mapping[str, Any]], Subject], process: int = 0, preamble: str = ""
+    ) -> None:
         self._load = load
+        self._preamble = preamble  # what every script must do first
         self._process = process
         self._target: tuple[Mapping[str, Any], Subject] | None = None
         self._variant = functools.lru_cache(_KEPT)(lambda of, key: of.variant(json.loads(key)))
@@ -87,7 +90,10 @@ class CheckServer:
             return self._page(subject, Way(**request["way"]), request["first"])
         if action not in ("outline", "suspects", "count_steps", "step", "question", "script"):
             raise CannotCheck(f"the worker knows no action {action!r}")
-        return {"facts": {"result": getattr(subject, action)(*request["arguments"])}}
+        result = getattr(subject, action)(*request["arguments"])
+        if action == "script" and result and not result.startswith(self._preamble):
+            result = self._preamble + result
+        return {"facts": {"result": result}}
 
     def serve(self, request: Message) -> Message:
         """The reply. It raises what the subject raised, other than `CannotCheck`."""
@@ -109,7 +115,7 @@ def server_of(backend: Backend) -> CheckServer:
         subject: Subject = importlib.import_module(module).load(backend, target)
         return subject
 
-    return CheckServer(load, backend.options.process)
+    return CheckServer(load, backend.options.process, getattr(backend, "preamble", str)())
 
 
 def in_process(call: Call) -> tuple[CheckServer, Any]:

@@ -81,7 +81,7 @@ class Explainer:
     def explain(self, subject: Remote, report: CheckReport) -> CheckReport:
         """The report with its culprit, if the sharded run differs from that on one device."""
         ruling = report.ruling
-        if ruling.verdict != "differs" or ruling.against != "plain":
+        if ruling.verdict != "differs" or not ruling.differs_from_plain:
             return report
         self.progress("looking for the first wrong step")
         suspect = first_wrong_step(subject, ruling)
@@ -90,6 +90,8 @@ class Explainer:
         report = replace(report, culprit=_culprit(suspect))
         if suspect.excuse and ruling.outcome.verdict is Verdict.WRONG:
             return replace(report, ruling=excused(ruling, suspect.op, suspect.excuse))
+        if suspect.slip:
+            return _amended(report, slip=suspect.slip)
         self.progress(f"running the {suspect.op} alone")
         keys = filter(None, (suspect.alone, suspect.with_neighbours))
         alone = next((x for x in map(subject.variant, keys) if _fails_alike(x, ruling)), None)

@@ -32,7 +32,8 @@ class Culprit:
     """The first step that goes wrong.
 
     ``case`` and ``script`` are that step alone, shrunk, and are None unless it fails alone too.
-    ``workaround`` is a change with which the program was run, and its outputs agreed.
+    ``workaround`` is a change with which the program was run, and its outputs agreed. ``slip`` says
+    what the program does wrong there, if the fault is its own and not the framework's.
     """
 
     op: str
@@ -47,6 +48,7 @@ class Culprit:
     script: str | None = None
     issue: str | None = None
     workaround: str | None = None
+    slip: str | None = None
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,8 @@ class CheckReport:
             yield "culprit", f"{culprit.op}{place}{within}\n{culprit.source}".strip()
             yield from (("operand", each) for each in culprit.operands)
             yield from (("result", each) for each in culprit.results)
+            if culprit.slip:
+                yield "slip", culprit.slip
             if culprit.case:
                 yield "alone", culprit.case
             elif culprit.fails_alone:

@@ -10,6 +10,7 @@ a tolerance measured in the same two ways.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -43,7 +44,12 @@ _MASK = 1e8  # values past this stand for infinity, and do not set the scale of 
 _DECIDED_BY_ROUNDING = "rounding alone moves it as far as sharding does"
 _NOT_THE_BACKEND = (
     "The function gives the same on one device, so look for the cause in the function or in the "
-    "reference."
+    "reference; more rarely, in how the framework traces it."
+)
+_COARSE = 1e-3  # an epsilon that bfloat16 passes, and float16 does not
+_HELD_LOOSELY = (
+    "The program has floats as narrow as bfloat16, so a difference of a few percent from the "
+    "reference would pass. Check it in float32 as well."
 )
 # Signs that the machine gave out, which says nothing about the backend.
 _EXHAUSTED = ("SIGKILL", "Termination timeout", "RESOURCE_EXHAUSTED", "MemoryError", "bad_alloc")
@@ -86,6 +92,12 @@ class Ruling:
     notes: tuple[str, ...] = ()
     against: Side = "plain"
     wide: bool = False
+    replicas_disagree: bool = False
+
+    @property
+    def differs_from_plain(self) -> bool:
+        """For one that differs: whether a step must then go wrong between the two sides."""
+        return self.against == "plain" or self.replicas_disagree
 
     @property
     def verdict(self) -> Agreement:
@@ -211,7 +223,7 @@ class _Trial:
         self.run = functools.cache(self._run_afresh)
         self._optional = functools.cache(self._try)
         self._sway = functools.cache(self._measure_sway)
-        self.shown_wide = False
+        self.shown_wide = self.replicas_disagree = False
 
     def _run_afresh(self, way: Way) -> Sequence[Held]:
         """A reference may compute in a dtype of its own, and is compared in the function's."""
@@ -244,6 +256,7 @@ class _Trial:
     def _differs(self, at: int, want: Array, got: Held, error: Array | float) -> OutputRuling:
         outcome = _compare(want, got, error)
         if outcome.signature == "values" and _replicas_disagree(got, error):
+            self.replicas_disagree = True
             outcome = replace(outcome, diagnosis=f"its replicas disagree: {outcome.diagnosis}")
         devices = sorted(_wrong_counts(want, got, error)) or [each.device for each in got.shards]
         return self._ruling(at, "differs", outcome.diagnosis, tuple(devices), outcome)
@@ -341,7 +354,22 @@ def _judge_against(trial: _Trial, side: Side) -> Ruling:
     outcome = next((each.outcome for each in outputs if each.verdict == "differs"), PASSED)
     if outcome is PASSED:
         outcome = _judge_coverage(outputs)
-    return Ruling(outcome, outputs, tuple(dict.fromkeys(trial.notes)), side, trial.shown_wide)
+    notes = tuple(dict.fromkeys(trial.notes))
+    return Ruling(outcome, outputs, notes, side, trial.shown_wide, trial.replicas_disagree)
+
+
+def _judge_against_reference(trial: _Trial, plain: Ruling) -> Ruling:
+    """Where replicas disagree, only the reference can say which of them is right, if any is."""
+    if plain.verdict == "differs":
+        with contextlib.suppress(RunFailed):
+            ruling = _judge_against(trial, "reference") if plain.replicas_disagree else plain
+            return ruling if ruling.verdict == "differs" else plain
+        return plain
+    ruling = _judge_against(trial, "reference")
+    if ruling.verdict == "differs":
+        return replace(ruling, notes=(*ruling.notes, _NOT_THE_BACKEND))
+    is_coarse = trial.outline.epsilon > _COARSE and ruling.verdict == "agrees"
+    return replace(ruling, notes=(*ruling.notes, _HELD_LOOSELY)) if is_coarse else ruling
 
 
 def _judge_coverage(outputs: Sequence[OutputRuling]) -> Outcome:
@@ -371,10 +399,8 @@ def judge_subject(outline: Outline, run: Callable[[Way], Sequence[Held]]) -> Rul
         return _judge_failed_run(failed)
     try:
         ruling = _judge_against(trial, "plain")
-        if outline.has_reference and ruling.verdict != "differs":
-            ruling = _judge_against(trial, "reference")
-            notes = (_NOT_THE_BACKEND,) if ruling.verdict == "differs" else ()
-            return replace(ruling, notes=ruling.notes + notes)
+        if outline.has_reference:
+            return _judge_against_reference(trial, ruling)
     except RunFailed as failed:
         return undecided(f"the reference, or a further run on one device, failed: {failed}")
     if ruling.verdict == "agrees" and not outline.is_split:

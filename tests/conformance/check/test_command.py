@@ -100,10 +100,10 @@ def test_a_bad_target_is_refused(arguments, message):
 @pytest.mark.parametrize("release", [None, "jax-0.6.2", "jax-0.12.1"])
 def test_part_of_the_survey(interpreter, release):
     """`make survey` runs the whole."""
-    names = ["experts_top_1_bfloat16", "explicit_axes", "maximum_of_nan"]
-    names += ["update_past_the_end_in_while"]
+    names = ["experts_top_1_bfloat16", "explicit_axes", "jax-extreme-loses-nan"]
+    names += ["jax-update-slice-not-clamped"]
     python = ["--python", interpreter(release)] if release else []
     command = [sys.executable, TESTS / "programs" / "survey.py", *names, "--seeds", "0", *python]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "2 defects found, 2 at the right line" in done.stdout
+    assert "2 of 2 defects found, 2 at the right line" in done.stdout

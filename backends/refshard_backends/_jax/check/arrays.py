@@ -142,13 +142,21 @@ def splits(sharding: Any) -> bool:
     return any(sharding.mesh.shape.get(axis, 1) > 1 for axis in named)
 
 
-def sharding_text(sharding: Any, rank: int) -> str:
+def spec_text(spec: Any, rank: int | None = None) -> str:
     """``P('data', None)``, as every release of JAX reads it."""
-    entries = [
-        axes[0] if len(axes) == 1 else axes or None for axes in entries_of(sharding.spec, rank)
-    ]
-    pending = [f"unreduced={set(sharding.spec.unreduced)}"] if sharding.spec.unreduced else []
+    rank = len(getattr(spec, "partitions", spec)) if rank is None else rank
+    entries = [axes[0] if len(axes) == 1 else axes or None for axes in entries_of(spec, rank)]
+    pending = [f"unreduced={set(spec.unreduced)}"] if spec.unreduced else []
     return f"P({', '.join([*map(repr, entries), *pending])})"
+
+
+def sharding_text(sharding: Any, rank: int) -> str:
+    return spec_text(sharding.spec, rank)
+
+
+def placement_text(sharding: Any, rank: int) -> str:
+    mesh = ", ".join(f"{name}={size}" for name, size in sharding.mesh.shape.items())
+    return f"under {sharding_text(sharding, rank)} on {mesh}"
 
 
 def wire_sharding(spec: Any, rank: int) -> Sharding:

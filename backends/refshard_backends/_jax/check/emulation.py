@@ -99,6 +99,11 @@ def collective(name: str, operands: Sequence[Any], params: Mapping[str, Any]) ->
     return results
 
 
+def group_size(params: Mapping[str, Any]) -> Any:
+    """The size of this device's group in a `psum`: by definition, the divisor of a `pmean`."""
+    return collective("psum", [np.int32(1)], params)[0]
+
+
 def block_of(x: Any, spec: Any, sizes: Sizes) -> Any:
     """This device's block of a whole array. Of a pending sum, the first device has it all."""
     for dimension, entry in enumerate(entries_of(spec, np.ndim(x))):

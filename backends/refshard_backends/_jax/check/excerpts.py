@@ -28,8 +28,13 @@ from refshard_backends._jax.check.watching import Moment, Watch, is_map
 from refshard_backends._protocol.question import Question
 from refshard_backends._protocol.subject import CannotCheck, Key, Outline, Subject
 
-_MOST_NEIGHBOURS = 5
+MOST_NEIGHBOURS = 5
 _MOST_CONSTANT = 64  # indices in an operand that stays a constant
+
+
+def stays_constant(array: Any) -> bool:
+    """Whether an operand that the compiler knew is small enough to be written into the step."""
+    return bool(array.size <= (1 if is_inexact(array.dtype) else _MOST_CONSTANT))
 
 
 def _is_constant(watch: Watch, address: Address | None, depth: int = 8) -> bool:
@@ -58,7 +63,7 @@ def _neighbourhood(watch: Watch, address: Address, with_producers: bool) -> list
         for value in watch.sites[at].operands:
             if value.address is not None and not _is_constant(watch, value.address):
                 source = value.address[:-1]
-                has_room = len(chosen) <= _MOST_NEIGHBOURS and source not in chosen
+                has_room = len(chosen) <= MOST_NEIGHBOURS and source not in chosen
                 if has_room and may_join(watch.sites[source]):
                     chosen.append(source)
     for at, other in watch.sites.items():
@@ -73,21 +78,19 @@ def _mesh_of(inputs: Sequence[Input], shardings: Sequence[Any]) -> Any:
     return next((each.mesh for each in named), None)
 
 
-def _traced(fn: Any, inputs: Sequence[Input], mesh: Any) -> Any:
-    if mesh is None:
-        raise CannotCheck("the step has no named sharding")
-    with use_mesh(mesh):
-        return jax.make_jaxpr(fn)(*(each.placed() for each in inputs))
-
-
 @dataclass(eq=False)
 class Excerpt(Traced):
     """A few steps, which can be shrunk and written out."""
 
-    def _excerpt(self, inputs: Sequence[Input], out_shardings: Sequence[Any]) -> Excerpt:
-        mesh = _mesh_of(inputs, out_shardings)
-        jaxpr = _traced(lambda *xs: Rewriter().call(self.jaxpr, xs), inputs, mesh)
-        return Excerpt(jaxpr, inputs, self.paths, out_shardings)
+    @classmethod
+    def of(cls, fn: Any, inputs: Sequence[Input], out_shardings: Sequence[Any]) -> Excerpt:
+        """``fn`` gives a list, with a result for each of ``out_shardings``."""
+        if (mesh := _mesh_of(inputs, out_shardings)) is None:
+            raise CannotCheck("the step has no named sharding")
+        with use_mesh(mesh):
+            jaxpr = jax.make_jaxpr(fn)(*(each.placed() for each in inputs))
+        paths = [f"result[{number}]" for number in range(len(out_shardings))]
+        return cls(jaxpr, inputs, paths, out_shardings)
 
     def _smaller(self) -> Iterator[Key]:
         """An extent cut down in every operand that has it, or an operand that is not split."""
@@ -111,7 +114,7 @@ class Excerpt(Traced):
             for number, each in enumerate(inputs):
                 box: list[Any] = [slice(key[2] if n == key[1] else n) for n in each.value.shape]
                 inputs[number] = replace(each, value=each.value[(*box, ...)])
-        return self._excerpt(inputs, self.asked_shardings)
+        return self.of(lambda *xs: Rewriter().call(self.jaxpr, xs), inputs, self.asked_shardings)
 
     def question(self) -> Question | None:
         return question_of(self, _mesh_of(self.inputs, self.asked_shardings))
@@ -150,8 +153,7 @@ def excerpt(watch: Watch, moment: Moment, with_producers: bool) -> Excerpt:
         for value, var in zip(site.operands, site.eqn.invars, strict=True):
             if value.address is not None and value.address not in made:
                 array = watch.value(value.address, moment.turns).astype(var.aval.dtype)
-                most = 1 if is_inexact(array.dtype) else _MOST_CONSTANT
-                if array.size <= most and not maps and _is_constant(watch, value.address):
+                if stays_constant(array) and not maps and _is_constant(watch, value.address):
                     constants[value.address] = array
                 else:
                     given[value.address] = Input(array, watch.sharding(value.address))
@@ -173,5 +175,4 @@ def excerpt(watch: Watch, moment: Moment, with_producers: bool) -> Excerpt:
     if maps:
         fn, inputs = _per_device(steps, inputs, maps[0], mesh)
         out_shardings = [None] * len(last)
-    paths = [f"result[{number}]" for number in range(len(last))]
-    return Excerpt(_traced(fn, inputs, mesh), inputs, paths, out_shardings)
+    return Excerpt.of(fn, inputs, out_shardings)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,12 +22,14 @@ from refshard_backends._jax.check.program import Program
 from refshard_backends._jax.check.rewriting import given_shardings, opened
 from refshard_backends._jax.check.seeding import inputs_for, made_positive
 from refshard_backends._jax.check.traced import Traced, running
+from refshard_backends._jax.program import knows_option
 from refshard_backends._protocol.backend import Backend, Description, Device
 from refshard_backends._protocol.subject import CannotCheck, Refused, Subject, Way
 from refshard_backends._record.target import Call, account_of, built_call
 
 # What tracing raises for a function that needs the values of its arguments.
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+_TOO_FEW_OR_MANY = re.compile(r"[Nn]umber of devices|cannot reshape array of size|device_count")
 
 
 def _with_own_shardings(subject: Program) -> Program:
@@ -60,11 +63,16 @@ def _program(flat: Flat, jaxpr: Any) -> Program:
     require_memory([*flat.arrays, *jaxpr.out_avals])
     require_sendable(jaxpr.out_avals)
     inputs = inputs_for(flat.arrays, jaxpr)
-    program = _with_own_shardings(Program(jaxpr, inputs, flat.paths, mesh=flat.mesh))
+    options = {name: x for name, x in flat.compiler_options.items() if knows_option(name, x)}
+    program = Program(jaxpr, inputs, flat.paths, mesh=flat.mesh, compiler_options=options)
+    if unknown := sorted(flat.compiler_options.keys() - options):
+        program.notes = (f"This platform lacks the compiler options {', '.join(unknown)}.",)
+    program = _with_own_shardings(program)
     # A second trace of the function could differ from this one, as when it calls NumPy's `random`.
-    as_traced = jax.extend.core.jaxpr_as_fun(jaxpr)
-    is_jitted = program.out_shardings is not None
-    program.native = as_traced if is_jitted else jax.jit(lambda *arrays: as_traced(*arrays))
+    program.native = as_traced = jax.extend.core.jaxpr_as_fun(jaxpr)
+    if options or program.out_shardings is None:
+        asked = {"out_shardings": program.asked_shardings, "compiler_options": options}
+        program.native = jax.jit(lambda *arrays: as_traced(*arrays), **asked)
     seeded = [n for n, each in enumerate(flat.arrays) if isinstance(each, jax.ShapeDtypeStruct)]
     inputs = list(program.inputs)
     with contextlib.suppress(Exception):  # the judge will meet the same failure, and tell it
@@ -79,6 +87,7 @@ def _reference(call: Call, inputs: Sequence[Input]) -> Subject | None:
         return None
     flat = Flat(call.reference, call.args)
     with on_one_device():
+        inputs = [*inputs[: flat.passed], *map(Input.of, flat.arrays[flat.passed :])]
         flat.arrays = [each.unplaced() for each in inputs]
         try:
             return Traced(flat.traced(), inputs, flat.paths)
@@ -169,8 +178,16 @@ def _xla_flags() -> set[str]:
 def load(backend: Backend, target: Mapping[str, Any]) -> Subject:
     use_defaults(backend)
     flags = _xla_flags()
-    with _devices_settled():
-        call = built_call(target)
+    try:
+        with _devices_settled():
+            call = built_call(target)
+    except CannotCheck as error:
+        if not _TOO_FEW_OR_MANY.search(str(error)):
+            raise
+        count = jax.device_count()
+        raise CannotCheck(
+            f"{error}. There are {count} devices; --devices N sets their number"
+        ) from None
     if late := sorted(_xla_flags() - flags):
         raise CannotCheck(
             "the program sets XLA_FLAGS after XLA has read them; set them for the command, "

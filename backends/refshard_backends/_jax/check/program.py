@@ -13,19 +13,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from refshard_backends._jax.check.arrays import entries_of, sharding_text
+from refshard_backends._jax.check.arrays import entries_of, placement_text, sharding_text, spec_text
 from refshard_backends._jax.check.excerpts import excerpt
 from refshard_backends._jax.check.limits import require_memory
 from refshard_backends._jax.check.promises import broken_promise
-from refshard_backends._jax.check.rewriting import MOVES, Address, Edit, Site, is_elementwise
-from refshard_backends._jax.check.sources import is_in_gradient, line_of
+from refshard_backends._jax.check.rewriting import (
+    MOVES,
+    Address,
+    Edit,
+    Site,
+    is_elementwise,
+    manual_sizes,
+)
+from refshard_backends._jax.check.sources import Place, is_in_gradient, line_of
 from refshard_backends._jax.check.traced import Traced
-from refshard_backends._jax.check.watching import Moment, Watch, is_map, turn_number
+from refshard_backends._jax.check.watching import Moment, Watch, are_copies, is_map, turn_number
 from refshard_backends._protocol.subject import Held, Key, Subject, Suspect, Way
 
 _ADVICE = (
     "Put lax.with_sharding_constraint on what goes into and comes out of the call on that line"
 )
+REPLICATE = f"{_ADVICE}: P() for each array"
 _AXES_TRIED = 2
 
 
@@ -84,7 +92,30 @@ def _remedies(watch: Watch, address: Address) -> dict[str, Key]:
                     address,
                     [*specs.items()],
                 ]
-    return {**remedies, f"{_ADVICE}: P() for each array": ["constrained", address, None]}
+    return {**remedies, REPLICATE: ["constrained", address, None]}
+
+
+def _false_copies(watch: Watch, site: Site) -> tuple[str, Place] | None:
+    """If a `shard_map`'s spec calls blocks copies that are none: that slip, and who made them."""
+    if site.eqn.primitive.name != "shard_map":
+        return None
+    sizes = manual_sizes(site.eqn)
+    for spec, block in zip(site.eqn.params["out_specs"], site.blocks, strict=False):
+        if block not in watch.plain:
+            continue
+        values = np.moveaxis(watch.plain[block], len(site.levels), 0)
+        values = values.reshape(*sizes.values(), *values.shape[1:])
+        named = {*spec.unreduced, *(a for axes in entries_of(spec, values.ndim) for a in axes)}
+        for at, axis in enumerate(sizes):
+            if axis not in named and not are_copies(np.moveaxis(values, at, 0)):
+                maker = watch.sites[block[:-1]]
+                slip = (
+                    f"out_specs has {spec_text(spec)}, which says that the blocks along {axis!r} "
+                    f"are copies, but the body gives different ones. A psum or pmean over {axis!r} "
+                    "may be missing; check_vma=True refuses such a body."
+                )
+                return slip, line_of(maker if maker.eqn is not None else site)
+    return None
 
 
 def _named(mesh: Any, entries: Sequence[Sequence[Any]]) -> Any:
@@ -143,8 +174,7 @@ class Program(Traced):
             return f"{text} on each device"
         if (sharding := watch.sharding(address)) is None:
             return text
-        mesh = ", ".join(f"{name}={size}" for name, size in sharding.mesh.shape.items())
-        text += f" under {sharding_text(sharding, len(var.aval.shape))} on {mesh}"
+        text += f" {placement_text(sharding, len(var.aval.shape))}"
         return f"{text}, whose replicas disagree" if watch.replicas_disagree(address) else text
 
     def _suspect(self, moment: Moment, wide: bool, dropped: int | None) -> Suspect:
@@ -156,6 +186,7 @@ class Program(Traced):
         values = [watch.value(x.address, moment.turns) if x.address else x.array for x, _ in pairs]
         per_device = any(map(is_map, site.levels))
         op = _op_name(site)
+        slip, (file, line) = _false_copies(watch, site) or ("", (file, line))
         alone = ["alone", moment.address, moment.turns, wide, dropped]
         return Suspect(
             op=op,
@@ -169,6 +200,7 @@ class Program(Traced):
             features=(f"op:{op}",),
             remedies=_remedies(watch, moment.address),
             excuse="" if per_device else broken_promise(eqn, list(map(np.asarray, values))),
+            slip=slip,
         )
 
     def suspects(self, wide: bool) -> Sequence[Suspect]:
@@ -204,7 +236,7 @@ class Program(Traced):
             [*self.paths, *["a step"] * more],
             [*self.asked_shardings, *[None] * more],
         )
-        return Traced(jaxpr, self.inputs, paths, shardings)
+        return Traced(jaxpr, self.inputs, paths, shardings, compiler_options=self.compiler_options)
 
     def _constrained(self, address: Address, specs: Sequence[Any] | None) -> Traced:
         """A constraint in the source holds in the gradient too: on every step of the line."""
@@ -233,7 +265,14 @@ class Program(Traced):
         rewriter = self.rewriter(Way("sharded"), edit=edit)
         traced = jax.make_jaxpr(lambda *xs: rewriter.call(self.jaxpr, xs))
         jaxpr = traced(*self.arguments(Way("sharded")))
-        return _Remedied(jaxpr, self.inputs, self.paths, self.out_shardings, original=self)
+        return _Remedied(
+            jaxpr,
+            self.inputs,
+            self.paths,
+            self.out_shardings,
+            compiler_options=self.compiler_options,
+            original=self,
+        )
 
     def variant(self, key: Key) -> Subject:
         kind, *rest = key

@@ -84,6 +84,7 @@ class Site:
     results: tuple[Address, ...]
     levels: tuple[Level, ...]
     callers: tuple[Any, ...]  # the equations around it, the outermost first
+    blocks: tuple[Address | None, ...] = ()  # for a `shard_map`, what its body returns
 
     @property
     def has_body(self) -> bool:
@@ -158,6 +159,15 @@ def _bind(eqn: Any, arrays: Sequence[Any], params: dict[str, Any]) -> list[Any]:
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
+def _is_traced_in(eqn: Any, function: str) -> bool:
+    """Whether a function of JAX's collectives wrote the equation."""
+    frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
+    return any(
+        each.function_name.partition(".")[0] == function and each.file_name.endswith("parallel.py")
+        for each in frames
+    )
+
+
 def _pool_gradient(eqn: Any, source: Any, operand: Any) -> list[Any]:
     """A float32 max-pool's gradient, to the accuracy of float64.
 
@@ -191,8 +201,10 @@ class Rewriter:
     edit: Edit | None = None
     watched: dict[Address, Any] = field(default_factory=dict)
     sites: dict[Address, Site] = field(default_factory=dict)
+    blocks: dict[Address, tuple[Address | None, ...]] = field(default_factory=dict)
     levels: tuple[Level, ...] = ()
     callers: tuple[Any, ...] = ()
+    _last_sum: Any = None  # the parameters of the latest collective, if it has groups
 
     def dtype(self, dtype: Any) -> Any:
         return wide_dtype(dtype) if self.wide else dtype
@@ -216,7 +228,8 @@ class Rewriter:
             if getattr(array, "dtype", jax.dtypes.float0) != jax.dtypes.float0:
                 self.watched[address] = jax.random.key_data(array) if is_key(array) else array
         kept = tuple(Value(None, x.address) if x.address else x for x in operands)
-        self.sites[at] = Site(eqn, kept, addresses, self.levels, self.callers)
+        blocks = self.blocks.get(at, ())
+        self.sites[at] = Site(eqn, kept, addresses, self.levels, self.callers, blocks)
         return results
 
     def call(self, closed: Any, arrays: Sequence[Any]) -> list[Any]:
@@ -316,7 +329,10 @@ class Rewriter:
         is_opaque = any(jaxprs_in(eqn.params.values())) and not name.startswith(_COMBINING)
         if is_opaque and self.wide:
             raise CannotCheck(f"the inside of a {name} cannot be widened")
+        if self.plain and name == "div" and self._last_sum and _is_traced_in(eqn, "pmean"):
+            arrays[1] = emulation.group_size(self._last_sum).astype(arrays[0].dtype)
         if self.plain and name in emulation.COLLECTIVES:
+            self._last_sum = eqn.params if eqn.params.get("axis_index_groups") else None
             results = emulation.collective(name, arrays, eqn.params)
         elif (
             self.wide
@@ -408,6 +424,7 @@ class Rewriter:
             results = inner.evaluate(
                 params["jaxpr"], inner.watch((*at, -1), eqn, operands, blocks), at
             )
+            self.blocks[(*at, _AFTER_BODY)] = tuple(each.address for each in results)
             return tuple(_arrays(results)), {key: x[None] for key, x in inner.watched.items()}
 
         stacked = PartitionSpec(tuple(sizes))

@@ -10,6 +10,8 @@ import jax
 from refshard_backends._jax.check.rewriting import Site
 from refshard_backends._record.target import is_users
 
+Place = tuple[str | None, int | None]  # a file and a line
+
 _JAX = os.path.join(os.path.dirname(jax.__file__), "")
 _OURS = ("refshard_backends", "refshard_conformance")
 
@@ -27,7 +29,7 @@ def _own_frames(eqn: Any) -> list[Any]:
     return frames[: next(edges, len(frames))]
 
 
-def line_of(site: Site) -> tuple[str | None, int | None]:
+def line_of(site: Site) -> Place:
     """The innermost line of the user's own; failing that, of a library that is not JAX."""
     eqns = [site.eqn, *reversed(site.callers)]
     own = [frame for eqn in eqns for frame in _own_frames(eqn)]

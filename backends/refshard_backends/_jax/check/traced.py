@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -47,14 +47,15 @@ from refshard_backends._protocol.subject import (
 _NO_KERNEL = re.compile(r"^(UNIMPLEMENTED|NOT_FOUND).*(CPU|Host|platform)")
 _BODY_RAN_TWICE = (
     "The body of each shard_map ran on both sides, so a slip inside one, such as a missing psum, "
-    "shows only if replicas disagree. A reference function finds the rest."
+    "shows only if replicas disagree. A reference function finds the rest, and checks JAX's rules "
+    "for a collective under vmap or in a gradient."
 )
 
 
 def quick_jit(fn: Callable[..., Any], **options: Any) -> Any:
     """With cheap code generation. Only the user's own sharded run keeps the default settings."""
     quick = {name: value for name, value in CHEAP_CODE.items() if knows_option(name, value)}
-    return jax.jit(fn, compiler_options=quick, **options)
+    return jax.jit(fn, compiler_options=quick | options.pop("compiler_options", {}), **options)
 
 
 @contextlib.contextmanager
@@ -82,6 +83,7 @@ class Traced(Subject):
     native: Callable[..., Sequence[Any]] | None = None
     reference: Subject | None = None
     mesh: Any = None  # that must be set for the sharded side
+    compiler_options: Mapping[str, Any] = field(default_factory=dict)  # of the sharded side
     notes: tuple[str, ...] = ()
     _compiled: dict[Way, Any] = field(default_factory=dict, init=False)
 
@@ -126,13 +128,17 @@ class Traced(Subject):
     def context(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if self.mesh is None else use_mesh(self.mesh)
 
+    def jit(self, fn: Callable[..., Any], way: Way, out_shardings: Any, quick: bool = True) -> Any:
+        if way.side != "sharded":
+            return quick_jit(fn)
+        options = {"out_shardings": out_shardings, "compiler_options": dict(self.compiler_options)}
+        return (quick_jit if quick else jax.jit)(fn, **options)
+
     def _rewritten(self, way: Way) -> Any:
         def rewritten(*arrays: Any) -> list[Any]:
             return self.rewriter(way).call(self.jaxpr, arrays)
 
-        if way.side != "sharded":
-            return quick_jit(rewritten)
-        return (quick_jit if way.wide else jax.jit)(rewritten, out_shardings=self.asked_shardings)
+        return self.jit(rewritten, way, self.asked_shardings, quick=way != Way("sharded"))
 
     def _nudging(self, way: Way) -> Any:
         """Sums are nudged too, since weights may be constants, or be drawn from a key."""
@@ -148,7 +154,7 @@ class Traced(Subject):
 
             return self.rewriter(way, nudge=nudge).call(self.jaxpr, arrays)
 
-        return quick_jit(rewritten)
+        return self.jit(rewritten, way, None)
 
     def _require_room(self, way: Way) -> None:
         """Only the compiler knows which of a program's large values ever exist in memory."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from refshard_backends._jax.check.arrays import entries_of, is_inexact, to_host
 from refshard_backends._jax.check.limits import require_memory
 from refshard_backends._jax.check.rewriting import Address, Edit, Level, Site
-from refshard_backends._jax.check.traced import Traced, quick_jit, running
+from refshard_backends._jax.check.traced import Traced, running
 from refshard_backends._jax.shards import is_unreduced
 from refshard_backends._protocol.subject import Way
 
@@ -53,6 +53,42 @@ def _distance(right: NDArray[Any], got: NDArray[Any]) -> NDArray[Any]:
     return np.where((right == got) | (np.isnan(right) & np.isnan(got)), 0.0, apart)
 
 
+def are_copies(blocks: NDArray[Any]) -> bool:
+    """Whether all that lie along the first dimension are the same."""
+    return not any(_distance(blocks[0], each).any() for each in blocks[1:])
+
+
+def gap_of(
+    right: NDArray[Any], blocks: Iterable[tuple[tuple[slice, ...], NDArray[Any]]]
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """For each element, its largest error in any of the devices' blocks, and its right size."""
+    errors, seen = np.zeros(right.shape), set()
+    for slices, data in blocks:
+        box: Any = (*slices, ...)
+        if (copy := (str(box), data.tobytes())) not in seen and data.size:
+            seen.add(copy)
+            errors[box] = np.maximum(errors[box], _distance(right[box], data))
+    sizes = abs(right.astype(complex)) if is_inexact(right.dtype) else np.zeros(right.shape)
+    errors = np.where(np.isfinite(sizes) & (errors < 1e-9 * sizes), 0, errors)
+    return errors, np.where(sizes < _MASK, sizes, 0)
+
+
+def is_guilty(operands: Sequence[Any], results: Sequence[Any], wide: bool, epsilon: float) -> Any:
+    """Whether a step's operands are the same on both sides and its results are not.
+
+    Each is given as its largest error and its largest size, which may be arrays over turns.
+    """
+    same, wrong, noise = 1e-9, 1e-6, 1e-11
+    if not wide:
+        same, wrong, noise = min(256 * epsilon, 0.1), min(4096 * epsilon, 0.25), epsilon
+    clean, parted, scale = np.True_, np.False_, np.zeros(())
+    for error, size in operands:
+        clean, scale = clean & (error <= same * size), np.maximum(scale, size)
+    for error, size in results:
+        parted = parted | (error > wrong * size + noise * scale)  # a sum may cancel to nothing
+    return clean & parted
+
+
 class Watch:
     """Every value of a program, sharded and on one device. It only suspects: the judge confirms.
 
@@ -75,10 +111,9 @@ class Watch:
             self.sites = rewriter.sites
             return results, rewriter.watched
 
-        asked = {"out_shardings": (subject.asked_shardings, None)} if way.side == "sharded" else {}
         with running(way):
             arguments = subject.arguments(way)
-            traced = quick_jit(watched, **asked).trace(*arguments)
+            traced = subject.jit(watched, way, (subject.asked_shardings, None)).trace(*arguments)
             require_memory(jax.tree.leaves(traced.out_info))
             return dict(traced.lower().compile()(*arguments)[1])
 
@@ -95,41 +130,23 @@ class Watch:
 
     def _measure_gap(self, address: Address) -> tuple[NDArray[Any], NDArray[Any]]:
         """In each turn, the largest error on any device, and the largest right value."""
-        right, array = self.plain[address], self.sharded[address]
-        errors = np.zeros(right.shape)
-        if is_unreduced(array):
-            errors = _distance(right, to_host(array))
-        else:
-            seen = set()
-            for shard in array.addressable_shards:
-                box, data = (*shard.index, ...), np.asarray(shard.data)
-                if (copy := (str(box), data.tobytes())) not in seen and data.size:
-                    seen.add(copy)
-                    errors[box] = np.maximum(errors[box], _distance(right[box], data))
-        sizes = abs(right.astype(complex)) if is_inexact(right.dtype) else np.zeros(right.shape)
-        ordinary = np.where(sizes < _MASK, sizes, 0)
-        errors = np.where(np.isfinite(sizes) & (errors < 1e-9 * sizes), 0, errors)
-        return self._largest(address, errors), self._largest(address, ordinary)
+        array = self.sharded[address]
+        blocks = ((shard.index, np.asarray(shard.data)) for shard in array.addressable_shards)
+        errors, sizes = gap_of(
+            self.plain[address], [((), to_host(array))] if is_unreduced(array) else blocks
+        )
+        return self._largest(address, errors), self._largest(address, sizes)
 
     def _guilty_turns(self, site: Site) -> NDArray[Any]:
-        """The turns in which a site's operands are the same on both sides and its results not."""
-        epsilon = self.subject.epsilon
-        same, wrong, noise = 1e-9, 1e-6, 1e-11
-        if not self.wide:
-            same, wrong, noise = min(256 * epsilon, 0.1), min(4096 * epsilon, 0.25), epsilon
+        depth = len(site.levels)
 
         def gaps(addresses: Sequence[Address | None]) -> list[tuple[Any, ...]]:
             found = [self._gap(each) for each in addresses if each in self.plain]
-            depth = len(site.levels)
             return [tuple(x.reshape(x.shape + (1,) * (depth - x.ndim)) for x in g) for g in found]
 
-        clean, scale = np.ones((1,) * len(site.levels), bool), np.zeros(())
-        for error, size in gaps([each.address for each in site.operands]):
-            clean, scale = clean & (error <= same * size), np.maximum(scale, size)
-        parted = np.zeros((), bool)
-        for error, size in gaps(site.results):
-            parted = parted | (error > wrong * size + noise * scale)  # a sum may cancel to nothing
-        return np.asarray(clean & parted)
+        operands, results = gaps([each.address for each in site.operands]), gaps(site.results)
+        guilty = is_guilty(operands, results, self.wide, self.subject.epsilon)
+        return np.asarray(np.ones((1,) * depth, bool) & guilty)
 
     def _when(self, moment: Moment) -> list[int]:
         """Sorts moments as they are executed: by a loop's turn, then by the place in its body."""

@@ -11,9 +11,15 @@ from typing import Any
 
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
+from jaxlib.mlir.passmanager import PassManager
 
 from refshard_backends._jax.shardy_partitioner import main_of
 
+# Marks on the ops that `peel` copies: their turn in each loop, and that one tests for a next turn.
+TURNS, TEST = "refshard.turns", "refshard.test"
+
+_CALLERS = "refshard.callers"
+_PEELED_TURNS = 4
 _SHARDINGS = ("sdy.sharding", "mhlo.sharding")
 _DONATIONS = ("tf.aliasing_output", "jax.buffer_donor")
 _HINTS = ("sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier", "@Sharding")
@@ -30,8 +36,10 @@ def name_of(op: Any) -> str:
     return f"@{op.attributes['call_target_name'].value}" if name.endswith("custom_call") else name
 
 
-def attribute_text(op: Any, name: str) -> str:
-    return str(op.attributes[name]) if name in op.attributes else ""
+def attribute(op: Any, name: str, default: Any = "") -> Any:
+    if name not in op.attributes:  # older bindings have no `get`
+        return default
+    return op.attributes[name]
 
 
 def blocks_in(op: Any) -> Iterator[Any]:
@@ -93,6 +101,16 @@ def _isolate(op: Any, mesh: str | None, operands: bool, results: bool) -> None:
         _replace_after(op, value, lambda each: _replicated(each, mesh))
 
 
+def replicate_around(code: Any, name: str, place: str) -> None:
+    """Constrains all that goes into and comes out of each op of that name and `place_of`."""
+    ops = ops_in(code.operation)
+    meshes = (f"@{op.attributes['sym_name'].value}" for op in ops if name_of(op) == "sdy.mesh")
+    mesh = next(meshes, None)
+    for op in ops:
+        if name_of(op) == name and place_of(op) == place:
+            _isolate(op, mesh, True, True)
+
+
 def _is_nested(op: Any) -> bool:
     parent = op.operation.parent
     return parent is not None and (parent.name == "sdy.manual_computation" or _is_nested(parent))
@@ -108,7 +126,7 @@ def unshard(code: Any) -> None:
     manual = has_manual_code(code)
     for op in ops_in(code.operation):
         name = name_of(op)
-        marked = attribute_text(op, "mhlo.sharding")
+        marked = str(attribute(op, "mhlo.sharding"))
         users = [name_of(use.owner) for value in op.results for use in value.uses]
         if name == "sdy.manual_computation":
             if not _is_nested(op):
@@ -126,7 +144,7 @@ def unshard(code: Any) -> None:
         else:
             for key in (key for key in _SHARDINGS if key in op.attributes):
                 del op.attributes[key]
-            if name == "func.func" and "manual" not in attribute_text(op, "arg_attrs"):
+            if name == "func.func" and "manual" not in str(attribute(op, "arg_attrs")):
                 _drop(op, "arg_attrs", (*_SHARDINGS, *_DONATIONS))
                 _drop(op, "res_attrs", _SHARDINGS)
     if not manual:
@@ -190,6 +208,53 @@ def add_results(code: Any, values: Sequence[Any], keep: bool) -> None:
     main.attributes["function_type"] = ir.TypeAttr.get(signature)
     main.attributes["res_attrs"] = ir.ArrayAttr.get(marks)
     _drop(main, "arg_attrs", _DONATIONS)
+
+
+def _copy_before(place: Any, op: Any, region: int, arguments: Sequence[Any]) -> Any:
+    """Copies the ops of a region, given these arguments. It returns those, and their results."""
+    copy = op.operation.clone(ir.InsertionPoint(place))
+    block = copy.regions[region].blocks[0]
+    for old, new in zip(block.arguments, arguments, strict=True):
+        old.replace_all_uses_with(new)
+    *ops, end = block.operations
+    for each in ops:
+        each.move_before(copy)
+    results = list(end.operands)
+    copy.erase()
+    return ops, results
+
+
+def place_of(op: Any) -> str:
+    """The location of an op, and then those of the calls that it was inlined from."""
+    return f"{op.location}{attribute(op, _CALLERS, ir.StringAttr.get('')).value}"
+
+
+def inline(code: Any) -> None:
+    """Leaves no call in ``main``. MLIR's own pass skips a function that has a constraint."""
+    functions = ir.SymbolTable(code.operation)
+    while calls := [op for op in ops_in(main_of(code)) if name_of(op) == "func.call"]:
+        for call in calls:
+            callee, callers = functions[call.attributes["callee"].value], place_of(call)
+            ops, results = _copy_before(call, callee, 0, list(call.operands))
+            for op in (inner for each in ops for inner in (each, *ops_in(each))):
+                op.attributes[_CALLERS] = ir.StringAttr.get(callers)
+            for old, new in zip(call.results, results, strict=True):
+                old.replace_all_uses_with(new)
+            call.operation.erase()
+    PassManager.parse("builtin.module(symbol-dce)").run(code.operation)
+
+
+def peel(code: Any, number: int) -> None:
+    """Puts a copy of the first turns of a loop before it, where their values can be watched."""
+    loop = steps_of(code)[number]
+    carried, outer = list(loop.operands), list(attribute(loop, TURNS, ()))
+    for turn in range(_PEELED_TURNS):
+        tests, (goes_on,) = _copy_before(loop, loop, 0, carried)
+        body, carried = _copy_before(loop, loop, 1, carried)
+        if tests:
+            goes_on.owner.attributes[TEST] = ir.UnitAttr.get()
+        for op in (*tests, *body):
+            op.attributes[TURNS] = ir.DenseI64ArrayAttr.get([turn, *outer])
 
 
 def cut_after(code: Any, last: int) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,15 @@ from jax._src.interpreters import mlir
 from jax._src.sharding_impls import GSPMDSharding
 from jaxlib import lapack
 from jaxlib.mlir import ir
-from jaxlib.mlir.passmanager import PassManager
-from numpy.typing import NDArray
 
 from refshard_backends._jax.check.arrays import Input, is_inexact
 from refshard_backends._jax.check.limits import require_bytes, require_memory, require_sendable
+from refshard_backends._jax.check.program import REPLICATE
 from refshard_backends._jax.check.seeding import made_positive, seeded
 from refshard_backends._jax.dump import rewriting
+from refshard_backends._jax.dump.lifting import mesh_of
 from refshard_backends._jax.dump.rewriting import name_of, ops_in, steps_of
+from refshard_backends._jax.dump.watching import Watch, values_of, whole
 from refshard_backends._jax.interpreter import dtype_of
 from refshard_backends._jax.modules import compile_module, output_shards
 from refshard_backends._jax.shardy_partitioner import main_of
@@ -36,19 +38,18 @@ from refshard_backends._protocol.subject import (
     Way,
     nudged,
 )
-from refshard_backends._record.target import is_users
 
 # The custom calls that CPU has. XLA ends the process on any other.
 _ON_CPU = re.compile(
     r"@(Sharding|SPMD\w+|xla\.sdy\..*|(mhlo|stablehlo)\..*|lapack_.*|(Approx)?TopK|"
     r"annotate_device_placement|LayoutConstraint)"
 )
-_UNPROMISED = {
-    "stablehlo.rng": "the numbers that it draws may depend on the sharding",
-    "stablehlo.rng_bit_generator": "the numbers that it draws may depend on the sharding",
-    "@ApproxTopK": "its result is approximate",
+_EDITS: dict[str, Callable[..., None]] = {
+    "until": rewriting.cut_after,
+    "peeled": rewriting.peel,
+    "replicated": rewriting.replicate_around,
 }
-_PLACE = re.compile(r'"([^"]+\.(?:py|ipynb))":(\d+)')
+_DEEPEST_LOOP = 2
 _SMALL_BOUND = 4  # for integers, unless the program gathers with them
 
 
@@ -68,62 +69,13 @@ def _index_bound(code: Any) -> int:
     return int(min(extents, default=_SMALL_BOUND))
 
 
-def _whole(held: Held) -> NDArray[Any]:
-    """The value as its last replicas hold it."""
-    value = np.zeros(held.shape, held.shards[0].data.numpy().dtype)
-    for shard in held.shards:
-        value[tuple(slice(*each) for each in shard.index or ())] = shard.data.numpy()
-    return value
-
-
-def _is_same(right: Held, got: Held, tolerance: float) -> bool:
-    want = _whole(right)
-    exact = not is_inexact(want.dtype)
-    want = want.astype(np.complex128)
-    scale = 0 if exact else tolerance * abs(want[np.isfinite(want)]).max(initial=1e-30)
-    boxes = (tuple(slice(*each) for each in shard.index or ()) for shard in got.shards)
-    return bool(got.unchecked) or all(
-        np.allclose(shard.data.numpy().astype(np.complex128), want[box], 0, scale, equal_nan=True)
-        for shard, box in zip(got.shards, boxes, strict=True)
-    )
-
-
-def _excuse(op: Any, indices: NDArray[Any] | None) -> str:
-    """Why nothing promises the result of this step, or of one inside it."""
-    for each in (op, *ops_in(op)):
-        name = name_of(each)
-        if name in _UNPROMISED:
-            return _UNPROMISED[name]
-        if (
-            name == "stablehlo.sort"
-            and len(each.operands) > 1
-            and "is_stable = true" not in str(each)
-        ):
-            return "a sort that is not stable may put equal keys in any order"
-    if name_of(op) == "stablehlo.scatter" and indices is not None and indices.ndim > 1:
-        overwrites = len(ops_in(op)) == 1 or "unique_indices = true" in str(op)
-        rows = indices.reshape(-1, indices.shape[-1])
-        if overwrites and len(np.unique(rows, axis=0)) < len(rows):
-            return "several updates go to one element, and any of them may win"
-    return ""
-
-
-def _suspect(op: Any, excuse: str = "") -> Suspect:
-    places = _PLACE.findall(str(op.location))
-    file, line = next(
-        (each for each in places if is_users(each[0])), places[0] if places else (None, 0)
-    )
-    operands, results = (tuple(str(x.type) for x in side) for side in (op.operands, op.results))
-    within = "the gradient" if "transpose(" in str(op.location) else ""
-    name = name_of(op).removeprefix("stablehlo.")
-    return Suspect(name, file, int(line) or None, within, operands, results, excuse=excuse)
-
-
 class Dump(Subject):
-    """A module and its seeded inputs. With ``last``, it ends after that step of ``main``."""
+    """A module and its seeded inputs. ``edits`` are keys that begin with a name in `_EDITS`."""
 
-    def __init__(self, backend: Any, source: str | bytes, last: int | None = None) -> None:
-        self._backend, self._source, self._last = backend, source, last
+    def __init__(self, backend: Any, source: str | bytes, edits: Sequence[Key] = ()) -> None:
+        self._backend, self._source, self._edits = backend, source, edits
+        self._watched = functools.cache(self._run_watched)
+        self._edited = functools.cache(self._with_edit)
         self._executable = functools.cache(self._compile)
         self._given: Sequence[Input] | None = None
 
@@ -140,10 +92,10 @@ class Dump(Subject):
                     f"jaxlib {jax.__version__} finds no StableHLO module with a main here; give "
                     f"the text of jit(f).lower(...).as_text(debug_info=True): {cause}"
                 ) from None
-            if inlined or self._last is not None:
-                PassManager.parse("builtin.module(inline)").run(code.operation)
-            if self._last is not None:
-                rewriting.cut_after(code, self._last)
+            if inlined or self._edits:
+                rewriting.inline(code)
+            for name, *arguments in self._edits:
+                _EDITS[name](code, *arguments)
             yield code
 
     def _devices(self, code: Any) -> list[Any]:
@@ -194,8 +146,8 @@ class Dump(Subject):
         lapack.prepare_lapack_call("getrf_ffi", np.float32)  # type: ignore[no-untyped-call]
         with self._code(inlined=watched) as code:
             if watched:
-                values = [x for op in steps_of(code) for x in op.results]
-                rewriting.add_results(code, values, keep=True)
+                require_memory(_struct(each.type) for each in values_of(code))
+                rewriting.add_results(code, values_of(code), keep=True)
             if wide:
                 rewriting.widen(code)
             if side == "plain":
@@ -239,9 +191,7 @@ class Dump(Subject):
             own = shards[number * len(devices) : (number + 1) * len(devices)]
             why = "its buffers are terms of a pending sum" if own[0].index is None else ""
             held = Held(path, struct.shape, struct.dtype.name, own, unchecked=why)
-            found.append(
-                Held.whole(path, _whole(held)) if way.side == "plain" and not why else held
-            )
+            found.append(Held.whole(path, whole(held)) if way.side == "plain" and not why else held)
         return found
 
     @functools.cached_property
@@ -265,45 +215,72 @@ class Dump(Subject):
     def run(self, way: Way) -> Sequence[Held]:
         return self._run_on(self._inputs(), way)
 
-    def suspects(self, wide: bool) -> Sequence[Suspect]:
-        sides = [
-            self._run_on(self._inputs(), Way(side, wide), True) for side in ("plain", "sharded")
-        ]
-        tolerance = 1e-6 if wide else 32 * self._epsilon
+    def _run_watched(self, wide: bool) -> list[list[Held]]:
+        """On one device and sharded, every value of ``main``."""
+        with self._code() as code:
+            own = len(main_of(code).type.results)
+        ways = Way("plain", wide), Way("sharded", wide)
+        return [self._run_on(self._inputs(), way, watched=True)[own:] for way in ways]
+
+    @contextlib.contextmanager
+    def _watch(self, wide: bool, last: int | None = None) -> Iterator[Watch]:
+        """With ``last``, no later step is run."""
+        sides: list[list[Held]] = [[], []]
+        if last is None:
+            sides = self._watched(wide)
+        else:
+            with contextlib.suppress(Exception):  # the steps before it cannot always be watched
+                sides = self._edited("until", last)._watched(wide)
         with self._code(inlined=True) as code:
-            steps = steps_of(code)
-            values = [x for op in steps for x in op.results]
-            seen = dict(
-                zip(reversed(values), zip(*map(reversed, sides), strict=True), strict=False)
-            )
-            known = {x: held for x, (held, _) in seen.items()}
-            known |= {
-                x: Held.whole("", each.value)
-                for x, each in zip(main_of(code).arguments, self._inputs(), strict=True)
-            }
-            for op in steps:
-                if not all(_is_same(seen[x][0], seen[x][1], tolerance) for x in op.results):
-                    indices = _whole(known[op.operands[1]]) if len(op.operands) > 1 else None
-                    return [_suspect(op, _excuse(op, indices))]
-        return ()
+            yield Watch(code, mesh_of(str(code), self._devices(code)), *sides)
+
+    def _suspect(self, watch: Watch, number: int, wide: bool, last: int | None) -> Suspect:
+        op, alone = watch.steps[number], ["alone", self._edits, number, wide, last]
+        return replace(
+            watch.suspect(number),
+            alone=[*alone, False],
+            with_neighbours=[*alone, True],
+            remedies={REPLICATE: ["replicated", name_of(op), rewriting.place_of(op)]},
+        )
+
+    def suspects(self, wide: bool) -> Sequence[Suspect]:
+        with self._watch(wide) as watch:
+            if (number := watch.first_guilty(wide, self._epsilon)) is None:
+                return ()
+            found = [self._suspect(watch, number, wide, None)]
+        if found[0].op == "while" and len(self._edits) < _DEEPEST_LOOP:
+            with contextlib.suppress(Exception):  # the loop itself is named then
+                inside = self._edited("peeled", number).suspects(wide)
+                return [each for each in inside if "loop" in each.within] or found
+        return found
 
     def count_steps(self) -> int:
         with self._code(inlined=True) as code:
             return len(steps_of(code)) - 1
 
     def step(self, number: int) -> Suspect:
-        with self._code(inlined=True) as code:
-            op = steps_of(code)[number]
-            return _suspect(op, _excuse(op, None))
+        with self._watch(False, number - 1) as watch:
+            return self._suspect(watch, number, False, number - 1)
+
+    def _with_edit(self, *edit: Any) -> Dump:
+        edited = Dump(self._backend, self._source, [*self._edits, edit])
+        edited._given = self._inputs()
+        return edited
 
     def variant(self, key: Key) -> Subject:
-        shorter = Dump(self._backend, self._source, key[1])
-        shorter._given = self._inputs()
-        return shorter
+        if key[0] != "alone":
+            return self._with_edit(*key)
+        _, edits, number, wide, last, with_producers = key
+        dump = functools.reduce(lambda dump, edit: dump._edited(*edit), edits, self)
+        with dump._watch(wide, last) as watch:
+            return watch.excerpt(number, with_producers)
 
 
 def load(backend: Any, target: Mapping[str, Any]) -> Subject:
     """The suite sends the text, decoded; bytecode is read from its file."""
-    return Dump(
-        backend, target["text"] if "text" in target else Path(target["source"]).read_bytes()
-    )
+    source = target["text"] if "text" in target else Path(target["source"]).read_bytes()
+    # A step that is run alone goes to the partitioner that the dump was lowered for.
+    has_gspmd = "gspmd" in backend.describe().settings["partitioner"]
+    is_shardy = b"sdy" in source if isinstance(source, bytes) else "sdy." in source
+    jax.config.update("jax_use_shardy_partitioner", is_shardy or not has_gspmd)
+    return Dump(backend, source)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from command import TESTS
 from refshard_backends import Options
 from refshard_conformance import Launch, load_known_failures
 from refshard_conformance._check.checking import _examine
@@ -13,14 +14,7 @@ from refshard_conformance._check.targets import launch_for, parse_target
 from refshard_conformance._run.remote import Remote
 from refshard_conformance._workers.session import Session
 
-PROGRAMS = Path(__file__).with_name("torch_programs.py")
-MORE_PROGRAMS = (
-    *("tp_loss_parallel", "tp_with_reference", "tp_sequence_parallel"),
-    *("fsdp_adam", "fsdp_and_tp", "fsdp_checkpointed", "compiled"),
-)
-costly = pytest.mark.skipif(
-    "EVERY_TORCH_PROGRAM" not in os.environ, reason="a minute in all; set EVERY_TORCH_PROGRAM=1"
-)
+PROGRAMS = TESTS / "programs"
 
 
 @pytest.fixture(scope="module")
@@ -30,34 +24,27 @@ def checked(interpreter):
     explainer = Explainer(launch, load_known_failures())
     with Session(launch) as session:
 
-        def check(name):
-            subject = Remote.in_session(session, parse_target(f"{PROGRAMS}:{name}"))
+        def check(name, file="torch_defects.py"):
+            subject = Remote.in_session(session, parse_target(f"{PROGRAMS / file}:{name}"))
             return _examine(name, subject, session.description, explainer)
 
         yield check
 
 
 @pytest.mark.environments
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("tp_adam", "tp_bfloat16", "tp_module", "fsdp_bfloat16"),
-        *(pytest.param(name, marks=costly) for name in MORE_PROGRAMS),
-    ],
-)
+@pytest.mark.parametrize("name", ["tp_adam", "tp_bfloat16", "tp_module", "fsdp_bfloat16"])
 def test_a_correct_program_raises_no_alarm(checked, name):
-    report = checked(name)
-    assert report.verdict == "agrees", report
-    if name != "tp_with_reference":
-        assert any(each.path.endswith(".grad") for each in report.ruling.outputs)
+    """`make survey` runs the others."""
+    report = checked(name, "torch_correct.py")
+    assert (report.verdict, report.ruling.notes) == ("agrees", ()), report
+    assert any(each.path.endswith(".grad") for each in report.ruling.outputs)
 
 
 @pytest.mark.environments
 @pytest.mark.parametrize(
     ("name", "known"),
     [
-        pytest.param("wrong_gradient", "torch-mean-loss-gradient", marks=costly),
-        pytest.param("host_read", "torch-item-of-pending", marks=costly),
+        ("small_error_beside_bfloat16", "torch-mean-loss-uneven"),
         ("lost_write", "torch-write-through-view-lost"),
         ("uneven_local_map", "torch-local-map-uneven"),
     ],
@@ -70,11 +57,18 @@ def test_a_defect_is_found_at_its_line(checked, name, known):
 
 
 @pytest.mark.environments
-@costly
 def test_an_op_that_fails_on_one_rank_alone_is_found_at_its_line(checked):
     report = checked("failing_op")
     assert (report.verdict, report.ruling.outcome.verdict) == ("differs", "error")
     assert report.culprit.source.endswith("# culprit")
+
+
+@pytest.mark.environments
+def test_replicas_that_disagree_are_the_programs_own_slip(checked):
+    report = checked("missing_all_reduce")
+    assert (report.verdict, report.known) == ("differs", None)
+    assert report.culprit.source.endswith("# culprit")
+    assert "all_reduce" in report.culprit.slip
 
 
 @pytest.mark.environments
@@ -108,8 +102,8 @@ def test_a_mean_over_an_uneven_batch_gets_a_script_and_a_workaround(checked, int
 
 @pytest.mark.environments
 def test_check_in_a_users_own_distributed_test(interpreter, tmp_path):
-    python, test = interpreter("torch"), PROGRAMS.with_name("torch_in_process.py")
-    ours = os.pathsep.join(path for path in sys.path if "python3" not in Path(path).name)
+    python, test = interpreter("torch"), Path(__file__).with_name("torch_in_process.py")
+    ours = os.pathsep.join([str(PROGRAMS), *(x for x in sys.path if "python3" not in Path(x).name)])
     environment = {**os.environ, "PYTHONPATH": ours}  # it lends the suite and what that needs
     done = subprocess.run(
         [python, test, tmp_path / "store"], capture_output=True, text=True, env=environment

@@ -6,7 +6,8 @@ import sys
 
 import torch
 import torch.distributed as dist
-import torch_programs
+import torch_correct
+import torch_defects
 
 from refshard_conformance import CheckFailed, check
 
@@ -16,11 +17,11 @@ def main(rank, store):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     torch.manual_seed(0)
-    step, args = torch_programs.fsdp_adam()
+    step, args = torch_correct.fsdp_adam()
     before = step(*args).item()
     assert check(step, *args).verdict == "agrees"
     assert step(*args).item() < before  # it trains on afterwards
-    loss, args = torch_programs.uneven_last_batch()
+    loss, args = torch_defects.uneven_last_batch()
     try:
         check(loss, *args)
     except CheckFailed as failed:

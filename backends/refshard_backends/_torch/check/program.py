@@ -34,7 +34,7 @@ from refshard_backends._protocol.subject import (
     Way,
 )
 from refshard_backends._record.target import Call, account_of
-from refshard_backends._torch.check import modes
+from refshard_backends._torch.check import fsdp, modes
 from refshard_backends._torch.check.call import parse_call
 from refshard_backends._torch.check.outputs import (
     as_tensor,
@@ -71,12 +71,6 @@ def _like(x: Any, convert: Callable[[Any], Any]) -> Any:
     if x.is_leaf and x.grad is not None:
         made.grad = convert(x.grad.detach()).clone()
     return made
-
-
-def _averaged(gradient: Any) -> Any:
-    total = gradient.double().contiguous().clone()
-    dist.all_reduce(total)
-    return (total / dist.get_world_size()).to(gradient.dtype)
 
 
 def _twin_call(twin: Twin, call: Call, fn: Any) -> tuple[Any, list[Any]]:
@@ -132,7 +126,7 @@ class ProgramSubject(Subject):
 
     def _policies(self) -> list[Any]:
         """The dtypes that `fully_shard` was told to compute in."""
-        policies = (module._get_fsdp_state()._mp_policy for module, _ in self._own.fully_sharded)
+        policies = (fsdp.policy_of(module) for module, _ in self._own.fully_sharded)
         asked = (dtype for each in policies for dtype in (each.param_dtype, each.reduce_dtype))
         return [dtype for dtype in asked if dtype is not None]
 
@@ -183,14 +177,7 @@ class ProgramSubject(Subject):
 
         twin = Twin(convert, one_device=True)
         fn, args = _twin_call(twin, self._call, fn)
-        averaged = {
-            id(made): made
-            for original, copied in twin.fully_sharded
-            for x, made in zip(original.parameters(), copied.parameters(), strict=True)
-            if isinstance(x, DTensor) and x.requires_grad
-        }
-        for parameter in averaged.values():
-            parameter.register_hook(_averaged)
+        fsdp.average_gradients(twin.fully_sharded)
         torch.set_rng_state(self._random_state)
         with context, modes.in_float64() if way.wide else contextlib.nullcontext():
             return _outputs_of(fn, args, backward), twin
@@ -290,25 +277,25 @@ class ProgramSubject(Subject):
     def _sharded(self, wide: bool, context: Context) -> list[Held]:
         survey, call = self._survey, self._call
         with contextlib.ExitStack() as stack:
-            if self._own.fully_sharded or self._own.is_compiled:
-                if wide:
-                    raise CannotCheck("what is compiled or fully sharded keeps its dtypes")
+            if not wide and (self._own.fully_sharded or self._own.is_compiled):
                 stack.enter_context(self._restoring())
                 twin, fn, args = self._own, call.fn, list(call.args)
             else:
                 twin = Twin(lambda x: _like(x, modes.widened if wide else as_tensor), False)
                 fn, args = _twin_call(twin, call, call.fn)
+                fsdp.shard_again(twin.fully_sharded)
             torch.set_rng_state(self._random_state)
             with contextlib.ExitStack() as running:
-                shards = {} if twin.is_compiled else running.enter_context(modes.noting_shards())
+                is_compiled = twin.is_compiled and not wide
+                shards = {} if is_compiled else running.enter_context(modes.noting_shards())
                 running.enter_context(context)
                 if wide:
                     running.enter_context(modes.in_float64())
                 if self._replicated_at:
                     running.enter_context(modes.ReplicatedAt(self._replicated_at))
                 outputs = _outputs_of(fn, args, self._backward)
-            for module, _ in self._own.fully_sharded:
-                module.reshard()
+            for module, copied in twin.fully_sharded:
+                (copied if wide else module).reshard()
             outputs = {path: shards.get(id(x), (x, x))[1] for path, x in outputs.items()}
             found = _all_outputs(outputs, twin.tensors, survey)
             return [each for path, x in found.items() for each in self._held(path, x)]
@@ -334,7 +321,7 @@ class ProgramSubject(Subject):
             raise
 
     def suspects(self, wide: bool) -> Sequence[Suspect]:
-        found = first_suspect(lambda watching: self._sharded(wide, watching))
+        found = first_suspect(lambda watching: self._sharded(wide, watching), wide)
         is_decided = self._call.reference is not None  # by the user's own word on what is right
         return [
             each

@@ -20,15 +20,16 @@ from typing import Any
 import torch
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import distribute_tensor
-from torch.utils._pytree import tree_map_only
 
 from refshard_backends._record.target import is_users
+from refshard_backends._torch.check.fsdp import follow_policy
 
 _STATEFUL = (
     *(torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler),
     types.SimpleNamespace,
 )
-_PARALLEL_HOOKS = ("torch.distributed.tensor", "torch.distributed.fsdp")
+_TENSOR_HOOKS, _FSDP_HOOKS = "torch.distributed.tensor", "torch.distributed.fsdp"
+_COMPOSABLE = "__composable_api"  # begins the attributes in which `fully_shard` keeps its state
 
 
 def whole_tensor(tensor: Any, *where: Any, **options: Any) -> Any:
@@ -55,44 +56,10 @@ def _holds_state(value: Any) -> bool:
     return dataclasses.is_dataclass(value) or any(is_users(m.__code__.co_filename) for m in methods)
 
 
-def _own_parameters(original: Any, made: Any) -> Iterator[tuple[Any, str]]:
-    """Where the copy keeps each parameter that no inner `fully_shard` looks after."""
-    yield from ((made._parameters, name) for name, _ in made.named_parameters(recurse=False))
-    for name, child in original.named_children():
-        if not isinstance(child, FSDPModule):
-            yield from _own_parameters(child, made._modules[name])
-
-
-def _follow_policy(original: Any, made: Any) -> None:
-    """Has the copy compute in the dtypes of a mixed-precision policy, so that it rounds alike."""
-    policy, kept = original._get_fsdp_state()._mp_policy, list[Any]()
-
-    def cast(value: Any, dtype: Any) -> Any:
-        return tree_map_only(
-            torch.Tensor, lambda x: x.to(dtype) if dtype and x.is_floating_point() else x, value
-        )
-
-    def before(module: Any, args: Any, kwargs: Any) -> Any:
-        kept[:] = [(table, name, table[name]) for table, name in _own_parameters(original, made)]
-        for table, name, parameter in kept:
-            table[name] = cast(parameter, policy.param_dtype)
-        return cast((args, kwargs), policy.param_dtype if policy.cast_forward_inputs else None)
-
-    def after(module: Any, args: Any, output: Any) -> Any:
-        for table, name, parameter in kept:
-            table[name] = parameter
-        return cast(output, policy.output_dtype)
-
-    if policy.param_dtype or policy.output_dtype:
-        made.register_forward_pre_hook(before, with_kwargs=True, prepend=True)
-        made.register_forward_hook(after)
-
-
 class Twin:
     """``tensors`` has each converted tensor by the path at which it was first met.
 
-    On ``one_device`` the copy is neither parallel nor compiled. Otherwise it is fit to run only if
-    it has no ``fully_sharded`` module and ``is_compiled`` is false, since those hide their state.
+    The copy is neither compiled nor fully sharded. On ``one_device`` it is not parallel either.
     """
 
     def __init__(self, convert: Callable[[Any], Any], one_device: bool) -> None:
@@ -185,7 +152,8 @@ class Twin:
         except TypeError:  # such as an enum
             return value
         members = ("_parameters", "_buffers", "_modules")
-        for name in sorted(vars(value), key=lambda name: name not in members):
+        names = (name for name in vars(value) if not name.startswith(_COMPOSABLE))
+        for name in sorted(names, key=lambda name: name not in members):
             each = vars(value)[name]
             if name in members and isinstance(each, dict):
                 vars(made)[name] = self._dict(each, lambda key: f"{path}.{key}")
@@ -197,18 +165,16 @@ class Twin:
             self.optimisers.append(value)
         if isinstance(value, FSDPModule):
             self.fully_sharded.append((value, made))
+        if isinstance(value, FSDPModule) and self._one_device:
             for name in (each for each in vars(FSDPModule) if not each.startswith("_")):
                 vars(made)[name] = lambda *args, **kwargs: None
-            _follow_policy(value, made)
+            follow_policy(value, made)
         return made
 
     def _hooks(self, hooks: Any) -> Any:
         origins = {key: getattr(hook, "__module__", None) or "" for key, hook in hooks.items()}
-        self.has_local_code |= any(each.startswith(_PARALLEL_HOOKS[0]) for each in origins.values())
-        if not self._one_device:
-            return hooks
+        self.has_local_code |= any(each.startswith(_TENSOR_HOOKS) for each in origins.values())
+        dropped = (_FSDP_HOOKS, _TENSOR_HOOKS) if self._one_device else _FSDP_HOOKS
         return type(hooks)(
-            (key, hook)
-            for key, hook in hooks.items()
-            if not origins[key].startswith(_PARALLEL_HOOKS)
+            (key, hook) for key, hook in hooks.items() if not origins[key].startswith(dropped)
         )

@@ -29,6 +29,10 @@ _LOCAL = (
     "every op on DTensors is right, and from here on the program computes on each rank's own "
     "shard, which may mean something else on one device; give a reference function to decide"
 )
+_FALSE_COPIES = (
+    "A tensor is declared Replicate() here, but the ranks hold different values. An all_reduce or "
+    "a Partial() may be missing, or tensor-parallel ranks may have been given different inputs."
+)
 
 
 def _is_masked(x: Any) -> bool:
@@ -40,10 +44,13 @@ def _whole(x: Any) -> Any:
     return as_tensor(x.detach().full_tensor() if isinstance(x, DTensor) else x).detach().clone()
 
 
-def _described(values: Any) -> tuple[str, ...]:
+def _described(values: Any, wide: bool) -> tuple[str, ...]:
+    """A widened run no longer shows the dtype that the user wrote."""
+
     def one(x: Any) -> str:
+        dtype = "float" if wide and x.is_floating_point() else str(x.dtype).removeprefix("torch.")
         where = f" as {list(x.placements)}" if isinstance(x, DTensor) else ""
-        return f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}{where}"
+        return f"{dtype}{list(x.shape)}{where}"
 
     return tuple(one(x) for x in tree_leaves(values) if torch.is_tensor(x))
 
@@ -93,6 +100,17 @@ def _on_any_rank(happened: bool) -> bool:
     return any(every)
 
 
+def _are_copies(x: Any, local: Any) -> bool:
+    """Whether this rank's tensor is that of the others along each axis on which it is a replica."""
+    own, same = _whole(local), True
+    for axis, placement in enumerate(x.placements):
+        if placement.is_replicate():
+            others: list[Any] = [None] * x.device_mesh.size(axis)
+            dist.all_gather_object(others, own, x.device_mesh.get_group(axis))
+            same &= not any(_differs(own, other, 0) for other in others)
+    return same
+
+
 def _storage(x: Any) -> int:
     return int(as_tensor(x._local_tensor).untyped_storage()._cdata)
 
@@ -100,8 +118,9 @@ def _storage(x: Any) -> int:
 class _Watcher(TorchDispatchMode):  # type: ignore[misc]
     """``found`` has this rank's suspects, each under a key that is least for the likeliest."""
 
-    def __init__(self) -> None:
+    def __init__(self, wide: bool) -> None:
         super().__init__()
+        self._wide = wide
         self.found: list[tuple[tuple[int, int], Suspect]] = []
         self._count = 0
         self._false_views: dict[int, tuple[Any, str]] = {}  # by storage: views that are copies
@@ -109,9 +128,10 @@ class _Watcher(TorchDispatchMode):  # type: ignore[misc]
     def note(self, doubt: int, op: str, operands: Any, results: Any = (), **more: Any) -> None:
         file, line = users_line()
         within = "the gradient" if torch._C._current_autograd_node() else ""
-        suspect = Suspect(op, file, line, within, _described(operands), _described(results), **more)
+        types = _described(operands, self._wide), _described(results, self._wide)
+        suspect = Suspect(op, file, line, within, *types, **more)
         if line is not None and not suspect.excuse:
-            advice = "on that line, first redistribute each operand to Replicate()"
+            advice = "On that line, first redistribute each operand to Replicate()"
             suspect = replace(suspect, remedies={advice: ["replicated", file, line]})
         self.found.append(((doubt, self._count), suspect))
 
@@ -192,6 +212,8 @@ def _watching_shards(watcher: _Watcher) -> Iterator[None]:
                     "operand:uneven",
                 )
                 watcher.note(0, "from_local", local, x, features=features if in_local_map() else ())
+        if is_own_call() and not _are_copies(x, local):
+            watcher.note(1, "from_local", local, x, slip=_FALSE_COPIES)
         if not all(each.is_replicate() for each in x.placements) and is_own_call():
             watcher.note(2, "from_local", local, x, excuse=_LOCAL)
         return x
@@ -210,9 +232,11 @@ def _watching_shards(watcher: _Watcher) -> Iterator[None]:
         yield
 
 
-def first_suspect(run: Callable[[contextlib.AbstractContextManager[Any]], Any]) -> list[Suspect]:
+def first_suspect(
+    run: Callable[[contextlib.AbstractContextManager[Any]], Any], wide: bool
+) -> list[Suspect]:
     """Has ``run`` run the program in a context that watches it. Every rank gets the same answer."""
-    watcher = _Watcher()
+    watcher = _Watcher(wide)
 
     @contextlib.contextmanager
     def watching() -> Iterator[None]:

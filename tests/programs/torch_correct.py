@@ -1,4 +1,4 @@
-"""Programs for `refshard check`, on whatever ranks there are. `# culprit` marks a wrong line."""
+"""Correct torch programs, on whatever ranks there are. `check` must raise no alarm on any."""
 
 import copy
 
@@ -9,7 +9,6 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.experimental import local_map
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     RowwiseParallel,
@@ -18,6 +17,14 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 from torch.utils.checkpoint import checkpoint
+
+
+def program(build):
+    def seeded(seed=0):
+        torch.manual_seed(seed)
+        return build()
+
+    return seeded
 
 
 def line():
@@ -50,8 +57,8 @@ def tensor_parallel(model, mesh, **more):
     return parallelize_module(model, mesh, plan | more)
 
 
-def tokens(seed=0):
-    return torch.randint(16, (3, 5), generator=torch.Generator().manual_seed(seed))
+def tokens(rank=0):
+    return torch.randint(16, (rank + 1, 3, 5))[rank]
 
 
 def training(model, optimiser, batch):
@@ -65,20 +72,28 @@ def training(model, optimiser, batch):
     return step, (batch,)
 
 
-def tp_adam(dtype=torch.float32):
+def tp_step(dtype):
     model = tensor_parallel(Transformer().to(dtype), line())
     return training(model, torch.optim.AdamW(model.parameters(), foreach=False), tokens())
 
 
+@program
+def tp_adam():
+    return tp_step(torch.float32)
+
+
+@program
 def tp_bfloat16():
-    return tp_adam(torch.bfloat16)
+    return tp_step(torch.bfloat16)
 
 
+@program
 def tp_module():
     """Its output is each rank's own shard."""
     return tensor_parallel(Transformer(), line(), head=ColwiseParallel()), (tokens(),)
 
 
+@program
 def tp_loss_parallel():
     model = tensor_parallel(Transformer(), line(), head=ColwiseParallel(use_local_output=False))
 
@@ -89,17 +104,24 @@ def tp_loss_parallel():
     return loss, (model, tokens())
 
 
-def fsdp_adam(**options):
+def fsdp_step(**options):
     model = Transformer()
     for module in (model.up, model.down, model):
         fully_shard(module, mesh=line(), **options)
     return training(model, torch.optim.Adam(model.parameters()), tokens(dist.get_rank()))
 
 
+@program
+def fsdp_adam():
+    return fsdp_step()
+
+
+@program
 def fsdp_bfloat16():
-    return fsdp_adam(mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    return fsdp_step(mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
 
 
+@program
 def fsdp_and_tp():
     mesh = init_device_mesh("cpu", (dist.get_world_size() // 2, 2), mesh_dim_names=("dp", "tp"))
     model = fully_shard(tensor_parallel(Transformer(), mesh["tp"]), mesh=mesh["dp"])
@@ -107,6 +129,7 @@ def fsdp_and_tp():
     return training(model, optimiser, tokens(mesh["dp"].get_local_rank()))
 
 
+@program
 def tp_sequence_parallel():
     """With clipping, a schedule and autocast, as a real step has."""
     plan = {
@@ -131,6 +154,7 @@ def tp_sequence_parallel():
     return step, (split(torch.randn(2, 4, 8), 1),)
 
 
+@program
 def fsdp_checkpointed():
     """Each rank takes its part of one batch, and the loss is averaged by hand."""
     model = fully_shard(Transformer(), mesh=line())
@@ -146,6 +170,7 @@ def fsdp_checkpointed():
     return step, (model, split(torch.randint(16, (4, 5))))
 
 
+@program
 def compiled():
     def loss(w, x):
         return torch.tanh(x @ w).sum()
@@ -154,74 +179,37 @@ def compiled():
     return torch.compile(loss, backend="aot_eager"), (w, split(torch.randn(4, 4), None))
 
 
-def wrong_gradient():
-    def step(w, x, y):
-        loss = F.huber_loss(x * w, y)  # culprit
-        loss.backward()
-        return loss
-
-    w = split(torch.randn(4), None).requires_grad_()
-    return step, (w, split(torch.randn(8, 4)), split(torch.randn(8, 4)))
-
-
-def host_read():
-    def scaled(x):
-        total = x.sum().item()  # culprit
-        return x / total
-
-    return scaled, (split(torch.arange(1.0, 9)),)
-
-
+@program
 def tp_with_reference():
     whole = Transformer()
     model = tensor_parallel(copy.deepcopy(whole), line())
     return model, (tokens(),), whole
 
 
-def uneven_last_batch():
-    def loss(w, x, y):
-        predicted = torch.tanh(x @ w)
-        error = F.mse_loss(predicted, y)  # culprit
-        return error + 0.01 * w.square().sum()
+@program
+def fsdp_summed_and_accumulated():
+    """Its gradients are summed over the ranks, once for two parts of the batch."""
+    model = fully_shard(Transformer(), mesh=line())
+    model.set_gradient_divide_factor(1.0)
+    model.set_force_sum_reduction_for_comms(True)
+    optimiser = torch.optim.AdamW(model.parameters())
 
-    w = split(torch.randn(4, 2), None).requires_grad_()
-    return loss, (w, split(torch.randn(5, 4)), split(torch.randn(5, 2)))
+    def step(batch):
+        for last, part in enumerate(batch.chunk(2)):
+            model.set_requires_gradient_sync(bool(last))
+            model(part).square().mean().backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimiser.step()
+        return norm
 
-
-def lost_write():
-    def masked(x):
-        y = x * 2
-        y[:1].zero_()  # culprit
-        return y + 1
-
-    return masked, (split(torch.arange(1.0, 9)),)
-
-
-def uneven_local_map():
-    def doubled(x):
-        return local_map(lambda local: 2 * local, [Shard(0)])(x)  # culprit
-
-    return doubled, (split(torch.arange(1.0, 6)),)
+    return step, (tokens(dist.get_rank()),)
 
 
-def failing_op():
-    def largest(x):
-        return (x + 1).max()  # culprit
-
-    return largest, (split(torch.ones(1)),)
-
-
-def mean_for_sum():
-    return lambda x: x.mean(), (split(torch.arange(8.0)),), lambda x: x.sum()
-
-
-def on_own_shards():
-    return lambda x: x.to_local().cumsum(0), (split(torch.arange(8.0)),)
-
-
-def dropout():
-    return lambda x: F.dropout(x), (split(torch.arange(64.0)),)
-
-
-def not_sharded():
-    return torch.tanh, (torch.ones(4),)
+@program
+def fsdp_tied_with_dropout():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model = nn.Sequential(nn.Embedding(16, 8), layer, nn.Linear(8, 16, bias=False))
+    model[2].weight = model[0].weight
+    for module in (layer, model):
+        fully_shard(module, mesh=line())
+    return training(model, torch.optim.Adam(model.parameters()), tokens(dist.get_rank()))

@@ -17,11 +17,10 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 VOCABULARY, WIDTH, HEADS, BATCH, LENGTH = 32, 16, 4, 4, 8
-PROGRAMS = {}
 
 
 def program(build):
-    PROGRAMS[build.__name__] = build
+    """Marks a function for the survey."""
     return build
 
 
@@ -420,3 +419,78 @@ def chaotic_recurrence(seed=0):
         return lax.scan(lambda h, _: (jnp.sin(3 * h @ weights),) * 2, h, length=12)
 
     return run, (normal(seed, (WIDTH, WIDTH), "model"), normal(seed, (4, WIDTH), "data", "model"))
+
+
+@program
+def nnx_captured_batch_norm(seed=0):
+    """The step captures its model and its optimiser, and changes them in place."""
+    jax.sharding.set_mesh(mesh_of())
+    rngs = nnx.Rngs(seed)
+    model = nnx.Sequential(
+        nnx.Linear(8, WIDTH, rngs=rngs),
+        lambda h: lax.with_sharding_constraint(h, P("data", "model")),
+        nnx.BatchNorm(WIDTH, rngs=rngs),
+        nnx.relu,
+        nnx.Linear(WIDTH, 4, rngs=rngs),
+    )
+    optimizer = nnx.Optimizer(model, optax.sgd(0.1, 0.9), wrt=nnx.Param)
+    nnx.update((model, optimizer), placed(nnx.state((model, optimizer)), tensor_parallel))
+
+    def step(x, y):
+        loss, gradients = nnx.value_and_grad(lambda net: optax.l2_loss(net(x), y).mean())(model)
+        optimizer.update(model, gradients)
+        return loss
+
+    return step, (normal(seed, (8, 8), "data"), normal(seed, (8, 4), "data"))
+
+
+@program
+def pipeline_with_reference(seed=0):
+    def stages(weights, batches):
+        stage, zeros = lax.axis_index("model"), batches * weights[0, 0, 0] * 0
+
+        def tick(at, state):
+            h = jnp.where(stage == 0, batches[jnp.minimum(at, 3)], state[0])
+            h = jnp.tanh(h @ weights[0])
+            passed = lax.ppermute(h, "model", [(n, (n + 1) % 4) for n in range(4)])
+            return passed, state[1].at[jnp.maximum(at - 3, 0)].set(h)
+
+        _, done = lax.fori_loop(0, 7, tick, (zeros[0], zeros))
+        return lax.psum(jnp.where(stage == 3, done, 0), "model")
+
+    def whole(weights, batches):
+        return functools.reduce(lambda h, w: jnp.tanh(h @ w), weights, batches)
+
+    def gradient(forward):
+        return jax.value_and_grad(lambda *args: (forward(*args) ** 2).sum())
+
+    spec = P(None, "data")
+    piped = jax.shard_map(stages, mesh=mesh_of(), in_specs=(P("model"), spec), out_specs=spec)
+    args = normal(seed, (4, 8, 8), "model"), normal(seed, (4, 2, 8), None, "data")
+    return gradient(piped), args, gradient(whole)
+
+
+@program
+def experts_sorted_by_token(seed=0):
+    def loss(params, x):
+        chosen = jnp.argmax(x @ params[0], -1)
+        order = jnp.argsort(chosen)
+        h = lax.ragged_dot(x[order], params[1], jnp.bincount(chosen, length=4))
+        return (jnp.zeros_like(h).at[order].set(h) * x).mean()
+
+    params = normal(seed, (8, 4)), normal(seed, (4, 8, 8), "model")
+    return jax.value_and_grad(loss), (params, normal(seed, (16, 8), "data"))
+
+
+@program
+def loss_scaling_with_float8(seed=0):
+    def step(w, x):
+        def loss(w):
+            h = x.astype(jnp.float8_e4m3fn).astype(jnp.float16) @ w.astype(jnp.float16)
+            return (jnp.tanh(h).astype(jnp.float32) ** 2).sum() * 2.0**8
+
+        gradient = jax.grad(loss)(w)
+        is_finite = jnp.isfinite(gradient).all()
+        return jnp.where(is_finite, w - gradient / 2.0**8, w), is_finite
+
+    return step, (normal(seed, (WIDTH, 8), "model"), normal(seed, (64, WIDTH), "data"))

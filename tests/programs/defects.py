@@ -1,10 +1,13 @@
-"""Known defects of JAX, each set inside a larger program. A marker names the guilty line."""
+"""Known defects of JAX, each set inside a larger program.
+
+A docstring names the known failure, and a comment marks the guilty line.
+"""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 
@@ -23,6 +26,7 @@ def constrained(x, mesh, *spec):
 
 
 def max_pool_gradient_in_scan():
+    """jax-max-pool-gradient"""
     mesh = mesh_of(data=2, model=4)
 
     @jax.checkpoint
@@ -39,6 +43,7 @@ def max_pool_gradient_in_scan():
 
 
 def maximum_of_nan():
+    """jax-extreme-loses-nan"""
     mesh = mesh_of(x=2)
 
     def fn(x):
@@ -50,6 +55,7 @@ def maximum_of_nan():
 
 
 def strided_slice_gradient():
+    """jax-strided-slice-gradient"""
     mesh = mesh_of(x=2)
 
     def loss(x, weights):
@@ -62,6 +68,7 @@ def strided_slice_gradient():
 
 
 def cropping_pad():
+    """jax-pad-interior-crop"""
     mesh = mesh_of(x=4)
 
     def fn(x):
@@ -73,6 +80,7 @@ def cropping_pad():
 
 
 def shift_by_updates():
+    """jax-scatter-of-shifted-slice"""
     mesh = mesh_of(x=2)
 
     def fn(x):
@@ -84,6 +92,7 @@ def shift_by_updates():
 
 
 def update_past_the_end_in_while():
+    """jax-update-slice-not-clamped"""
     mesh = mesh_of(x=8)
 
     def fn(cache, token):
@@ -98,6 +107,7 @@ def update_past_the_end_in_while():
 
 
 def permutation_over_two_axes():
+    """jax-ppermute-axis-order"""
     mesh = mesh_of(x=2, y=2)
 
     def body(block):
@@ -111,6 +121,7 @@ def permutation_over_two_axes():
 
 
 def shifting_pad_in_cond():
+    """jax-pad-shift-ignored"""
     mesh = mesh_of(x=2)
 
     def shifted(h):
@@ -125,6 +136,7 @@ def shifting_pad_in_cond():
 
 
 def abort():
+    """jax-pad-negative-interior-abort"""
     mesh = mesh_of(x=2)
 
     def fn(x, w):
@@ -136,6 +148,7 @@ def abort():
 
 
 def internal_error():
+    """jax-reduce-own-monoid"""
     mesh = mesh_of(x=2)
 
     def fn(x, w):
@@ -147,6 +160,7 @@ def internal_error():
 
 
 def long_iota():
+    """jax-long-iota-wraps"""
     jax.config.update("jax_enable_x64", True)
     mesh = mesh_of(x=4)
     firsts = jax.shard_map(lambda block: block[:1], mesh=mesh, in_specs=P("x"), out_specs=P("x"))
@@ -156,3 +170,64 @@ def long_iota():
         return firsts(positions) + offset
 
     return fn, (jax.device_put(np.arange(4), NamedSharding(mesh, P("x"))),)
+
+
+def depthwise_gradient():
+    """jax-convolution-counts-replicas"""
+    mesh = mesh_of(data=2, model=4)
+
+    def loss(kernel, w, x):
+        layout = "NWC", "WIO", "NWC"
+        h = lax.conv_general_dilated(x, kernel, (1,), "SAME", None, None, layout, 8)  # depthwise
+        return (jax.nn.gelu(jax.nn.standardize(h) @ w) ** 2).mean()
+
+    kernel, w = normal(mesh, (3, 1, 8), None, None, "model"), normal(mesh, (8, 8), None, "model")
+    asked = NamedSharding(mesh, P()), kernel.sharding
+    step = jax.jit(jax.value_and_grad(loss), out_shardings=asked)
+    return step, (kernel, w, normal(mesh, (4, 6, 8), "data"))
+
+
+def reduced_gradient():
+    """jax-reduced-gradient-counted-again"""
+    mesh = Mesh(np.array(jax.devices()[:2]), ("x",), axis_types=(AxisType.Explicit,))
+
+    def loss(w, x):
+        v = jax.sharding.reshard(w, P(reduced={"x"}))
+        return (v + v).sum() + jnp.tanh(x).sum()  # doubled
+
+    return jax.value_and_grad(loss), (normal(mesh, (2,)), normal(mesh, (4,), "x"))
+
+
+def exchange_gradient():
+    """jax-untiled-all-to-all-gradient <0.7: JAX's rule is wrong on one device too."""
+    mesh = mesh_of(x=2)
+
+    def body(block):
+        return lax.all_to_all(block, "x", 0, 1)  # exchange
+
+    def whole(x):
+        return x.reshape(2, 2, 3).transpose(1, 2, 0).reshape(6, 2)
+
+    def gradient(exchange):
+        return jax.grad(lambda x, w: (jnp.tanh(exchange(x)) * w).sum())
+
+    exchange = jax.shard_map(body, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    args = normal(mesh, (4, 3), "x"), normal(mesh, (6, 2), "x")
+    return gradient(exchange), args, gradient(whole)
+
+
+def mapped_scatter():
+    """jax-vmap-of-untiled-psum-scatter: JAX's rule is wrong on one device too."""
+    mesh = mesh_of(x=2)
+
+    def body(block):
+        return lax.psum_scatter(block, "x")  # scatter
+
+    def whole(x):
+        return x.reshape(2, 4, 2).sum(0)
+
+    def mapped(scatter):
+        return lambda x: jnp.tanh(jax.vmap(scatter, 1)(jnp.sin(x)))
+
+    scatter = jax.shard_map(body, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    return mapped(scatter), (normal(mesh, (4, 2, 2, 2), "x"),), mapped(whole)

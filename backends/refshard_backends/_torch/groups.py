@@ -44,9 +44,9 @@ class SharedGroups:
         device_mesh.new_group = self._for_mesh
         dist.new_group = self._for_case
 
-    def _new(self, ranks: list[int], **options: Any) -> Any:
+    def _new(self, ranks: list[int] | None, *more: Any, **options: Any) -> Any:
         with mock.patch.object(distributed_c10d, "ProcessGroupGloo", _OnOneDevice):
-            return self._create(ranks, **options)
+            return self._create(ranks, *more, **options)
 
     def _for_mesh(self, ranks: list[int], **options: Any) -> Any:
         key = tuple(sorted(ranks) if options.get("sort_ranks", True) else ranks)
@@ -54,8 +54,8 @@ class SharedGroups:
             self._kept[key] = self._new(ranks, **options)
         return self._kept[key]
 
-    def _for_case(self, ranks: list[int], **options: Any) -> Any:
-        self._passing.append(self._new(ranks, **options))
+    def _for_case(self, ranks: list[int] | None = None, *more: Any, **options: Any) -> Any:
+        self._passing.append(self._new(ranks, *more, **options))
         return self._passing[-1]
 
     def end_case(self) -> None:

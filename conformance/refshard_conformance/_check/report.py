@@ -102,7 +102,8 @@ class CheckReport:
         if culprit := self.culprit:
             place = f" at {_near(culprit.file)}:{culprit.line}" if culprit.file else ""
             within = f", in {culprit.within}" if culprit.within else ""
-            yield "culprit", f"{culprit.op}{place}{within}\n{culprit.source}".strip()
+            label = "culprit" if self.verdict == "differs" else "step"
+            yield label, f"{culprit.op}{place}{within}\n{culprit.source}".strip()
             yield from (("operand", each) for each in culprit.operands)
             yield from (("result", each) for each in culprit.results)
             if culprit.slip:

@@ -128,6 +128,8 @@ def _judge_failed_run(failed: RunFailed) -> Ruling:
             return undecided(f"the sharded run did not finish: {message}")
         outcome = judge_incident(what)
         return Ruling(replace(outcome, diagnosis=f"the sharded run aborts: {outcome.diagnosis}"))
+    if what.get("ours"):
+        return undecided(f"refshard itself failed: {what['ours']}")
     if what["type"] == "rejected":
         diagnosis = f"the backend refuses the sharded run: {message}"
         return Ruling(Outcome(Verdict.UNSUPPORTED, signature_of(message), diagnosis))
@@ -257,7 +259,9 @@ class _Trial:
         outcome = _compare(want, got, error)
         if outcome.signature == "values" and _replicas_disagree(got, error):
             self.replicas_disagree = True
-            outcome = replace(outcome, diagnosis=f"its replicas disagree: {outcome.diagnosis}")
+            # The run on one device may only have picked that replica, as of a `shard_map`.
+            diagnosis = outcome.diagnosis.replace(" is right", " has the expected value")
+            outcome = replace(outcome, diagnosis=f"its replicas disagree: {diagnosis}")
         devices = sorted(_wrong_counts(want, got, error)) or [each.device for each in got.shards]
         return self._ruling(at, "differs", outcome.diagnosis, tuple(devices), outcome)
 

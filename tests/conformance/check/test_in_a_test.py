@@ -72,12 +72,13 @@ def test_a_reference_may_be_numpy_in_its_own_dtype():
     assert failure(lambda x: x.mean(0), split(), reference=reference).verdict == "differs"
 
 
-def test_replicas_that_disagree_are_found_without_a_reference(monkeypatch):
-    monkeypatch.setattr("refshard_conformance._check.culprit.as_case", lambda *_: None)
+def test_replicas_that_disagree_are_found_without_a_reference():
     report = failure(per_device(lambda block: block.sum(0), P("y"), check_vma=False), split())
     assert report.ruling.outputs[0].devices == (2, 3)
     assert "replicas disagree" in report.ruling.outputs[0].why
+    assert "is right" not in str(report)
     assert report.culprit.op == "shard_map"
+    assert "over 'x' may be missing" in report.culprit.slip
 
 
 def test_collectives_on_one_device_are_those_of_the_backend():
@@ -222,6 +223,12 @@ def test_a_defect_of_float32_beside_bfloat16_is_found_and_scripted_without_a_cas
     (tmp_path / "alone.py").write_text(culprit.script)
     done = subprocess.run([sys.executable, tmp_path / "alone.py"], capture_output=True, text=True)
     assert "Mismatched elements" in done.stderr
+
+
+def test_a_mistake_of_our_own_is_not_blamed_on_the_backend(monkeypatch):
+    monkeypatch.delattr("refshard_backends._jax.check.traced.held")
+    report = failure(jnp.sin, split())
+    assert (report.verdict, "refshard itself failed" in report.summary) == ("undecided", True)
 
 
 def test_the_function_comes_first():

@@ -91,6 +91,25 @@ def test_a_defect_is_found_at_its_line(subject):
     assert verdicts == ["agrees", "differs"]
 
 
+@pytest.mark.slow
+def test_a_step_in_a_loop_gets_a_case_a_script_and_a_workaround(tmp_path):
+    def pooled(x):
+        return lax.reduce_window(jnp.tanh(x), -np.inf, lax.max, (3,), (1,), "SAME").sum()
+
+    def descent(x):
+        return lax.fori_loop(0, 3, lambda _, x: x - jax.grad(pooled)(x), x)
+
+    (tmp_path / "step.mlir").write_text(dump(descent, given((8,), "x"), platform="cuda"))
+    report = check_target(str(tmp_path / "step.mlir"))
+    culprit = report.culprit
+    assert "lax.reduce_window" in culprit.source
+    assert culprit.within == "the gradient, in turn 1 of a loop"
+    assert report.known_as == "jax-select-and-scatter-stride-1"
+    assert culprit.case.startswith("check/")
+    assert "reduce_window" in culprit.script
+    assert "P() for each array" in culprit.workaround
+
+
 @pytest.mark.parametrize(
     ("make", "words"),
     [

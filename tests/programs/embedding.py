@@ -18,6 +18,7 @@ from refshard_conformance._check.remote import Remote
 HERE = Path(__file__).parent
 
 LEFT_OUT = {
+    "jax-empty-output-replicated": "an empty output has no value to be wrong",
     "jax-pmap-empty-output-replicated": "an empty output has no value to be wrong",
     "torch-flattened-uneven-gather": "it needs private API, and eight ranks",
     "torch-strided-uneven-placement": "it needs private API, and six ranks",

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     RowwiseParallel,
@@ -168,6 +168,22 @@ def fsdp_checkpointed():
         return total
 
     return step, (model, split(torch.randint(16, (4, 5))))
+
+
+@program
+def batches_from_each_rank():
+    """One batch is joined from the ranks' own, and one is rank 0's. It has a group of its own."""
+    mesh, group = line(), dist.new_group()
+
+    def step(w, own):
+        joined = DTensor.from_local(own, mesh, [Shard(0)])
+        loss = torch.tanh((joined * distribute_tensor(own[0] + 1, mesh, [Replicate()])) @ w).sum()
+        total = own.sum()
+        dist.all_reduce(total, group=group)
+        return loss, total
+
+    w = split(torch.randn(5, 4), 1).requires_grad_()
+    return step, (w, tokens(dist.get_rank()) / 16)
 
 
 @program

@@ -103,6 +103,15 @@ def maximum_of_nan():
     return with_other_work(largest, split(torch.tensor([1.0, -1.0])))
 
 
+def transform_of_a_maximum():
+    """torch-fft-of-pending-extreme"""
+
+    def spectrum(x):
+        return torch.fft.rfft(x.amax(0)).real  # culprit
+
+    return with_other_work(spectrum, split(torch.tensor([[1.0, 4.0], [3.0, 2.0]])))
+
+
 def all_reduce_of_nan():
     """torch-extreme-loses-nan"""
 
@@ -120,7 +129,9 @@ def gather_on_a_reversed_mesh():
     def gathered(x):
         return (x + 1).full_tensor()  # culprit
 
-    x = distribute_tensor(torch.arange(4.0), DeviceMesh("cpu", [1, 0]), [Shard(0)])
+    x = distribute_tensor(
+        torch.arange(4.0), DeviceMesh("cpu", [1, 0]), [Shard(0)], src_data_rank=None
+    )
     return with_other_work(gathered, x)
 
 
@@ -154,6 +165,16 @@ def small_error_beside_bfloat16():
         return model(x).float().sum() * scale.full_tensor()
 
     return loss, (torch.randn(4, 4), split(torch.arange(31.0)))
+
+
+def logged_on_one_rank():
+    def loss(x, y):
+        error = F.mse_loss(x, y)  # culprit
+        if dist.get_rank() == 0:
+            print(x.abs().shape)
+        return error.sqrt()
+
+    return loss, (split(torch.randn(5)), split(torch.randn(5)))
 
 
 def missing_all_reduce():

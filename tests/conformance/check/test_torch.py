@@ -20,7 +20,7 @@ PROGRAMS = TESTS / "programs"
 @pytest.fixture(scope="module")
 def checked(interpreter):
     """Checks a program by its name, on one warm group of ranks."""
-    launch = Launch("torch", interpreter("torch-2.16"), Options(devices=2), timeout=300)
+    launch = Launch("torch", interpreter("torch-2.16"), Options(devices=2), timeout=120)
     explainer = Explainer(launch, load_known_failures())
     with Session(launch) as session:
 
@@ -32,7 +32,9 @@ def checked(interpreter):
 
 
 @pytest.mark.environments
-@pytest.mark.parametrize("name", ["tp_adam", "tp_bfloat16", "tp_module", "fsdp_bfloat16"])
+@pytest.mark.parametrize(
+    "name", ["tp_adam", "tp_bfloat16", "batches_from_each_rank", "fsdp_bfloat16"]
+)
 def test_a_correct_program_raises_no_alarm(checked, name):
     """`make survey` runs the others."""
     report = checked(name, "torch_correct.py")
@@ -45,6 +47,7 @@ def test_a_correct_program_raises_no_alarm(checked, name):
     ("name", "known"),
     [
         ("small_error_beside_bfloat16", "torch-mean-loss-uneven"),
+        ("logged_on_one_rank", "torch-mean-loss-uneven"),
         ("lost_write", "torch-write-through-view-lost"),
         ("uneven_local_map", "torch-local-map-uneven"),
     ],

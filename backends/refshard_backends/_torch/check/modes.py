@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from refshard_backends._record.target import is_users
-from refshard_backends._torch.check.twin import whole_tensor
+from refshard_backends._torch.check.outputs import whole
 
 Place = tuple[str | None, int | None]  # a file and a line
 
@@ -81,6 +81,17 @@ def in_float64() -> Iterator[None]:
         torch.set_default_dtype(default)
 
 
+def distributed_whole(
+    tensor: Any, device_mesh: Any = None, placements: Any = None, src_data_rank: int | None = 0
+) -> Any:
+    """`distribute_tensor` on one device: the source rank's tensor, whatever the others have."""
+    value = tensor.detach().contiguous().clone()
+    if device_mesh is not None and src_data_rank is not None:
+        for group in device_mesh.get_all_groups():
+            torch.distributed.broadcast(value, group=group, group_src=src_data_rank)
+    return value.requires_grad_(tensor.requires_grad)
+
+
 @contextlib.contextmanager
 def on_plain_tensors(local_uses: list[Place]) -> Iterator[None]:
     """Plain tensors get DTensor's methods, which leave them whole. Uses of shards are noted."""
@@ -92,13 +103,20 @@ def on_plain_tensors(local_uses: list[Place]) -> Iterator[None]:
         local_uses.append(users_line())
         return getattr(x, "own_shard", x)
 
+    def from_local(x: Any, *where: Any, **options: Any) -> Any:
+        """Until a shard has been taken, the ranks' plain tensors are the same on both sides."""
+        if local_uses or x.requires_grad:
+            return local(x)
+        return whole(assemble(x, *where, **options))
+
+    assemble = DTensor.from_local
     methods: dict[str, Any] = {"full_tensor": same, "redistribute": same, "to_local": local}
     # A tensor that was no DTensor at the start has no placements, which only these methods take.
     methods |= {"placements": (), "device_mesh": None}
     with (
         mock.patch.multiple(torch.Tensor, create=True, **methods),
-        mock.patch.object(DTensor, "from_local", staticmethod(local)),
-        mock.patch.object(torch.distributed.tensor, "distribute_tensor", whole_tensor),
+        mock.patch.object(DTensor, "from_local", staticmethod(from_local)),
+        mock.patch.object(torch.distributed.tensor, "distribute_tensor", distributed_whole),
     ):
         yield
 

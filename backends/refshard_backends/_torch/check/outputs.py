@@ -47,6 +47,23 @@ def as_tensor(value: Any) -> Any:
     return torch.tensor(value, dtype=wide.get(type(value)))
 
 
+def whole(value: Any) -> Any:
+    """A detached, plain copy. `full_tensor` joins shards in the order of ranks, not of the mesh."""
+    if not isinstance(value, DTensor):
+        return as_tensor(value).detach().clone()
+    x, mesh = value.detach().redistribute(placements=settled(value)), value.device_mesh
+    joined = as_tensor(x.to_local()).detach().clone()
+    for axis, placement in reversed(list(enumerate(x.placements))):
+        if placement.is_shard():
+            parts: list[Any] = [None] * mesh.size(axis)
+            own = mesh.get_coordinate()[axis], joined.cpu()
+            dist.all_gather_object(parts, own, mesh.get_group(axis))
+            ordered = [part for _, part in sorted(parts, key=lambda each: each[0])]
+            filled = [part for part in ordered if part.numel()] or ordered
+            joined = torch.cat(filled, placement.dim).to(joined.device)
+    return joined
+
+
 def _shard(device: int, box: tuple[slice, ...], x: Any) -> Shard:
     """Floats of 16 bits travel as float32, since a mixed-precision policy gives either."""
     is_narrow = x.dtype in (torch.bfloat16, torch.float16)

@@ -41,11 +41,12 @@ from refshard_backends._torch.check.outputs import (
     is_refusal,
     on_one_device,
     on_real_ranks,
+    whole,
 )
 from refshard_backends._torch.check.portable import settled
 from refshard_backends._torch.check.subject import CallSubject, Ranks, epsilon_of, nudged_tensor
 from refshard_backends._torch.check.twin import Twin
-from refshard_backends._torch.check.watcher import first_suspect
+from refshard_backends._torch.check.watcher import ON_OWN_SHARDS, first_suspect
 
 Context = contextlib.AbstractContextManager[Any]
 Backward = Callable[[], Context]
@@ -57,10 +58,6 @@ def _of_every_rank(value: Any) -> list[Any]:
     every: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(every, value)
     return every
-
-
-def _whole(x: Any) -> Any:
-    return as_tensor(x.full_tensor() if isinstance(x, DTensor) else x).detach()
 
 
 def _like(x: Any, convert: Callable[[Any], Any]) -> Any:
@@ -167,10 +164,10 @@ class ProgramSubject(Subject):
     ) -> tuple[dict[str, Any], Twin]:
         def convert(x: Any) -> Any:
             def value(each: Any) -> Any:
-                whole = modes.widened(each) if way.wide else each
-                return nudged_tensor(whole, way, self._epsilon) if way.nudge else whole
+                each = modes.widened(each) if way.wide else each
+                return nudged_tensor(each, way, self._epsilon) if way.nudge else each
 
-            made = _like(x, lambda each: value(_whole(each)))
+            made = _like(x, lambda each: value(whole(each)))
             if isinstance(x, DTensor) and not x.requires_grad and self._own.fully_sharded:
                 made.own_shard = value(x.to_local())  # a batch, which each rank takes its part of
             return made
@@ -222,7 +219,7 @@ class ProgramSubject(Subject):
         changed, with_gradients = [], []
         for path, x in self._own.tensors.items() if reference is None else ():
             after = twin.tensors[path]
-            if not torch.equal(_whole(x).nan_to_num(), after.nan_to_num()):
+            if not torch.equal(whole(x).nan_to_num(), after.nan_to_num()):
                 changed.append(path)
             if after.grad is not None:
                 with_gradients.append(path)
@@ -303,7 +300,7 @@ class ProgramSubject(Subject):
     def _held(self, path: str, x: Any) -> list[Held]:
         if path not in self._survey.per_rank:
             return on_real_ranks({path: x}, self._ranks.count)
-        own, rank = on_one_device(path, _whole(x)), dist.get_rank()
+        own, rank = on_one_device(path, whole(x)), dist.get_rank()
         shards = [replace(own.shards[0], device=rank)]
         return [
             replace(each, path=_on_rank(path, at), shards=shards if at == rank else ())
@@ -321,8 +318,13 @@ class ProgramSubject(Subject):
             raise
 
     def suspects(self, wide: bool) -> Sequence[Suspect]:
-        found = first_suspect(lambda watching: self._sharded(wide, watching), wide)
         is_decided = self._call.reference is not None  # by the user's own word on what is right
+        try:
+            found = first_suspect(lambda watching: self._sharded(wide, watching), wide)
+        except Exception:
+            if is_decided or not self._survey.is_local:
+                raise
+            return [Suspect("to_local", excuse=ON_OWN_SHARDS)]
         return [
             each
             for each in found

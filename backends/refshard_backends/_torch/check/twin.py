@@ -32,9 +32,9 @@ _TENSOR_HOOKS, _FSDP_HOOKS = "torch.distributed.tensor", "torch.distributed.fsdp
 _COMPOSABLE = "__composable_api"  # begins the attributes in which `fully_shard` keeps its state
 
 
-def whole_tensor(tensor: Any, *where: Any, **options: Any) -> Any:
-    """`distribute_tensor` on one device."""
-    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+def distribute_now(*arguments: Any, **options: Any) -> Any:
+    """`distribute_tensor`, looked up at each call, so that a run can put another in its place."""
+    return torch.distributed.tensor.distribute_tensor(*arguments, **options)
 
 
 def _global_names(code: types.CodeType) -> Iterator[str]:
@@ -117,8 +117,8 @@ class Twin:
         if hasattr(value, "_torchdynamo_orig_callable"):
             self.is_compiled = True
             return self.of(value._torchdynamo_orig_callable, path)
-        if value is distribute_tensor and self._one_device:
-            return whole_tensor
+        if value is distribute_tensor:
+            return distribute_now
         self.has_local_code |= "local_map" in value.__qualname__
         return self._function(value)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -19,15 +20,21 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from refshard_backends._protocol.subject import CannotCheck, Suspect
 from refshard_backends._record.target import is_users
 from refshard_backends._torch.check.call import Call, Operand, literal, parse_call
-from refshard_backends._torch.check.modes import users_line
-from refshard_backends._torch.check.outputs import as_tensor
+from refshard_backends._torch.check.modes import distributed_whole, users_line
+from refshard_backends._torch.check.outputs import as_tensor, whole
 from refshard_backends._torch.check.simpler import features_of
+from refshard_backends._torch.check.twin import distribute_now
 
 _MOST_ELEMENTS = 2**17  # in the operands of an op that is run alone
+_PATIENCE = datetime.timedelta(seconds=10)  # for the other ranks to reach the same op
 _RANDOM = "torch does not promise the same random numbers under every sharding"
-_LOCAL = (
-    "every op on DTensors is right, and from here on the program computes on each rank's own "
-    "shard, which may mean something else on one device; give a reference function to decide"
+ON_OWN_SHARDS = (
+    "no op on DTensors was seen to be wrong, and the program computes on each rank's own shard, "
+    "which may mean something else on one device; give a reference function to decide"
+)
+_UNEVEN_PARTS = (
+    "The ranks' tensors differ in shape, and from_local takes them to be equal unless it is given "
+    "the shape and stride of the whole."
 )
 _FALSE_COPIES = (
     "A tensor is declared Replicate() here, but the ranks hold different values. An all_reduce or "
@@ -38,10 +45,6 @@ _FALSE_COPIES = (
 def _is_masked(x: Any) -> bool:
     """Such a pending lookup can be resolved only once, so it must not be looked at."""
     return any("Mask" in type(each).__name__ for each in x.placements)
-
-
-def _whole(x: Any) -> Any:
-    return as_tensor(x.detach().full_tensor() if isinstance(x, DTensor) else x).detach().clone()
 
 
 def _described(values: Any, wide: bool) -> tuple[str, ...]:
@@ -64,7 +67,7 @@ def _differs(want: Any, got: Any, operands_size: float) -> bool:
     if want.shape != got.shape:
         return True
     if not want.is_floating_point():
-        return not torch.equal(want, got.to(want.dtype))
+        return want.dtype != got.dtype or not torch.equal(want, got)
     epsilon = torch.finfo(want.dtype).eps
     bound = min(math.sqrt(epsilon), 1000 * epsilon) * _size(want) + 4 * epsilon * operands_size
     return not torch.allclose(got.double(), want.double(), 0, bound, equal_nan=True)
@@ -102,13 +105,20 @@ def _on_any_rank(happened: bool) -> bool:
 
 def _are_copies(x: Any, local: Any) -> bool:
     """Whether this rank's tensor is that of the others along each axis on which it is a replica."""
-    own, same = _whole(local), True
+    own, same = whole(local), True
     for axis, placement in enumerate(x.placements):
         if placement.is_replicate():
             others: list[Any] = [None] * x.device_mesh.size(axis)
             dist.all_gather_object(others, own, x.device_mesh.get_group(axis))
             same &= not any(_differs(own, other, 0) for other in others)
     return same
+
+
+def _effects(func: Any, args: Any, result: Any) -> list[Any]:
+    """An op's results. A batch norm also updates its statistics, which no schema says."""
+    if "batch_norm" in str(func) and "backward" not in str(func):
+        return [result[0], *(x for x in args if torch.is_tensor(x))]
+    return list(tree_leaves(args[0] if result is None else result))
 
 
 def _storage(x: Any) -> int:
@@ -124,6 +134,18 @@ class _Watcher(TorchDispatchMode):  # type: ignore[misc]
         self.found: list[tuple[tuple[int, int], Suspect]] = []
         self._count = 0
         self._false_views: dict[int, tuple[Any, str]] = {}  # by storage: views that are copies
+        self._roll = dist.new_group(timeout=_PATIENCE, backend="gloo")
+        self._is_in_step = True
+
+    def on_every_rank(self, name: str) -> bool:
+        """Whether all are at this op. Watching takes them all, so it ends where they part ways."""
+        if self._is_in_step:
+            own = name, users_line()
+            every: list[Any] = [None] * dist.get_world_size()
+            with contextlib.suppress(RuntimeError):  # the others did not come
+                dist.all_gather_object(every, own, self._roll)
+            self._is_in_step = set(every) == {own}
+        return self._is_in_step
 
     def note(self, doubt: int, op: str, operands: Any, results: Any = (), **more: Any) -> None:
         file, line = users_line()
@@ -159,10 +181,11 @@ class _Watcher(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         arguments = args, kwargs or {}
         placed = [x for x in tree_leaves(arguments) if isinstance(x, DTensor)]
-        if not placed or any(map(_is_masked, placed)) or "empty" in str(func):
+        is_skipped = not placed or any(map(_is_masked, placed)) or "empty" in str(func)
+        if is_skipped or not self.on_every_rank(str(func)):
             return func(*args, **arguments[1])
         self._count += 1
-        wholes, state = tree_map_only(torch.Tensor, _whole, arguments), torch.get_rng_state()
+        wholes, state = tree_map_only(torch.Tensor, whole, arguments), torch.get_rng_state()
         try:
             result = func(*args, **arguments[1])
         except Exception:
@@ -173,20 +196,26 @@ class _Watcher(TorchDispatchMode):  # type: ignore[misc]
             self._accuse(-1, func, arguments, wholes, ())
             raise CannotCheck(f"{func} failed on another rank")
         self._watch_views(func, args, result)
-        got = tree_leaves(args[0] if result is None else result)
-        if any(isinstance(x, DTensor) and _is_masked(x) for x in got):
+        results = _effects(func, args, result)
+        if any(isinstance(x, DTensor) and _is_masked(x) for x in results):
             return result
-        got = [None if x is None else _whole(x) for x in got]
+        try:
+            got = [None if x is None else whole(x) for x in results]
+        except Exception:  # its placements cannot be resolved
+            self._accuse(0, func, arguments, wholes, result)
+            raise
         if not torch.equal(state, torch.get_rng_state()):
             self.note(0, str(func.overloadpacket), arguments, result, excuse=_RANDOM)
             return result
         with contextlib.suppress(Exception):  # an op that only DTensors have
             copies = tree_map_only(torch.Tensor, torch.clone, wholes)
             right = func(*copies[0], **copies[1])
-            want = tree_leaves(copies[0][0] if right is None else right)
+            want = _effects(func, copies[0], right)
             size = max(_size(x) for x in tree_leaves(wholes) if torch.is_tensor(x))
-            for at, pair in enumerate(zip(want, got, strict=True)):
-                if all(x is not None for x in pair) and _differs(as_tensor(pair[0]), pair[1], size):
+            for at, (x, y, claimed) in enumerate(zip(want, got, results, strict=True)):
+                if x is None or y is None:
+                    continue
+                if _differs(as_tensor(x), y, size) or as_tensor(claimed).shape != y.shape:
                     # Later results are often for the gradient's use, and need not be whole.
                     self._accuse(min(at, 1), func, arguments, wholes, result)
         return result
@@ -198,12 +227,14 @@ def _watching_shards(watcher: _Watcher) -> Iterator[None]:
 
     def leaving(x: Any, **options: Any) -> Any:
         if not all(each.is_replicate() for each in x.placements) and is_own_call():
-            watcher.note(2, "to_local", x, excuse=_LOCAL)
+            watcher.note(2, "to_local", x, excuse=ON_OWN_SHARDS)
         return to_local(x, **options)
 
     def entering(local: Any, *where: Any, **options: Any) -> Any:
         x = from_local(local, *where, **options)
-        if is_own_call() and x.device_mesh.size() == dist.get_world_size():
+        if not (is_own_call() and watcher.on_every_rank("from_local")):
+            return x
+        if x.device_mesh.size() == dist.get_world_size():
             shapes = [None] * dist.get_world_size()
             dist.all_gather_object(shapes, tuple(x.shape))
             if len(set(shapes)) > 1:
@@ -211,15 +242,33 @@ def _watching_shards(watcher: _Watcher) -> Iterator[None]:
                     "library:torch.distributed.tensor.experimental.local_map",
                     "operand:uneven",
                 )
-                watcher.note(0, "from_local", local, x, features=features if in_local_map() else ())
-        if is_own_call() and not _are_copies(x, local):
+                blame = {"features": features} if in_local_map() else {"slip": _UNEVEN_PARTS}
+                watcher.note(0, "from_local", local, x, **blame)
+        if not _are_copies(x, local):
             watcher.note(1, "from_local", local, x, slip=_FALSE_COPIES)
-        if not all(each.is_replicate() for each in x.placements) and is_own_call():
-            watcher.note(2, "from_local", local, x, excuse=_LOCAL)
+        if not all(each.is_replicate() for each in x.placements):
+            watcher.note(2, "from_local", local, x, excuse=ON_OWN_SHARDS)
         return x
 
+    def moving(move: Any, right: Callable[..., Any] = lambda x, *_, **__: whole(x)) -> Any:
+        """For a function that must leave the whole value as it is."""
+
+        def watched(x: Any, *where: Any, **options: Any) -> Any:
+            result = move(x, *where, **options)
+            is_masked = isinstance(x, DTensor) and _is_masked(x)
+            if is_own_call() and not is_masked and watcher.on_every_rank(move.__name__):
+                want = right(x, *where, **options)
+                if _differs(want, whole(result), _size(want)):
+                    watcher.note(0, move.__name__, x, result)
+            return result
+
+        return watched
+
     def caller() -> str:
-        return sys._getframe(3).f_code.co_filename
+        frame: Any = sys._getframe(3)
+        return str(
+            (frame.f_back if frame.f_code is distribute_now.__code__ else frame).f_code.co_filename
+        )
 
     def in_local_map() -> bool:
         return caller().endswith("_func_map.py")
@@ -228,7 +277,12 @@ def _watching_shards(watcher: _Watcher) -> Iterator[None]:
         """Whether the user asked for it: directly, by a parallel style, or by `local_map`."""
         return is_users(caller()) or caller().endswith(("_func_map.py", "style.py"))
 
-    with mock.patch.multiple(DTensor, to_local=leaving, from_local=staticmethod(entering)):
+    moves = {name: moving(getattr(DTensor, name)) for name in ("redistribute", "full_tensor")}
+    distribute = moving(torch.distributed.tensor.distribute_tensor, distributed_whole)
+    with (
+        mock.patch.multiple(DTensor, to_local=leaving, from_local=staticmethod(entering), **moves),
+        mock.patch.object(torch.distributed.tensor, "distribute_tensor", distribute),
+    ):
         yield
 
 
@@ -247,7 +301,7 @@ def first_suspect(
     try:
         run(watching())
     except Exception:
-        if not any(key[0] < 0 for key, _ in watcher.found):
+        if not any(key[0] <= 0 for key, _ in watcher.found):
             raise
     firsts: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(firsts, min(watcher.found, key=lambda each: each[0], default=None))

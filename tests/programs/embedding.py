@@ -13,7 +13,7 @@ from packaging.specifiers import SpecifierSet
 
 from refshard_conformance import load_known_failures
 from refshard_conformance._case.ids import parse_id
-from refshard_conformance._check.remote import Remote
+from refshard_conformance._run.remote import Remote
 
 HERE = Path(__file__).parent
 

@@ -16,7 +16,7 @@ import embedding
 from refshard_backends import Options
 from refshard_conformance import CheckReport, Launch, load_known_failures
 from refshard_conformance._check.culprit import Explainer, first_wrong_step
-from refshard_conformance._check.remote import Remote
+from refshard_conformance._run.remote import Remote
 from refshard_conformance._workers.session import Session
 
 

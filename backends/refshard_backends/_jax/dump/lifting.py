@@ -229,7 +229,7 @@ def mesh_of(text: str, devices: Sequence[Any]) -> Any:
     named = re.search(r"sdy\.mesh @\S+ = <\[(\".*?)\]", text)
     sizes = {name: int(n) for name, n in re.findall(r'"(.*?)"=(\d+)', named[1] if named else "")}
     if np.prod([*sizes.values()]) != len(devices):
-        factors, left = [], len(devices)
+        factors, left = list[int](), len(devices)
         for prime in _PRIME_FACTORS:
             while left % prime == 0:
                 factors, left = [*factors, prime], left // prime

@@ -64,7 +64,7 @@ def follow_policy(original: Any, made: Any) -> None:
 
 def average_gradients(copies: Copies) -> None:
     """Has copies on one device average their gradients over the ranks, as `fully_shard` does."""
-    divisors = {}
+    divisors: dict[Any, float] = {}
     for original, made in copies:
         for group in _groups(original):
             replicas = dist.get_world_size() // group.mesh_info.mesh.size()

@@ -5,6 +5,7 @@ from typing import Any
 
 from jax._src import compiler
 from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
 from jaxlib.mlir.passmanager import PassManager
 
 
@@ -94,7 +95,10 @@ def partitioned(module: Any, run: Any = run_passes) -> Any:
     with module.context, ir.Location.unknown():
         if not pipelines(module):
             return module
-        local = ir.Module.parse(str(module))
+        local = ir.Module.parse(text := str(module))
+        if re.search(r"chlo\.(?!top_k)", text):  # such as square and erf, which XLA expands first
+            stablehlo.register_stablehlo_passes()
+            run_passes(local, "func.func(chlo-legalize-to-stablehlo)")
         for pipeline in pipelines(module):
             run(local, pipeline)
         return wrapped(module, local)

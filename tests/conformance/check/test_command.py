@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from command import TESTS, refshard
+from refshard_conformance import Launch, check_target
 
 DEFECTS = TESTS / "programs" / "defects.py"
 
@@ -94,6 +95,21 @@ def test_a_program_that_cannot_be_built_is_undecided(tmp_path):
 def test_a_bad_target_is_refused(arguments, message):
     done = refshard("check", *arguments)
     assert (done.returncode, message in done.stderr) == (2, True)
+
+
+@pytest.mark.environments
+def test_shardys_own_partitioner_is_checked(interpreter, tmp_path):
+    (tmp_path / "step.py").write_text(
+        "import jax, numpy as np\n"
+        "mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), 'x')\n"
+        "x = jax.device_put(np.float32([[1, 2], [4, 3]]), jax.NamedSharding(mesh, jax.P('x')))\n"
+        "right = lambda: (lambda x: jax.lax.erf(x).var(), (x,))\n"
+        "wrong = lambda: (lambda x: jax.lax.top_k(x.T, 1)[0] * 2, (x,))\n"
+    )
+    launch = Launch("shardy", interpreter("jax-0.12.1"))
+    assert check_target(f"{tmp_path}/step.py:right", launch).verdict == "agrees"
+    report = check_target(f"{tmp_path}/step.py:wrong", launch)
+    assert (report.known_as, report.culprit.line) == ("shardy-top-k", 5)
 
 
 @pytest.mark.environments

@@ -100,6 +100,15 @@ def test_collectives_on_one_device_are_those_of_the_backend():
     assert len(check(per_device(body, P("y", "x"), check_vma=False), x).outputs("agrees")) == 9
 
 
+def test_a_block_that_starts_past_int32_is_found_on_one_device():
+    firsts = jax.shard_map(lambda x: x[:1], mesh=MESH, in_specs=P("x"), out_specs=P("x"))
+    with jax.enable_x64():
+        report = check(
+            lambda x: firsts(lax.iota(np.uint32, 2**32)) + x, split(np.int8([1, 2]), "x")
+        )
+    assert report.verdict == "agrees"
+
+
 def test_a_function_may_set_its_own_explicit_mesh():
     mesh = Mesh(MESH.devices, MESH.axis_names, axis_types=(AxisType.Explicit,) * 2)
 

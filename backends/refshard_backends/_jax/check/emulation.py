@@ -55,7 +55,8 @@ def _combined(blocks: Any, combine: Any) -> Any:
 
 def _piece(x: Any, dimension: int, place: Any, count: int) -> Any:
     size = x.shape[dimension] // count
-    return lax.dynamic_slice_in_dim(x, place * size, size, dimension)
+    start = jnp.asarray(place, int) * size  # which may pass int32
+    return lax.dynamic_slice_in_dim(x, start, size, dimension)
 
 
 def _exchange(name: str, x: Any, axes: Sequence[Any], params: Mapping[str, Any]) -> Any:

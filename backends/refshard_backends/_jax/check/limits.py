@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from refshard_backends._protocol.subject import CannotCheck
+from refshard_backends._protocol.subject import CannotCheck, Way
 
 _ADVICE = "shrink the model and the batch, and keep the mesh: defects follow the shardings"
 _LARGEST_OUTPUT = 150 * 2**20  # bytes, which must fit a message of the protocol
@@ -33,13 +33,23 @@ def require_bytes(needed: int) -> None:
         )
 
 
+def require_room(compiled: Any, way: Way) -> None:
+    """For what a compiled function keeps in memory while it runs."""
+    devices = jax.device_count() if way.side == "sharded" else 1
+    require_bytes(compiled.memory_analysis().temp_size_in_bytes * devices)
+
+
 def elements(array: Any) -> int:
     return int(math.prod(getattr(array, "shape", ())))
 
 
-def require_memory(arrays: Iterable[Any]) -> None:
+def bytes_for(arrays: Iterable[Any]) -> int:
     """For arrays that pass between the devices and the host. Each may be on every device."""
-    require_bytes(8 * sum(map(elements, arrays)) * (jax.device_count() + _HOST_COPIES))
+    return 8 * sum(map(elements, arrays)) * (jax.device_count() + _HOST_COPIES)
+
+
+def require_memory(arrays: Iterable[Any]) -> None:
+    require_bytes(bytes_for(arrays))
 
 
 def require_sendable(outputs: Iterable[Any]) -> None:

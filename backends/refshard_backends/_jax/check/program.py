@@ -183,8 +183,13 @@ class Program(Traced):
         eqn, (file, line) = site.eqn, line_of(site)
         pairs = list(zip(site.operands, eqn.invars, strict=True))
         results = zip(site.results, eqn.outvars, strict=False)
-        values = [watch.value(x.address, moment.turns) if x.address else x.array for x, _ in pairs]
-        per_device = any(map(is_map, site.levels))
+        excuse = ""
+        is_seen = all(x.address in watch.plain for x in site.operands if x.address)
+        if is_seen and not any(map(is_map, site.levels)):
+            values = (
+                watch.value(x.address, moment.turns) if x.address else x.array for x, _ in pairs
+            )
+            excuse = broken_promise(eqn, list(map(np.asarray, values)))
         op = _op_name(site)
         slip, (file, line) = _false_copies(watch, site) or ("", (file, line))
         alone = ["alone", moment.address, moment.turns, wide, dropped]
@@ -199,7 +204,7 @@ class Program(Traced):
             with_neighbours=[*alone, True],
             features=(f"op:{op}",),
             remedies=_remedies(watch, moment.address),
-            excuse="" if per_device else broken_promise(eqn, list(map(np.asarray, values))),
+            excuse=excuse,
             slip=slip,
         )
 

@@ -24,7 +24,7 @@ from refshard_backends._jax.check.arrays import (
     to_host,
     use_mesh,
 )
-from refshard_backends._jax.check.limits import elements, memory_limit, require_bytes
+from refshard_backends._jax.check.limits import elements, memory_limit, require_room
 from refshard_backends._jax.check.rewriting import (
     Rewriter,
     all_eqns,
@@ -160,9 +160,7 @@ class Traced(Subject):
         """Only the compiler knows which of a program's large values ever exist in memory."""
         sizes = (elements(var.aval) for eqn in all_eqns(self.jaxpr) for var in eqn.outvars)
         if 8 * sum(sizes) * jax.device_count() > memory_limit():
-            compiled = self._rewritten(way).lower(*self.arguments(way)).compile()
-            devices = jax.device_count() if way.side == "sharded" else 1
-            require_bytes(compiled.memory_analysis().temp_size_in_bytes * devices)
+            require_room(self._rewritten(way).lower(*self.arguments(way)).compile(), way)
 
     def results(self, way: Way) -> Sequence[Any]:
         """The outputs as JAX's arrays. Call it under `running`."""

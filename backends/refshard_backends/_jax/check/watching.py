@@ -13,7 +13,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
 from refshard_backends._jax.check.arrays import entries_of, is_inexact, to_host
-from refshard_backends._jax.check.limits import require_memory
+from refshard_backends._jax.check.limits import (
+    bytes_for,
+    memory_limit,
+    require_memory,
+    require_room,
+)
 from refshard_backends._jax.check.rewriting import Address, Edit, Level, Site
 from refshard_backends._jax.check.traced import Traced, running
 from refshard_backends._jax.shards import is_unreduced
@@ -92,7 +97,8 @@ def is_guilty(operands: Sequence[Any], results: Sequence[Any], wide: bool, epsil
 class Watch:
     """Every value of a program, sharded and on one device. It only suspects: the judge confirms.
 
-    A value has a leading dimension for each level around its site.
+    A value has a leading dimension for each level around its site. One that is too large for
+    memory by itself is left out.
     """
 
     def __init__(self, subject: Traced, wide: bool, edit: Edit | None = None) -> None:
@@ -103,19 +109,21 @@ class Watch:
         self._gap = functools.cache(self._measure_gap)
 
     def _values(self, way: Way) -> dict[Address, Any]:
-        subject = self.subject
+        subject, room = self.subject, memory_limit()
 
         def watched(*arrays: Any) -> Any:
             rewriter = subject.rewriter(way, watching=True, edit=self._edit)
             results = rewriter.call(subject.jaxpr, arrays)
             self.sites = rewriter.sites
-            return results, rewriter.watched
+            return results, {at: x for at, x in rewriter.watched.items() if bytes_for([x]) <= room}
 
         with running(way):
             arguments = subject.arguments(way)
             traced = subject.jit(watched, way, (subject.asked_shardings, None)).trace(*arguments)
             require_memory(jax.tree.leaves(traced.out_info))
-            return dict(traced.lower().compile()(*arguments)[1])
+            compiled = traced.lower().compile()
+            require_room(compiled, way)
+            return dict(compiled(*arguments)[1])
 
     def levels_of(self, address: Address) -> Sequence[Level]:
         return self.sites[address[:-1]].levels
@@ -173,8 +181,8 @@ class Watch:
 
     def sharding(self, address: Address) -> Any:
         """How the compiler laid a value out, less its leading dimensions; None if it is unnamed."""
-        array = self.sharded[address]
-        if not isinstance(array.sharding, NamedSharding):
+        array = self.sharded.get(address)
+        if array is None or not isinstance(array.sharding, NamedSharding):
             return None
         spec = array.sharding.spec
         entries = entries_of(spec, array.ndim)[len(self.levels_of(address)) :]

@@ -34,10 +34,11 @@ faults: .venv/installed
 	$(BIN)/python -m tools.faults $(ARGS)
 
 # `check` on correct programs, and on defects inside larger ones, in three releases of JAX.
-survey: .venv/installed .venvs/jax-0.6.2/installed .venvs/jax-0.12.1/installed
+survey: .venv/installed $(foreach name,jax-0.6.2 jax-0.12.1 torch,.venvs/$(name)/installed)
 	set -e; for python in .venv .venvs/jax-0.6.2 .venvs/jax-0.12.1; do \
 		$(BIN)/python tests/programs/survey.py --python $$python $(ARGS); \
 	done
+	$(BIN)/python tests/programs/survey.py --backend torch --python .venvs/torch $(ARGS)
 
 docs: .venv/installed
 	$(BIN)/python -m tools.reference

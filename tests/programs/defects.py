@@ -172,6 +172,19 @@ def long_iota():
     return fn, (jax.device_put(np.arange(4), NamedSharding(mesh, P("x"))),)
 
 
+def update_with_enzymes_option():
+    """jax-enzyme-update-slice"""
+    mesh = mesh_of(x=2, y=2)
+
+    def fn(cache, new):
+        cache, new = constrained(jnp.tanh(cache), mesh, "y"), constrained(new * 2, mesh, "y")
+        cache = lax.dynamic_update_slice(cache, new, (2,))  # update
+        return jnp.cumsum(constrained(cache, mesh, "x"))
+
+    step = jax.jit(fn, compiler_options={"xla_enable_enzyme_comms_opt": True})
+    return step, (normal(mesh, (4,), "y"), normal(mesh, (2,), "y"))
+
+
 def depthwise_gradient():
     """jax-convolution-counts-replicas"""
     mesh = mesh_of(data=2, model=4)

@@ -45,7 +45,7 @@ def elements(array: Any) -> int:
 
 def bytes_for(arrays: Iterable[Any]) -> int:
     """For arrays that pass between the devices and the host. Each may be on every device."""
-    return 8 * sum(map(elements, arrays)) * (jax.device_count() + _HOST_COPIES)
+    return 8 * sum(map(elements, arrays)) * (int(jax.device_count()) + _HOST_COPIES)
 
 
 def require_memory(arrays: Iterable[Any]) -> None:

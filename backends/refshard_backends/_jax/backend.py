@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -31,6 +32,7 @@ from refshard_backends._jax.program import (
     Program,
     knows_option,
 )
+from refshard_backends._jax.screening import without_source_lines
 from refshard_backends._jax.timing import compiled, trial
 from refshard_backends._protocol.backend import (
     Answer,
@@ -93,7 +95,11 @@ def _recorded_shards(recorder: Recorder, question: Question, array: Any) -> Expr
 
 class JaxBackend(Backend):
     forkable = True
-    _late_imports = ("scipy.linalg", "jax.experimental.multihost_utils")
+    _late_imports = (
+        "scipy.linalg",
+        "jax.experimental.multihost_utils",
+        "jaxlib.mlir.dialects.mhlo",
+    )
 
     @classmethod
     def group_size(cls, options: Options) -> int:
@@ -204,7 +210,9 @@ class JaxBackend(Backend):
         try:
             program = Program(Stage(), question, self._devices, self._owners)
             decline_if_held(program)
-            outputs = jax.block_until_ready(program.outputs())
+            screens = "screening" in question.config
+            with without_source_lines() if screens else contextlib.nullcontext():
+                outputs = jax.block_until_ready(program.outputs())
         except Exception as error:
             if isinstance(error, jax.errors.JaxRuntimeError):
                 platform = self.options.platform

@@ -1,6 +1,11 @@
-"""Cheap code generation, for the questions by which a hunt screens programs."""
+"""Cheap compilation, for the questions by which a hunt screens programs."""
 
 from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
 
 # None of these changes how a program is partitioned. A release is given those that it knows.
 CHEAP_CODE: dict[str, bool | int] = {
@@ -9,3 +14,14 @@ CHEAP_CODE: dict[str, bool | int] = {
     "xla_cpu_parallel_codegen_split_count": 1,
     "xla_cpu_use_fusion_emitters": False,
 }
+
+
+@contextlib.contextmanager
+def without_source_lines() -> Iterator[None]:
+    """To note where each op was traced takes a tenth of a cheap compile."""
+    limit = jax.config.values["jax_traceback_in_locations_limit"]
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_traceback_in_locations_limit", limit)

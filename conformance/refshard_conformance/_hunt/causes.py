@@ -55,6 +55,12 @@ def ops_of(case: Case) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
+def traits_of(expectation: Expectation) -> frozenset[str]:
+    """A case's features, and its settings."""
+    settings = (f"{name}={value}" for name, value in expectation.case.config.items())
+    return expectation.features.union(settings)
+
+
 @functools.cache
 def _by_kin(feature: str) -> str:
     return ":".join(_KIN.get(word, word) for word in feature.split(":"))
@@ -75,7 +81,7 @@ def _trigger(expectation: Expectation) -> frozenset[str]:
 class Cause:
     """A failure that is being shrunk, and all those that were put down to it.
 
-    ``common`` has the features that every one of them had.
+    ``common`` has the traits that every one of them had.
     """
 
     shrinker: Shrinker
@@ -86,7 +92,7 @@ class Cause:
     seconds: float = 0.0  # spent on shrinking it
     busy: bool = False
     settled: bool = False  # whether nothing more is to be done about it
-    avoided: frozenset[str] | None = None  # cases with all these features are mostly skipped
+    avoided: frozenset[str] | None = None  # cases with all these traits are mostly skipped
 
     @property
     def size(self) -> Size:
@@ -132,7 +138,7 @@ class Steering:
 
     def note(self, expectation: Expectation, seconds: float, cause: Cause | None) -> None:
         """Avoids a cause once it takes half the time of the cases like it, if those are few."""
-        self.recent.append((expectation.features, seconds, cause))
+        self.recent.append((traits_of(expectation), seconds, cause))
         if cause is None or cause.hits < 3:
             return
         alike = [(cost, met) for had, cost, met in self.recent if cause.common <= had]
@@ -143,6 +149,7 @@ class Steering:
     @staticmethod
     def skips(number: int, expectation: Expectation, causes: list[Cause]) -> bool:
         """One case in ten is run whatever it is like, since another defect may lie close by."""
+        traits = traits_of(expectation)
         return number % 10 != 0 and any(
-            cause.avoided is not None and cause.avoided <= expectation.features for cause in causes
+            cause.avoided is not None and cause.avoided <= traits for cause in causes
         )

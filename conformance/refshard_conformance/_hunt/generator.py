@@ -133,11 +133,9 @@ class Generator:
         meshes = [random_mesh(rng, self._target.devices) for _ in range(2)]
         wanted = rng.choice((1, 2))
         mesh = max(meshes, key=lambda each: min(wanted, sum(size > 1 for size in each.sizes)))
-        return mesh, {
-            name: rng.choice(values[1:])
-            for name, values in sorted(self._backend.settings.items())
-            if len(values) > 1 and rng.random() < 0.2
-        }
+        settings = sorted(self._backend.settings.items())
+        others = [{name: value} for name, values in settings for value in values[1:]]
+        return mesh, rng.choice(others) if others and rng.random() < 0.2 else {}
 
     def _program(self, rng: Random, mesh: Mesh) -> RandomProgram:
         return RandomProgram(rng, mesh, self._backend.features)

@@ -12,7 +12,7 @@ from pathlib import Path
 from refshard_backends import Description
 from refshard_conformance._case.errors import SetupError
 from refshard_conformance._expect.expectation import Expectation
-from refshard_conformance._hunt.causes import Cause, Steering, ops_of
+from refshard_conformance._hunt.causes import Cause, Steering, ops_of, traits_of
 from refshard_conformance._hunt.examination import examined
 from refshard_conformance._hunt.findings import Finding, HuntReport
 from refshard_conformance._hunt.frame import Hunt, HuntProgress, Terms, hunt_terms
@@ -28,7 +28,7 @@ from refshard_conformance._workers.session import Launch, Session
 
 _SPARE = 0.2  # shrinking's share of the time, below which it looks into what seems a repeat too
 _TURN = 5.0  # seconds that a worker shrinks before it chooses again
-_SETTLING = 3.0  # seconds that it takes to confirm and examine a new finding
+_SETTLING, _SETTLING_RUNS = 3.0, 80  # to confirm and examine a new finding: seconds, or cases
 _MOST_RUNS = 200  # for one finding
 _HISTORY = 16  # earlier cases, among which the cause of an unrepeatable failure is sought
 _ENDS_WORKER = (Verdict.CRASH, Verdict.TIMEOUT)
@@ -75,21 +75,30 @@ class _ProgramHunt(Hunt[HuntReport]):
     # Asking the backend
 
     @property
+    def _usual(self) -> float:
+        """The seconds that a passing case takes."""
+        return self._passing / (self.verdicts[Verdict.PASS] or 1)
+
+    @property
     def _patience(self) -> float:
         """After this long a case is suspected of hanging. Only the full time-out convicts it."""
-        usual = self._passing / (self.verdicts[Verdict.PASS] or 1)
-        return min(self._launch.timeout, max(5.0, 50 * usual))
+        return min(self._launch.timeout, max(5.0, 50 * self._usual))
+
+    def _opinion(self, session: Session, expectation: Expectation, outcome: Outcome) -> Outcome:
+        """From a control in cheap code. A new finding gets one under its own settings too."""
+        cheap = cheaply(session.description, expectation)
+        return second_opinion(session, cheap, outcome, self._known)
 
     def _result(
         self, session: Session, expectation: Expectation, outcome: Outcome, *, excused: bool = True
     ) -> Result:
-        known = self._known if excused else ()
+        checker = Checker(session, self._known if excused else ())
         return Result(
             id=expectation.case.id,
             outcome=replace(outcome, rule=outcome.rule or expectation.rule),
             rules=tuple(sorted(expectation.rules)),
             features=tuple(sorted(expectation.features)),
-            known_as=Checker(session, known).known_as(expectation, outcome),
+            known_as=checker.known_as(cheaply(session.description, expectation), outcome),
         )
 
     def _script(self, session: Session, expectation: Expectation, outcome: Outcome) -> str | None:
@@ -117,12 +126,13 @@ class _ProgramHunt(Hunt[HuntReport]):
     def _first_look(
         self, session: Session, expectation: Expectation, screened: Outcome | None
     ) -> Outcome:
-        """A failure is that of the case alone under its own settings; or a worker's known end."""
+        """A failure is that of the case alone under its own settings, or a loud repeat."""
         cheap = cheaply(session.description, expectation)
         outcome = screened or session.run(cheap, self._patience)
         if outcome.verdict is Verdict.PASS or cheap is expectation:
             return outcome
-        if outcome.verdict is Verdict.CRASH and self._repeated(session, expectation, outcome):
+        is_loud = outcome.verdict is Verdict.CRASH or names_its_cause(outcome)
+        if is_loud and self._repeated(session, expectation, outcome):
             return outcome
         return session.run(expectation, self._patience)
 
@@ -180,14 +190,14 @@ class _ProgramHunt(Hunt[HuntReport]):
         self, session: Session, cause: Cause, expectation: Expectation, outcome: Outcome
     ) -> None:
         with self.lock:
-            cause.absorb(1, expectation.features)
+            cause.absorb(1, traits_of(expectation))
         if not session.has_workers:
             session.start()  # now, so that its cost falls on this cause
 
     def _second_look(self, session: Session, expectation: Expectation, outcome: Outcome) -> Outcome:
         if outcome.verdict is Verdict.TIMEOUT and self._patience < self._launch.timeout:
             outcome = session.run(expectation)
-        return second_opinion(session, expectation, outcome, self._known)
+        return self._opinion(session, expectation, outcome)
 
     def _cause(
         self, session: Session, number: int, expectation: Expectation, outcome: Outcome
@@ -197,7 +207,7 @@ class _ProgramHunt(Hunt[HuntReport]):
         case = expectation.case
         finding = Finding(result, ops_of(case), None, case.id, number)
         shrinker = Shrinker(expectation, self._generator.admit)
-        return Cause(shrinker, expectation, finding, expectation.features, busy=True)
+        return Cause(shrinker, expectation, finding, traits_of(expectation), busy=True)
 
     def _record(self, session: Session, cause: Cause) -> None:
         """It is saved at once, and its script as soon as there is a worker to write it."""
@@ -221,7 +231,7 @@ class _ProgramHunt(Hunt[HuntReport]):
         """The seconds that each worker needs to settle the new findings, with no more shrinking."""
         with self.lock:
             count = sum(c.finding.result.is_new_failure and not c.settled for c in self._causes)
-        return _SETTLING * math.ceil(count / self.terms.jobs)
+        return max(_SETTLING, _SETTLING_RUNS * self._usual) * math.ceil(count / self.terms.jobs)
 
     @property
     def is_closing(self) -> bool:
@@ -243,7 +253,7 @@ class _ProgramHunt(Hunt[HuntReport]):
         started, shrinker = time.monotonic(), cause.shrinker
         outcome, was_cut = cause.finding.result.outcome, shrinker.is_cut
         allowed = self.time_to_shrink - cause.seconds
-        screens = can_screen(session.description) and outcome.verdict not in _ENDS_WORKER
+        screens = can_screen(session.description) and outcome.verdict is not Verdict.TIMEOUT
         done = is_late = False
         while not done and shrinker.is_cut == was_cut and time.monotonic() - started < _TURN:
             if is_late := self.seconds_left < self._owed:
@@ -253,7 +263,7 @@ class _ProgramHunt(Hunt[HuntReport]):
                 asked = cheaply(session.description, candidate) if screens else candidate
                 tried = session.run(asked, self._patience)
                 if same_symptom(tried, outcome):  # it may have slipped into an unsharded fault
-                    tried = second_opinion(session, asked, tried, self._known)
+                    tried = self._opinion(session, candidate, tried)
                 if same_symptom(tried, outcome):
                     outcome = tried
                     shrinker.accept(candidate)
@@ -273,7 +283,7 @@ class _ProgramHunt(Hunt[HuntReport]):
             self._shrinking += time.monotonic() - started
             cause.expectation, cause.finding, cause.busy = shrinker.best, finding, False
             cause.settled = done or is_late
-            cause.common &= shrinker.best.features
+            cause.common &= traits_of(shrinker.best)
             self._causes = [each for each in self._causes if each is not cause]
             if finding.result.verdict.is_failure:
                 self._causes.append(cause)
@@ -289,9 +299,9 @@ class _ProgramHunt(Hunt[HuntReport]):
                 shrinker.best, outcome = shrinker.first, session.run(shrinker.first)
         best = shrinker.best
         if done or best is not cause.expectation or finding.script is None:
-            result = self._result(
-                session, best, second_opinion(session, best, outcome, self._known)
-            )
+            excused = done or shrinker.is_cut or names_its_cause(outcome)
+            opinion = self._opinion(session, best, outcome)
+            result = self._result(session, best, opinion, excused=excused)
             script = self._script(session, best, outcome)
             finding = replace(finding, result=result, ops=ops_of(best.case), script=script)
         if done and finding.result.is_new_failure:

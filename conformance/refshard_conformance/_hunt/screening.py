@@ -5,12 +5,15 @@ Only a pass is taken at its word. Whatever fails here is run again alone, as `co
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import replace
 
 from refshard_backends import Description, Output, Question, Step
+from refshard_conformance._case.features import EMPTY
 from refshard_conformance._expect.expectation import Expectation
+from refshard_conformance._hunt.causes import traits_of
 from refshard_conformance._judge.rulings import judge_joined
 from refshard_conformance._judge.verdict import Outcome, Verdict
 from refshard_conformance._workers.process import WorkerLost
@@ -21,6 +24,8 @@ _LOUD = (Verdict.ERROR, Verdict.CRASH, Verdict.TIMEOUT)  # these lose a whole ba
 _MOST_JOINED = 8  # more would save little, and be spoilt too often
 _RISKY = 0.06  # the rate of loud failures above which cases cost a batch more than they save
 _REMEMBERED = 2000
+# JAX's verifier refuses some of these, and can deadlock if it does so among several `shard_map`s.
+_HANGS = frozenset({"op:shard_map", EMPTY})
 
 
 def can_screen(backend: Description) -> bool:
@@ -78,9 +83,9 @@ def run_together(
     return outcomes
 
 
-def _traits(expectation: Expectation) -> frozenset[str]:
-    settings = (f"{name}={value}" for name, value in expectation.case.config.items())
-    return expectation.features.union(settings)
+def _evenly(group: list[Expectation]) -> list[list[Expectation]]:
+    count = math.ceil(len(group) / _MOST_JOINED)
+    return [group[first::count] for first in range(count)]
 
 
 class Batcher:
@@ -94,7 +99,8 @@ class Batcher:
         self._risky: dict[str, frozenset[str]] = {}
 
     def note(self, expectation: Expectation, outcome: Outcome) -> None:
-        traits, loud, signature = _traits(expectation), outcome.verdict in _LOUD, outcome.signature
+        traits, signature = traits_of(expectation), outcome.signature
+        loud = outcome.verdict in _LOUD
         self._recent.append((traits, loud))
         if loud:
             common = self._common[signature] = self._common.get(signature, traits) & traits
@@ -103,10 +109,10 @@ class Batcher:
                 self._risky[signature] = common
 
     def _may_join(self, expectation: Expectation) -> bool:
-        case, traits = expectation.case, _traits(expectation)
+        case, traits = expectation.case, traits_of(expectation)
         plain = case.jit and len(case.meshes) == 1 and not expectation.may_refuse
         special = {"program:calls", "program:donation", "op:peek"} & expectation.needs
-        risky = any(common <= traits for common in self._risky.values())
+        risky = any(common <= traits for common in (_HANGS, *self._risky.values()))
         return self._joins and plain and not special and not risky
 
     def batches(self, cases: Sequence[Expectation]) -> list[list[Expectation]]:
@@ -114,8 +120,4 @@ class Batcher:
         for each in cases:
             shared = each.case.meshes, tuple(sorted(each.case.config.items()))
             groups[shared if self._may_join(each) else each].append(each)
-        return [
-            group[first : first + _MOST_JOINED]
-            for group in groups.values()
-            for first in range(0, len(group), _MOST_JOINED)
-        ]
+        return [batch for group in groups.values() for batch in _evenly(group)]

@@ -50,6 +50,12 @@ def test_cases_like_those_that_ended_a_worker_run_alone():
     assert batcher.batches([neg, pool, two]) == [[neg, two], [pool]]
 
 
+def test_a_shard_map_of_empty_blocks_runs_alone():
+    mapped = "shard_map(v0,body={psum(v0,axes=(x))},in_specs=(P(x)),out_spec=P())/jit"
+    empty, solid, neg = cases(f"c/x=2/f32[0]@P(x)/{mapped}", f"c/x=2/f32[2]@P(x)/{mapped}", NEG)
+    assert Batcher(EVERYTHING).batches([solid, empty, neg]) == [[solid, neg], [empty]]
+
+
 def test_a_backend_that_does_not_screen_gets_one_case_at_a_time():
     backend = dataclasses.replace(EVERYTHING, features=EVERYTHING.features - {"screening"})
     assert list(map(len, Batcher(backend).batches(cases(NEG, TWO)))) == [1, 1]

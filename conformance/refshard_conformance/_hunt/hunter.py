@@ -26,7 +26,7 @@ from refshard_conformance._run.script import script_of
 from refshard_conformance._shrink.shrinker import Shrinker
 from refshard_conformance._workers.session import Launch, Session
 
-_SPARE = 0.2  # shrinking's share of the time, below which it looks into what seems a repeat too
+_SPARE = 0.15  # shrinking's share of the time, below which it looks into repeats and known ones
 _TURN = 5.0  # seconds that a worker shrinks before it chooses again
 _SETTLING, _SETTLING_RUNS = 3.0, 80  # to confirm and examine a new finding: seconds, or cases
 _MOST_RUNS = 200  # for one finding
@@ -36,9 +36,8 @@ _ENDS_WORKER = (Verdict.CRASH, Verdict.TIMEOUT)
 
 def _urgency(cause: Cause) -> float:
     """The share of the time up to which shrinking goes on for this cause's sake."""
-    known = cause.finding.result.known_as is not None
-    if known:
-        return _SPARE if cause.shrinker.is_cut or cause.size.ops < 2 else 0.3
+    if cause.finding.result.known_as is not None:
+        return _SPARE
     return 0.35 if cause.shrinker.is_cut else 0.5
 
 
@@ -90,15 +89,21 @@ class _ProgramHunt(Hunt[HuntReport]):
         return second_opinion(session, cheap, outcome, self._known)
 
     def _result(
-        self, session: Session, expectation: Expectation, outcome: Outcome, *, excused: bool = True
+        self, session: Session, shrinker: Shrinker, outcome: Outcome, *, is_last: bool = False
     ) -> Result:
-        checker = Checker(session, self._known if excused else ())
+        """To excuse a wrong value is to cut it down, so that waits until shrinking has done so."""
+        expectation, is_cut = shrinker.best, shrinker.is_cut
+        checker = Checker(
+            session, self._known if is_cut or is_last or names_its_cause(outcome) else ()
+        )
         return Result(
             id=expectation.case.id,
             outcome=replace(outcome, rule=outcome.rule or expectation.rule),
             rules=tuple(sorted(expectation.rules)),
             features=tuple(sorted(expectation.features)),
-            known_as=checker.known_as(cheaply(session.description, expectation), outcome),
+            known_as=checker.known_as(
+                cheaply(session.description, expectation), outcome, is_shrunk=is_cut
+            ),
         )
 
     def _script(self, session: Session, expectation: Expectation, outcome: Outcome) -> str | None:
@@ -202,11 +207,9 @@ class _ProgramHunt(Hunt[HuntReport]):
     def _cause(
         self, session: Session, number: int, expectation: Expectation, outcome: Outcome
     ) -> Cause:
-        # To excuse a wrong value is to cut it down, so that waits until shrinking has done so.
-        result = self._result(session, expectation, outcome, excused=names_its_cause(outcome))
-        case = expectation.case
+        case, shrinker = expectation.case, Shrinker(expectation, self._generator.admit)
+        result = self._result(session, shrinker, outcome)
         finding = Finding(result, ops_of(case), None, case.id, number)
-        shrinker = Shrinker(expectation, self._generator.admit)
         return Cause(shrinker, expectation, finding, traits_of(expectation), busy=True)
 
     def _record(self, session: Session, cause: Cause) -> None:
@@ -242,7 +245,7 @@ class _ProgramHunt(Hunt[HuntReport]):
         """The cause to shrink next, if it is shrinking's turn."""
         with self.lock:
             waiting = [c for c in self._causes if not (c.busy or c.settled)]
-            first = max(waiting, key=_urgency, default=None)
+            first = max(waiting, key=lambda c: (_urgency(c), not c.shrinker.is_cut), default=None)
             if first is None or (self._share >= _urgency(first) and not self._closing):
                 return None
             first.busy = True
@@ -299,9 +302,8 @@ class _ProgramHunt(Hunt[HuntReport]):
                 shrinker.best, outcome = shrinker.first, session.run(shrinker.first)
         best = shrinker.best
         if done or best is not cause.expectation or finding.script is None:
-            excused = done or shrinker.is_cut or names_its_cause(outcome)
             opinion = self._opinion(session, best, outcome)
-            result = self._result(session, best, opinion, excused=excused)
+            result = self._result(session, shrinker, opinion, is_last=done)
             script = self._script(session, best, outcome)
             finding = replace(finding, result=result, ops=ops_of(best.case), script=script)
         if done and finding.result.is_new_failure:

@@ -94,25 +94,26 @@ class Batcher:
     def __init__(self, backend: Description) -> None:
         self._joins = can_screen(backend)
         self._recent: deque[tuple[frozenset[str], bool]] = deque(maxlen=_REMEMBERED)
-        # For each loud failure's signature: what all its cases had, and so what to run alone.
+        # For each loud failure's signature: what all its cases had.
         self._common: dict[str, frozenset[str]] = {}
-        self._risky: dict[str, frozenset[str]] = {}
 
     def note(self, expectation: Expectation, outcome: Outcome) -> None:
         traits, signature = traits_of(expectation), outcome.signature
         loud = outcome.verdict in _LOUD
         self._recent.append((traits, loud))
         if loud:
-            common = self._common[signature] = self._common.get(signature, traits) & traits
-            alike = [was_loud for had, was_loud in self._recent if common <= had]
-            if sum(alike) > _RISKY * len(alike) and 5 * len(alike) < len(self._recent):
-                self._risky[signature] = common
+            self._common[signature] = self._common.get(signature, traits) & traits
+
+    def _is_risky(self, common: frozenset[str]) -> bool:
+        alike = [was_loud for had, was_loud in self._recent if common <= had]
+        return sum(alike) > _RISKY * len(alike) and 5 * len(alike) < len(self._recent)
 
     def _may_join(self, expectation: Expectation) -> bool:
         case, traits = expectation.case, traits_of(expectation)
         plain = case.jit and len(case.meshes) == 1 and not expectation.may_refuse
         special = {"program:calls", "program:donation", "op:peek"} & expectation.needs
-        risky = any(common <= traits for common in (_HANGS, *self._risky.values()))
+        alike = (common for common in self._common.values() if common <= traits)
+        risky = traits >= _HANGS or any(map(self._is_risky, alike))
         return self._joins and plain and not special and not risky
 
     def batches(self, cases: Sequence[Expectation]) -> list[list[Expectation]]:

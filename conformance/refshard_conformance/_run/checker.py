@@ -46,8 +46,10 @@ class Checker:
         matching = self._excuses.matching(self.known, expectation, outcome)
         return matching[0].name if matching else None
 
-    def known_as(self, expectation: Expectation, outcome: Outcome) -> str | None:
-        excuse = self._excuses.find(expectation, outcome)
+    def known_as(
+        self, expectation: Expectation, outcome: Outcome, *, is_shrunk: bool = False
+    ) -> str | None:
+        excuse = self._excuses.find(expectation, outcome, is_shrunk=is_shrunk)
         return excuse.name if excuse else None
 
     def result_of_call(

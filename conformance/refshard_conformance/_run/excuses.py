@@ -82,7 +82,10 @@ class Excuses:
                     return Excuse(entry.name, by_record=True)
         return None
 
-    def find(self, expectation: Expectation, outcome: Outcome) -> Excuse | None:
+    def find(
+        self, expectation: Expectation, outcome: Outcome, *, is_shrunk: bool = False
+    ) -> Excuse | None:
+        """``is_shrunk`` says that no step of the case can go, which spares cutting it down."""
         if not outcome.verdict.is_failure:
             return None
         if excuse := self.recorded(expectation, outcome):
@@ -92,7 +95,7 @@ class Excuses:
         settled = len(seen) == len(records) and len(set(seen)) == 1
         closed = {name for record in records for name in record.entries} if settled else set()
         entries = [each for each in self._known if each.schema == 1 or each.name not in closed]
-        entry = self._by_pattern(entries, expectation, outcome)
+        entry = self._by_pattern(entries, expectation, outcome, is_shrunk)
         return Excuse(entry.name) if entry else None
 
     def find_for_call(
@@ -135,9 +138,13 @@ class Excuses:
         return sorted(found, key=lambda each: each.witness != expectation.case.id)
 
     def _by_pattern(
-        self, entries: Sequence[KnownFailure], expectation: Expectation, outcome: Outcome
+        self,
+        entries: Sequence[KnownFailure],
+        expectation: Expectation,
+        outcome: Outcome,
+        is_shrunk: bool,
     ) -> KnownFailure | None:
-        cut = None
+        cut = (expectation, outcome) if is_shrunk else None
         for entry in self.matching(entries, expectation, outcome):
             # A message from the backend tells defects apart. A wrong value or a signal does not.
             evident = entry.witness == expectation.case.id or names_its_cause(outcome)

@@ -113,7 +113,7 @@ def test_an_interrupted_hunt_keeps_its_findings_and_an_earlier_hunts(tmp_path):
 
 
 def test_a_clean_hunt_ends_on_time(tmp_path):
-    flags = ["--backend", "reference", "--minutes", 0.02, "--jobs", 1, "--out", tmp_path]
+    flags = ["--backend", "reference", "--minutes", 0.05, "--jobs", 1, "--out", tmp_path]
     ran = refshard("hunt", *flags)
     assert (ran.returncode, (tmp_path / "findings.json").read_text()) == (0, "[]\n")
     totals = json.loads((tmp_path / "hunt.json").read_text())

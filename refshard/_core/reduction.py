@@ -65,9 +65,10 @@ def combine_apart(terms: Sequence[Array], reduction: Reduction) -> Array:
     in_place = working == result.dtype
 
     def combine_share(share: int, shares: int) -> None:
+        scratch = np.empty(0 if in_place else first[pieces[0]].shape, working)
         with np.errstate(all="ignore"):
             for at in pieces[len(pieces) * share // shares : len(pieces) * (share + 1) // shares]:
-                total = result[at] if in_place else np.empty(first[at].shape, working)
+                total = result[at] if in_place else scratch[: len(result[at])]
                 so_far = first[at] if ufunc.identity is None else ufunc.identity
                 for term in terms:
                     so_far = ufunc(

@@ -113,3 +113,5 @@ class Relay:
             self._gates[worker].put(None)
             if worker != self._holder and thread.is_alive():
                 thread.join()
+        # These lead back to the caller, and a cycle would keep its blocks until Python collects it.
+        del self._work, self._name

@@ -1,9 +1,11 @@
 import collections
+import gc
 import logging
 import signal
 import subprocess
 import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -254,6 +256,18 @@ def test_devices_can_log_and_be_traced(caplog):
     finally:
         threading.settrace(previous)
     assert len(caplog.records) == called.count("body") == 4
+
+
+def test_a_map_keeps_no_result_for_the_collector_to_find():
+    gc.disable()
+    try:
+        result = on_mesh(lambda v: lax.psum(v, "x"))(X)
+        memory = weakref.ref(result.addressable_data(0).base)
+        assert memory() is not None
+        del result
+        assert memory() is None
+    finally:
+        gc.enable()
 
 
 def test_ctrl_c_reaches_the_caller_while_a_device_is_busy():

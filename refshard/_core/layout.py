@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -183,8 +183,7 @@ def grid_layout(
         pending = [kept.index(axis) for axis in pending if grid[axis] > 1]
         grid = [grid[axis] for axis in kept]
 
-    # Every device's coordinate on each axis, as arrays that broadcast over the grid.
-    coordinates = np.indices(grid, sparse=True)
+    coordinates = _coordinates(tuple(grid))
     starts = np.empty((len(shape), *grid), np.int64)
     stops = np.empty_like(starts)
     tiles = []
@@ -202,6 +201,12 @@ def grid_layout(
     term = mixed_radix([coordinates[axis] for axis in pending], [grid[axis] for axis in pending])
     term_ids = np.broadcast_to(term, grid).ravel()
     return Layout(shape, tuple(tiles), device_ids, starts, stops, term_ids, reduction)
+
+
+@lru_cache(maxsize=1)  # a model's arrays lie on one mesh
+def _coordinates(grid: Shape) -> Sequence[Ints]:
+    """Every device's coordinate on each axis, as arrays that broadcast over the grid."""
+    return [read_only(each) for each in np.indices(grid, sparse=True)]
 
 
 def _edges(shape: Shape, dim: int, sizes: Sequence[int], uneven: Uneven) -> Ints:

@@ -1,7 +1,7 @@
-"""Stands for ``jax.numpy``. Every name is NumPy's, and a function differs only as JAX's does.
+"""Stands for ``jax.numpy``. Its names are NumPy's, and so is what they compute.
 
-It takes ``out_sharding``, makes numbers of 32 bits unless it was given wider ones, and returns an
-array that has ``at`` and a ``sharding``.
+As in JAX, a function takes ``out_sharding``, makes numbers of 32 bits unless it was given wider
+ones, and returns an array that has ``at`` and a ``sharding``.
 """
 
 from typing import Any

@@ -93,11 +93,17 @@ class HostView:
     astype, copy, conj, clip, round = map(_method, ("astype", "copy", "conj", "clip", "round"))
     reshape, ravel, flatten, squeeze = map(_method, ("reshape", "ravel", "flatten", "squeeze"))
     transpose, swapaxes, repeat = map(_method, ("transpose", "swapaxes", "repeat"))
-    argsort, diagonal, nonzero, trace = map(_method, ("argsort", "diagonal", "nonzero", "trace"))
+    diagonal, nonzero, trace = map(_method, ("diagonal", "nonzero", "trace"))
 
     __bool__, __int__, __index__ = map(_on_host, ("__bool__", "__int__", "__index__"))
     __float__, __complex__, __iter__ = map(_on_host, ("__float__", "__complex__", "__iter__"))
     item, tolist, tobytes = map(_on_host, ("item", "tolist", "tobytes"))
+
+    def argsort(self, *args: Any, **kwargs: Any) -> Any:
+        """As in JAX, equal elements keep their order, unless an option says otherwise."""
+        if len(args) < 2 and kwargs.get("kind") is None:
+            kwargs.setdefault("stable", True)
+        return _computed("argsort", np.ndarray.argsort, (self, *args), kwargs)
 
     @property
     def T(self) -> Any:
@@ -125,6 +131,9 @@ class HostView:
         if function in _NEED_NO_DATA:
             return undispatched(*args, **kwargs)
         return _computed(function.__name__, undispatched, args, dict(kwargs))
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(np.asarray(self)[()], ndigits)
 
     def __format__(self, style: str) -> str:
         return format(np.asarray(self), style) if style else str(self)

@@ -27,13 +27,15 @@ def _arrays(op: Op, operands: Sequence[Any]) -> list[Array]:
     positions = op.data_positions(len(operands))
     typed = [arrays[k].dtype for k in positions if not is_weak(operands[k])]
     for k in positions:
-        if typed and is_weak(operands[k]) and _holds(typed[0], arrays[k].dtype):
-            arrays[k] = arrays[k].astype(typed[0])
+        if typed and is_weak(operands[k]):
+            arrays[k] = number_beside(arrays[k], typed[0])
     return arrays
 
 
-def _holds(dtype: np.dtype[Any], number: np.dtype[Any]) -> bool:
-    return kind_of(dtype) in {"i": "iufc", "f": "fc", "c": "c"}.get(number.kind, "")
+def number_beside(number: Array, dtype: np.dtype[Any]) -> Array:
+    """A weak number in ``dtype``, if that holds numbers of its kind."""
+    holds = kind_of(dtype) in {"i": "iufc", "f": "fc", "c": "c"}.get(number.dtype.kind, "")
+    return number.astype(dtype) if holds else number
 
 
 def call(name: str, /, *operands: Any, out_sharding: Any = None, **params: Any) -> Any:

@@ -15,7 +15,8 @@ from numpy.typing import DTypeLike
 from refshard._core.dtypes import as_dtype, kind_of, shape_of
 from refshard._core.limits import as_integers
 from refshard._ops.op import require
-from refshard._programs.door import call, dimension_of, lying_as
+from refshard._per_device.weak import is_weak
+from refshard._programs.door import call, dimension_of, dtype_of, lying_as, number_beside
 from refshard._programs.lax_math import Door, Ints, named
 
 
@@ -185,6 +186,8 @@ def dynamic_update_index_in_dim(
 ) -> Any:
     """The operand with one index of a dimension replaced. ``update`` may lack that dimension."""
     shape, rank = shape_of(update), len(shape_of(operand))
+    if is_weak(update):
+        update = number_beside(np.asarray(update), dtype_of(operand))
     if len(shape) < rank:
         axis = dimension_of(axis, rank)
         update = reshape(update, (*shape[:axis], 1, *shape[axis:]))

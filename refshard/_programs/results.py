@@ -17,6 +17,7 @@ from refshard._core.placement import device_put
 from refshard._core.sharding import NamedSharding, SingleDeviceSharding, concrete_mesh
 from refshard._ops import OPS
 from refshard._per_device.lockstep import current_seat
+from refshard._programs.narrowing import is_narrow_call, narrowed
 from refshard._programs.numpy_rules import RULES
 from refshard._programs.propagation import common_mesh, result_sharding, whole_on
 
@@ -27,6 +28,7 @@ _OF_PLACED = frozenset(
     {
         *("addressable_data", "addressable_shards", "aval", "devices", "global_shards"),
         *("is_deleted", "is_fully_addressable", "is_fully_replicated", "layout"),
+        *("copy_to_host_async", "weak_type"),
     }
 )
 
@@ -67,12 +69,28 @@ class ShardedResult(HostView, np.ndarray[Any, Any]):
         return str(np.asarray(self))
 
 
-def _sharded_among(value: Any) -> Iterator[HostView]:
+def _makes_anew(self: Any, other: Any) -> Any:
+    return NotImplemented  # so Python takes `x += y` for `x = x + y`
+
+
+class JaxResult(ShardedResult):
+    """What `refshard.numpy` returns, and whatever is computed from that.
+
+    As in JAX, ``x += y`` changes no array, arithmetic stays within 32 bits, and outside per-device
+    code a scalar is an array too.
+    """
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = _makes_anew
+    __ipow__ = __imatmul__ = __iand__ = __ior__ = __ixor__ = _makes_anew
+    __ilshift__ = __irshift__ = _makes_anew
+
+
+def sharded_among(value: Any) -> Iterator[HostView]:
     if isinstance(value, HostView):
         yield value
     elif type(value) in (list, tuple):
         for each in value:
-            yield from _sharded_among(each)
+            yield from sharded_among(each)
 
 
 def _sharding(
@@ -82,7 +100,7 @@ def _sharding(
         use = RULES[name](shape, *args, **kwargs) if name in RULES else None
     except (TypeError, ValueError):  # NumPy took the call, in a spelling that the rule does not
         use = None
-    operands, rule = use or (list(_sharded_among([*args, *kwargs.values()])), None)
+    operands, rule = use or (list(sharded_among([*args, *kwargs.values()])), None)
     op = dataclasses.replace(OPS["add"], name=name, shape=lambda *_: shape, explicit=rule)
     return result_sharding(mesh, op, operands, {}, shape, strict=inside_jit.get())
 
@@ -96,18 +114,21 @@ def sharded_result(
     is_array = type(result) is np.ndarray or isinstance(result, np.number | np.bool_)
     if not is_array:
         return result
-    if current_seat.get():  # a block has no sharding, but what came from `refshard.numpy` has `at`
-        has_at = any(isinstance(x, ShardedResult) for x in args) and type(result) is np.ndarray
-        return result.view(ShardedResult) if has_at else result
+    operands = list(sharded_among([*args, *kwargs.values()]))
+    as_in_jax = any(isinstance(each, JaxResult) for each in operands)
+    if as_in_jax and is_narrow_call(args, kwargs):
+        result = narrowed(result)
+    if current_seat.get():  # a block has no sharding
+        return result.view(JaxResult) if as_in_jax and type(result) is np.ndarray else result
     if out_sharding is not None:
         return device_put(result, out_sharding)
     strict = inside_jit.get()
-    mesh = common_mesh(list(_sharded_among([*args, *kwargs.values()])), strict)
-    if mesh is None or not (strict or isinstance(result, np.ndarray)):
+    mesh = common_mesh(operands, strict)
+    if mesh is None or not (strict or as_in_jax or isinstance(result, np.ndarray)):
         return result
     sharding = _sharding(mesh, name, args, kwargs, result.shape)
     if strict:
         return device_put(result, sharding)
-    result = result.view(ShardedResult)
+    result = np.asarray(result).view(JaxResult if as_in_jax else ShardedResult)
     result._sharding = sharding
     return result

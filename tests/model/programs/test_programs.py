@@ -103,6 +103,7 @@ def test_a_scan_of_nothing_knows_its_shapes():
 def test_the_stand_in_for_jax_numpy_keeps_64_bits_that_were_given_or_enabled():
     jnp = rs.numpy
     wide = jnp.sin(np.ones(2)), jnp.stack([np.ones(2)]), jnp.ones(2, "float64")
+    wide += (jnp.ones(2).astype("f8") * 2,)
     assert {each.dtype.name for each in (*wide, jnp.ones(2, dtype=jnp.float64))} == {"float64"}
     rs.config.update("jax_enable_x64", True)
     try:
@@ -112,6 +113,12 @@ def test_the_stand_in_for_jax_numpy_keeps_64_bits_that_were_given_or_enabled():
     assert jnp.arange(3).dtype == np.int32
     with pytest.raises(rs.ShardingError, match="over 32 bits"):
         jnp.array([2**40])
+
+
+def test_a_scalar_of_the_stand_in_for_jax_numpy_is_placed_and_serves_as_a_number():
+    total = rs.numpy.sum(rs.device_put(np.arange(8), rs.NamedSharding(MESH, P("x"))))
+    assert total.block_until_ready().sharding == rs.NamedSharding(MESH, P())
+    assert (round(total / 3), len(range(total)), f"{total:03}") == (9, 28, "028")
 
 
 def test_the_older_shard_map():

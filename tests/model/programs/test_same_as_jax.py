@@ -140,6 +140,15 @@ def filled_in_turn(s):
     return fill(s.rows)
 
 
+def aliased(s):
+    def added(block):
+        before = after = s.np.arange(8.0) + 1
+        after += block
+        return before * block, after
+
+    return [*added(s.rows), *s.jax.shard_map(added, in_specs=s.P("x"), out_specs=s.P("x"))(s.rows)]
+
+
 def hinted(s):
     scaled = s.jax.tree_util.Partial(s.np.multiply, s.rows)
     with s.jax.named_scope("layer"):
@@ -168,6 +177,12 @@ def hinted(s):
         s.np.reshape(s.rows, (4, 16), out_sharding=s.P(None, "y")),
         s.np.argmax(s.rows, 1),
         s.np.add.outer(X[0], X[1]),
+        s.np.sum(s.tiles),
+        s.np.ones(3).max(),
+        s.np.argsort(np.arange(64, dtype=np.int32) % 3),
+        (s.np.arange(64) % 3).argsort().astype(np.int32),
+        s.lax.add(s.np.arange(4) / 2, s.np.ones(4)),
+        s.lax.dynamic_update_index_in_dim(s.np.zeros(4), 1.5, 2, 0),
         s.whole.at[1].mul(3.0).at[2].divide(2.0).at[3].power(2.0).diagonal(),
         s.np.sum(s.rows > 0, 1),
         *s.np.split(s.rows, 2, 1),
@@ -175,6 +190,7 @@ def hinted(s):
     ],
     filled_in_turn=filled_in_turn,
     hinted=hinted,
+    aliased=aliased,
 )
 def test_the_stand_in_for_jax_numpy(snippet, jit):
     pairs = on_both(snippet, jit=jit, our_numpy=refshard.numpy)

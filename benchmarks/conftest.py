@@ -5,14 +5,18 @@
         compare(subject, copy, compare.peer("JAX", jax_gather, faster=1))
         compare.figure("peak memory / data", compare.peak(subject) / size, at_most=1.2)
 
-The run ends with a table of every ratio beside its target. A miss is shown and fails nothing,
-because a busy machine can cause one. The rows are also in `--benchmark-json`, under `extra_info`.
+The run ends with a table for each file, of every ratio beside its target. A miss is in bold and
+fails nothing, because a busy machine can cause one. The rows are also in `--benchmark-json`, under
+`extra_info`. With `--write-docs`, a table replaces what a page of docs/ has between
+`<!-- bench NAME -->` and `<!-- /bench -->`, unless its file was run only in part, or failed.
 """
 
 import os
+import re
 import statistics
 import tracemalloc
 from collections.abc import Callable
+from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple
 
@@ -22,7 +26,13 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 
 BATCH_SECONDS = 0.005
-ROWS = pytest.StashKey[list]()
+DOCS = Path(__file__).parents[1] / "docs"
+ROWS = pytest.StashKey[dict]()  # each file's figures
+TEXTS = pytest.StashKey[dict]()  # each file's own Markdown, by name
+
+
+def _file_of(test):
+    return Path(test.nodeid.partition("::")[0]).stem.removeprefix("test_")
 
 
 class Peer(NamedTuple):
@@ -39,8 +49,11 @@ class Comparison:
 
     def __init__(self, benchmark, request):
         self._benchmark = benchmark
-        self._name = request.node.name.removeprefix("test_")
-        self._rows = request.config.stash.setdefault(ROWS, [])
+        name, _, variant = request.node.name.removeprefix("test_").partition("[")
+        self._name = ": ".join(filter(None, [name.replace("_", " "), variant.removesuffix("]")]))
+        file = _file_of(request.node)
+        self._rows = request.config.stash.setdefault(ROWS, {}).setdefault(file, [])
+        self._texts = request.config.stash.setdefault(TEXTS, {}).setdefault(file, {})
 
     def __call__(self, subject, *peers, rounds=11):
         """Benchmarks ``subject``, records its ratio to each peer, and returns its result.
@@ -72,13 +85,19 @@ class Comparison:
 
     def figure(self, what, value, *, at_most=None, at_least=None, note=""):
         """Records any measured number for the closing table, with its target if it has one."""
-        target = verdict = ""
+        target, met = "", True
         if at_most is not None:
-            target, verdict = f"<= {at_most:g}", "ok" if value <= at_most else "MISSED"
+            target, met = f"<= {at_most:g}", value <= at_most
         elif at_least is not None:
-            target, verdict = f">= {at_least:g}", "ok" if value >= at_least else "MISSED"
+            target, met = f">= {at_least:g}", value >= at_least
         self._benchmark.extra_info[what] = {"value": value, "target": target}
-        self._rows.append((self._name, what, f"{value:,.2f}", target, verdict, note))
+        measured = f"{value:,.2f}" if met else f"**{value:,.2f}**"
+        is_first = len(self._benchmark.extra_info) == 1
+        self._rows.append((self._name if is_first else "", what, measured, target, note))
+
+    def publish(self, name, markdown):
+        """Records a table of another form, to be shown and written like those of figures."""
+        self._texts[name] = markdown
 
     @staticmethod
     def peak(call):
@@ -96,16 +115,42 @@ def compare(benchmark, request):
     return Comparison(benchmark, request)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--write-docs", action="store_true", help="Put the figures into docs/.")
+
+
+def _table(rows):
+    header = [
+        ("Benchmark", "Figure", "Measured", "Target", "Note"),
+        ("---", "---", "--:", "---", "---"),
+    ]
+    return "".join(f"| {' | '.join(row)} |\n" for row in (*header, *rows))
+
+
+def _write_docs(texts):
+    def renewed(block):
+        return f"{block['start']}{texts.get(block['name'], block['old'])}"
+
+    pattern = re.compile(r"(?P<start><!-- bench (?P<name>\S+) -->\n)(?P<old>.*?)(?=\n<!-- /)", re.S)
+    for page in DOCS.rglob("*.md"):
+        old = page.read_text(encoding="utf-8")
+        if (new := pattern.sub(renewed, old)) != old:
+            page.write_text(new, encoding="utf-8")
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
-    rows = config.stash.get(ROWS, [])
-    if not rows:
-        return
-    table = [("benchmark", "figure", "measured", "target", "", ""), *rows]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    terminalreporter.section("figures against their targets")
-    for row in table:
-        cells = (
-            f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<><<<", widths, strict=True)
-        )
-        terminalreporter.line("  ".join(cells).rstrip(), red="MISSED" in row)
+    stats = terminalreporter.stats
+    unfinished = [*stats.get("failed", ()), *stats.get("error", ()), *stats.get("deselected", ())]
+    for file, rows in config.stash.get(ROWS, {}).items():
+        texts = {file: _table(rows), **config.stash[TEXTS][file]}
+        for name, text in texts.items():
+            terminalreporter.section(name)
+            for line in text.splitlines():
+                terminalreporter.line(line, red="**" in line)
+        if not config.getoption("--write-docs"):
+            continue
+        if file in map(_file_of, unfinished):
+            terminalreporter.line("Not written to docs/: part was left out, or failed.", red=True)
+        else:
+            _write_docs(texts)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import refshard as rs
+from refshard_conformance import Launch, bench, bench_markdown
 
 DEVICES, SIDE = 8, 1024
 RING = [(k, (k + 1) % DEVICES) for k in range(DEVICES)]
@@ -44,3 +45,16 @@ def test_collective(compare, name):
     assert np.array_equal(result, theirs())
     held = (value.nbytes + compare.peak(ours)) / (value.nbytes + result.nbytes)
     compare.figure("peak memory / inputs and outputs", held, at_most=1.2)
+
+
+def test_numpy_column_of_bench(benchmark, compare):
+    """The same work, as `refshard bench` times it: JAX in a worker, and the model here."""
+    options = {"sizes": ["4MiB"], "device_counts": [DEVICES], "runs": 21}
+    report = benchmark.pedantic(bench, (Launch("jax"),), options, rounds=1)
+    assert report.exit_status == 0
+    for each in report.timed:
+        if each.workload in OPTIONS:
+            target = 1 if each.workload in SHARED else 1.5
+            ratio = 1 / each.ratio_to_reference
+            compare.figure(f"{each.workload}: time / JAX", ratio, at_most=target)
+    compare.publish("command", bench_markdown(report).split("\n\n")[1] + "\n")

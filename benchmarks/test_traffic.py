@@ -1,8 +1,11 @@
-"""`module_traffic` takes time linear in the size of a dump."""
+"""`module_traffic` takes time linear in the size of a dump; and what JAX's reshards move."""
 
+from dataclasses import replace
+from itertools import groupby
 from time import process_time
 
 import refshard as rs
+from refshard_conformance import traffic
 
 SHAPE = "bf16[512,4096]{1,0:T(8,128)(2,1)}"
 STATE = f"(s32[], {SHAPE})"
@@ -56,3 +59,15 @@ def test_a_dump_of_100_mb(compare, benchmark):
     benchmark.pedantic(read, (100,), rounds=1)
     note = f"{seconds[100]:.1f} s of CPU, against {seconds[10]:.2f}"
     compare.figure("time / a tenth of it", seconds[100] / seconds[10], at_most=13, note=note)
+
+
+def test_the_worst_reshards(compare, benchmark):
+    """Every pair of shardings of one array, with a row for each of the four worst ratios."""
+    report = benchmark.pedantic(traffic, ("x=4,y=2", (8, 8, 8)), rounds=1)
+    assert len(report.reshards) == 19 * 18 and not any(each.error for each in report.reshards)
+    groups = [list(group) for _, group in groupby(report.reshards, lambda each: each.ratio)][:4]
+    table = replace(report, reshards=[group[0] for group in groups]).to_markdown().split("\n\n")[1]
+    counts = ["Reshards", "--:", *(len(group) for group in groups)]
+    rows = [f"{row} {count} |" for row, count in zip(table.splitlines(), counts, strict=True)]
+    title, _, total = report.to_markdown().split("\n\n")
+    compare.publish("worst-reshards", "\n".join([f"{title}:", "", *rows, "", total]))

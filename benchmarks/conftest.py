@@ -12,10 +12,12 @@ fails nothing, because a busy machine can cause one. The rows are also in `--ben
 """
 
 import os
+import platform
 import re
 import statistics
 import tracemalloc
 from collections.abc import Callable
+from importlib.metadata import version
 from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple
@@ -61,9 +63,7 @@ class Comparison:
         Ratios are of medians. The calls take turns, so that a change of load falls on all alike.
         """
         calls = [subject, *(peer.call for peer in peers)]
-        for call in calls:
-            call()  # compiles, and fills caches
-        batches = [int(BATCH_SECONDS / max(self._time(call, 1), 1e-6)) + 1 for call in calls]
+        batches = list(map(self._batch, calls))
         turns = [
             list(map(self._time, calls, batches))
             for _ in range(1 if self._benchmark.disabled else rounds)
@@ -75,7 +75,14 @@ class Comparison:
                 self.figure(f"time / {peer.name}", ours / time, at_most=peer.within, note=times)
             else:
                 self.figure(f"speed / {peer.name}", time / ours, at_least=peer.faster, note=times)
+        rounds = max(1, min(rounds, int(1 / ours)))  # for pytest-benchmark's own table: a second
         return self._benchmark.pedantic(subject, rounds=rounds, iterations=batches[0])
+
+    def _batch(self, call):
+        """How many calls to time at once. The first one compiles, and fills caches."""
+        if self._time(call, 1) > 1:
+            return 1
+        return int(BATCH_SECONDS / max(self._time(call, 1), 1e-6)) + 1
 
     def _time(self, call, count):
         start = perf_counter()
@@ -127,6 +134,16 @@ def _table(rows):
     return "".join(f"| {' | '.join(row)} |\n" for row in (*header, *rows))
 
 
+def _machine():
+    info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    return (
+        f"Measured on {os.cpu_count()} cores ({names[0] if names else platform.machine()}) under "
+        f"{platform.system()}, with Python {platform.python_version()}, NumPy {version('numpy')} "
+        f"and JAX {version('jax')}.\n"
+    )
+
+
 def _write_docs(texts):
     def renewed(block):
         return f"{block['start']}{texts.get(block['name'], block['old'])}"
@@ -153,4 +170,4 @@ def pytest_terminal_summary(terminalreporter, config):
         if file in map(_file_of, unfinished):
             terminalreporter.line("Not written to docs/: part was left out, or failed.", red=True)
         else:
-            _write_docs(texts)
+            _write_docs({"machine": _machine(), **texts})

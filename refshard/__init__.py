@@ -1,7 +1,8 @@
 """The executable specification of how arrays are sharded over a device mesh."""
 
 from refshard import config, debug, experimental, lax, replica, sharding, tree, tree_util
-from refshard import numpy as numpy  # not in __all__, or `import *` would hide NumPy
+from refshard import numpy as numpy  # these two are not in __all__: `import *` would hide others
+from refshard import typing as typing
 from refshard._core import hooks as _hooks
 from refshard._core.array import Shard, ShardedArray
 from refshard._core.aval import ShapeDtypeStruct, typeof

@@ -111,6 +111,11 @@ class ShardedArray(HostView):
         return False
 
     @property
+    def committed(self) -> bool:
+        """Whether it lies on a mesh. An array on one device goes where it is needed (JIT-2)."""
+        return bool(self.sharding.mesh.axis_names)
+
+    @property
     def aval(self) -> ShapedArray:
         return typeof(self)
 
@@ -185,6 +190,10 @@ class ShardedArray(HostView):
         # Pickling forgets that arrays were locked.
         self._terms = self._terms and list(map(read_only, self._terms))
         self._buffers = self._buffers and list(map(read_only, self._buffers))
+
+    def __str__(self) -> str:
+        has_value = not self.is_deleted() and self._layout.reduction is None
+        return str(np.asarray(self)) if self._acts_as_jax and has_value else repr(self)
 
     def __repr__(self) -> str:
         state = ", deleted" if self.is_deleted() else ""

@@ -113,9 +113,8 @@ def typeof(x: Any) -> ShapedArray:
     weak_type = type(x) in (int, float, complex) or getattr(x, "weak_type", False)
     if not (hasattr(x, "shape") and hasattr(x, "dtype")):
         x = as_array(x)
-    given = from_jax(getattr(x, "sharding", None))
-    if not isinstance(given, NamedSharding):
-        inside = get_abstract_mesh()
+    given, inside = from_jax(getattr(x, "sharding", None)), get_abstract_mesh()
+    if not isinstance(given, NamedSharding) or (inside.manual_axes and not given.mesh.axis_names):
         given = NamedSharding(
             inside if inside.manual_axes else empty_abstract_mesh, PartitionSpec()
         )

@@ -25,6 +25,15 @@ def plain(value: Any) -> Any:
     return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
 
 
+def acts_as_jax(value: Any) -> bool:
+    """Whether an array comes from `refshard.numpy`, an op of ``lax`` or `jit`, however indirectly.
+
+    Then ``x += y`` makes a new array, arithmetic stays within 32 bits, a scalar is an array too,
+    and the array's blocks are such arrays as well.
+    """
+    return isinstance(value, HostView) and value._acts_as_jax
+
+
 def _computed(name: str, function: _Method, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """``name`` says which rule gives the result's sharding."""
     out_sharding = kwargs.pop("out_sharding", None)
@@ -62,6 +71,8 @@ class HostView:
 
     It is a `ShardedArray`, or what NumPy computed from one. Nothing here writes to either.
     """
+
+    _acts_as_jax = False
 
     @property
     def sharding(self) -> NamedSharding:
@@ -105,6 +116,10 @@ class HostView:
             kwargs.setdefault("stable", True)
         return _computed("argsort", np.ndarray.argsort, (self, *args), kwargs)
 
+    def sort(self, *args: Any, **kwargs: Any) -> Any:
+        """As in JAX, a sorted copy."""
+        return _computed("sort", np.sort, (self, *args), kwargs)
+
     @property
     def T(self) -> Any:
         return self.transpose()
@@ -133,7 +148,8 @@ class HostView:
         return _computed(function.__name__, undispatched, args, dict(kwargs))
 
     def __round__(self, ndigits: int | None = None) -> Any:
-        return round(np.asarray(self)[()], ndigits)
+        number: Any = np.asarray(self)[()]
+        return round(number, ndigits)
 
     def __format__(self, style: str) -> str:
         return format(np.asarray(self), style) if style else str(self)

@@ -16,7 +16,7 @@ from refshard._core.device import Device, as_device
 from refshard._core.dtypes import Array, all_same_bits, as_array, as_dtype
 from refshard._core.errors import ShardingError, listing, wrong_type
 from refshard._core.foreign import from_jax
-from refshard._core.host_view import HostView
+from refshard._core.host_view import HostView, acts_as_jax
 from refshard._core.layout import Index, Layout, Uneven
 from refshard._core.limits import as_sequence
 from refshard._core.mesh import AxisName, Mesh
@@ -81,19 +81,24 @@ def _kept_terms(array: ShardedArray, target: NamedSharding) -> list[Array]:
     ]
 
 
+def _terms(value: Any, sharding: NamedSharding, layout: Layout) -> list[Array]:
+    if not isinstance(value, ShardedArray):
+        return _split(private_copy(value), layout)
+    stays_pending = layout.reduction == value.layout.reduction == "sum"
+    if stays_pending and sharding.mesh == value.sharding.mesh:
+        return _kept_terms(value, sharding)
+    return _split(value_of(value), layout)
+
+
 def _place(value: Any, target: Any, uneven: Uneven) -> ShardedArray:
     if target is None:
         target = value.sharding if isinstance(value, HostView) else Device(0)
     sharding = as_sharding(target)
-    if not isinstance(value, ShardedArray):
-        value = as_array(value)
-        layout = sharding.layout(value.shape, uneven)
-        return ShardedArray(sharding, layout, terms=_split(private_copy(value), layout))
-    layout = sharding.layout(value.shape, uneven)
-    stays_pending = layout.reduction == value.layout.reduction == "sum"
-    if stays_pending and sharding.mesh == value.sharding.mesh:
-        return ShardedArray(sharding, layout, terms=_kept_terms(value, sharding))
-    return ShardedArray(sharding, layout, terms=_split(value_of(value), layout))
+    data = value if isinstance(value, ShardedArray) else as_array(value)
+    layout = sharding.layout(data.shape, uneven)
+    placed = ShardedArray(sharding, layout, terms=_terms(data, sharding, layout))
+    placed._acts_as_jax = acts_as_jax(value)
+    return placed
 
 
 def device_put(

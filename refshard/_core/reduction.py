@@ -17,7 +17,7 @@ Reduction = Literal["sum", "mean", "max", "min", "product"]
 NEUTRAL = {"sum": 0, "product": 1}
 
 _SMALL = 1024  # elements in a term, below which stacking is quicker than a call for each term
-_PIECE = 2**20  # bytes of running total: few enough for the cache, enough for threads
+_PIECE = 2**19  # bytes of running total: few enough for the cache, enough for threads
 
 _UFUNCS: dict[Reduction, np.ufunc] = {
     "sum": np.add,

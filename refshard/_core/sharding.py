@@ -332,6 +332,13 @@ class SingleDeviceSharding(NamedSharding):
         return partial(SingleDeviceSharding, memory_kind=self.memory_kind), tuple(self.device_set)
 
 
+def whole_on(mesh: Mesh) -> NamedSharding:
+    """A copy on every device."""
+    if not mesh.axis_names:
+        return SingleDeviceSharding(mesh.devices.item())
+    return NamedSharding(mesh, PartitionSpec())
+
+
 def concrete_mesh(sharding: NamedSharding) -> Mesh:
     """The sharding's mesh, which must have devices."""
     if isinstance(sharding.mesh, AbstractMesh):

@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 
 from refshard._core.dtypes import Array, as_array
 from refshard._core.errors import ShardingError, listing, wrong_type
+from refshard._core.host_view import acts_as_jax
 from refshard._core.layout import mixed_radix
 from refshard._core.limits import as_integers
 from refshard._core.mesh import AxisName
@@ -83,17 +84,17 @@ def _exchange(name: str, x: Any, axis_name: _Axes, groups: _Groups, **options: A
 
 
 def _own(result: Array, operand: Any) -> Any:
-    """The result as the device's own, and weak if the operand was."""
+    """The result as the device's own, of the same kind as the operand."""
     if is_weak(operand) and not result.ndim:
         return weak(result)
-    return handed_over(result)
+    return handed_over(result, acts_as_jax(operand))
 
 
 def _copy(leaf: Any) -> Any:
     if not isinstance(leaf, np.ndarray):
         return leaf
     if (shared := shared_by(leaf)) is not None:
-        return handed_over(shared)
+        return handed_over(shared, acts_as_jax(leaf))
     return weak(leaf) if is_weak(leaf) else leaf.copy()
 
 
@@ -232,7 +233,8 @@ def ragged_all_to_all(
     """
     given = operand, output, input_offsets, send_sizes, output_offsets, recv_sizes
     operands = tuple(map(as_array, given))
-    return _exchange("ragged_all_to_all", operands, axis_name, axis_index_groups)[()][0]
+    results = _exchange("ragged_all_to_all", operands, axis_name, axis_index_groups)
+    return handed_over(results[()][0], acts_as_jax(output))
 
 
 def ppermute(x: Any, axis_name: _Axes, perm: Iterable[Iterable[int]]) -> Any:

@@ -4,6 +4,7 @@ Every block that per-device code receives is its own to change. A large one star
 read-only view of memory that others share, which becomes a private copy before anything that could
 write to it. NumPy has no hook for a write through ``np.asarray(block)`` or from compiled code.
 Such a write is refused, so it harms nothing, and `with_loans` runs the map again on copies.
+The block of an array that acts as JAX's is immutable, and so is never copied at all.
 """
 
 from __future__ import annotations
@@ -16,8 +17,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from refshard._core.computed import JaxResult
 from refshard._core.dtypes import Array
 from refshard._core.frozen import read_only
+from refshard._core.host_view import acts_as_jax
 from refshard._per_device.trace import open_traces
 
 _Result = TypeVar("_Result")
@@ -33,8 +36,6 @@ def _on_own_copy(name: str) -> Callable[..., Any]:
 
 class Loan(np.ndarray[Any, Any]):
     """A block that is copied when used for more than its metadata, a ufunc or a collective."""
-
-    _shared: Array | None = None  # what it views, until it is copied
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if "out" in options:
@@ -61,8 +62,8 @@ class Loan(np.ndarray[Any, Any]):
 
 
 def shared_by(value: object) -> Array | None:
-    """The read-only array that ``value`` stands for, if it is a loan that is not yet copied."""
-    return value._shared if isinstance(value, Loan) else None
+    """The read-only array that ``value`` stands for, if it was handed over and not copied."""
+    return vars(value).get("_shared") if isinstance(value, Loan | JaxResult) else None
 
 
 def _to_read(value: Any) -> Any:
@@ -70,7 +71,7 @@ def _to_read(value: Any) -> Any:
 
 
 def _own_copy(value: Any) -> Any:
-    if (shared := shared_by(value)) is not None:
+    if (shared := shared_by(value)) is not None and not acts_as_jax(value):
         # Unpickling is how NumPy gives an existing array new memory. Earlier views still point
         # at the old, which must therefore be kept.
         value.__setstate__((1, shared.shape, shared.dtype, False, shared.tobytes()))
@@ -87,15 +88,21 @@ class _Lender:
 _lender: ContextVar[_Lender | None] = ContextVar("refshard_lender", default=None)
 
 
-def handed_over(block: Array) -> Array:
+def _view(block: Array, kind: type[Array]) -> Array:
+    shared = read_only(block) if block.flags.writeable else block
+    view = shared.view(kind)
+    vars(view)["_shared"] = shared
+    return view
+
+
+def handed_over(block: Array, as_jax: bool) -> Array:
     """``block`` as a device's own. It is read-only if anyone else holds it."""
+    if as_jax:
+        return _view(block, JaxResult)
     lender = _lender.get()
     if lender and lender.willing and block.nbytes >= _LARGE and not block.dtype.hasobject:
-        shared = read_only(block) if block.flags.writeable else block
-        loan = shared.view(Loan)
-        loan.__dict__["_shared"] = shared
         lender.has_lent = True
-        return loan
+        return _view(block, Loan)
     return block if block.flags.writeable and block.flags.c_contiguous else block.copy()
 
 

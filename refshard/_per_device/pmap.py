@@ -31,7 +31,7 @@ from refshard._core.tree import (
     with_settings,
 )
 from refshard._per_device.lockstep import check_run_size, current_seat
-from refshard._per_device.shard_map import PerDevice, Region
+from refshard._per_device.shard_map import PerDevice, Region, like_arguments
 from refshard._per_device.sharded_device_array import with_pmap_view
 
 _UNNAMED = "_pmap"
@@ -158,7 +158,7 @@ class PmapFunction:
         for leaf in leaves_by_path([args[position] for position in donated]).values():
             if isinstance(leaf, ShardedArray):
                 leaf.delete()
-        return result
+        return like_arguments(result, [leaf.value for leaf in leaves_by_path(inputs).values()])
 
     def lower(self, *args: Any, **kwargs: Any) -> PmapLowering:
         """The mesh, specs and donated arguments of a call. It reads shapes and runs nothing."""

@@ -13,12 +13,14 @@ import numpy as np
 
 from refshard._core.array import ShardedArray, buffers_of, check_replicas, terms_of
 from refshard._core.aval import spec_along
+from refshard._core.computed import as_jax_array
 from refshard._core.context import require_mesh, use_abstract_mesh
 from refshard._core.dtypes import Array, shape_of
 from refshard._core.errors import IndivisibleError, ShardingError, listing, wrong_type
 from refshard._core.foreign import from_jax
 from refshard._core.frozen import read_only
-from refshard._core.host_view import HostView
+from refshard._core.host_local import HostLocal
+from refshard._core.host_view import HostView, acts_as_jax
 from refshard._core.layout import Layout
 from refshard._core.limits import Shape
 from refshard._core.mesh import AbstractMesh, AxisName, AxisType, Mesh, make_mesh
@@ -186,13 +188,21 @@ class PerDevice:
     """
 
     def __init__(self, source: Any, blocks: Sequence[Array]) -> None:
-        self.blocks, self.is_weak = blocks, is_weak(source)
+        self.blocks, self.is_weak, self.as_jax = blocks, is_weak(source), acts_as_jax(source)
 
 
 def _own(point: int, leaf: Any) -> Any:
     if isinstance(leaf, PerDevice):
-        return (weak if leaf.is_weak else handed_over)(leaf.blocks[point])
+        block = leaf.blocks[point]
+        return weak(block) if leaf.is_weak else handed_over(block, leaf.as_jax)
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
+def like_arguments(result: Any, args: Any) -> Any:
+    """A map's result, whose arrays act as JAX's if any of its arguments does."""
+    if not any(map(acts_as_jax, leaves_by_path(args).values())):
+        return result
+    return tree_map(lambda x: x if isinstance(x, HostLocal) else as_jax_array(x), result)
 
 
 def _lies_as(array: ShardedArray, sharding: NamedSharding, layout: Layout) -> bool:
@@ -315,7 +325,7 @@ def shard_map(
         body = _stacking_terms(function, pending)
         inputs = with_settings(split, args, in_specs, "in_specs")
         output, blocks = region.run(body, inputs, {}, seat.run.mesh if seat else region.mesh)
-        return with_settings(join, output, out_specs, "out_specs")
+        return like_arguments(with_settings(join, output, out_specs, "out_specs"), args)
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         if not callable(function):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from refshard._core.aval import spec_along
-from refshard._core.context import require_mesh, set_mesh
+from refshard._core.context import get_abstract_mesh, get_mesh, require_mesh, set_mesh
 from refshard._core.errors import ShardingError
 from refshard._core.foreign import from_jax
 from refshard._core.host_view import HostView
@@ -25,7 +25,9 @@ def constrained(x: Any, target: Any, uneven: Uneven) -> Any:
     """``x`` under a sharding or spec. What that leaves open, devices or dimensions, x supplies."""
     target = from_jax(target)
     if isinstance(target, PartitionSpec):
-        target = NamedSharding(require_mesh(f"the bare spec {target}"), target)
+        only_abstract = get_mesh().empty and not get_abstract_mesh().empty
+        mesh = get_abstract_mesh() if only_abstract else require_mesh(f"the bare spec {target}")
+        target = NamedSharding(mesh, target)
     if not isinstance(target, NamedSharding):
         return device_put(x, target)
     before = PartitionSpec()

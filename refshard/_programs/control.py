@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from refshard._core.computed import as_jax_array
 from refshard._core.dtypes import shape_of
 from refshard._core.errors import ShardingError, listing, wrong_type
 from refshard._core.limits import as_integers
@@ -110,7 +111,8 @@ def scan(
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise wrong_type("what scan's body returns", "a pair (carry, y)", pair)
         carry, ys[turn] = _carried(carry, pair[0]), pair[1]
-    return carry, map_together(lambda *rows: np.stack(rows), *(ys[k] for k in range(count)))
+    rows = (ys[turn] for turn in range(count))
+    return carry, map_together(lambda *each: as_jax_array(np.stack(each)), *rows)
 
 
 def map_rows(f: Callable[[Any], Any], xs: Any, *, batch_size: int | None = None) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 
 from refshard._core.array import ShardedArray
 from refshard._core.aval import typeof
+from refshard._core.computed import as_jax_array
 from refshard._core.dtypes import Array, as_array, kind_of
 from refshard._core.host_view import plain
 from refshard._core.limits import as_integers
@@ -18,6 +19,7 @@ from refshard._ops.apply import plain_params
 from refshard._ops.op import require
 from refshard._per_device.lockstep import current_seat
 from refshard._per_device.weak import is_weak
+from refshard._programs.narrowing import is_narrow_call, narrowed
 from refshard._programs.propagation import common_mesh, result_sharding
 
 
@@ -43,6 +45,9 @@ def call(name: str, /, *operands: Any, out_sharding: Any = None, **params: Any) 
     op = OPS[name]
     given = plain_params({key: plain(value) for key, value in params.items()})
     results: Any = op.apply(_arrays(op, operands), given)
+    if all(map(is_weak, operands)) and is_narrow_call((), given):
+        results = map(narrowed, results)
+    results = tuple(map(as_jax_array, results))
     if not current_seat.get():
         mesh = common_mesh(operands)
         if out_sharding is None and mesh is not None:
@@ -54,6 +59,7 @@ def call(name: str, /, *operands: Any, out_sharding: Any = None, **params: Any) 
 
 def lying_as(result: Any, value: Any) -> Any:
     """``value`` in the place of an op's result."""
+    value = as_jax_array(value)
     return device_put(value, result.sharding) if isinstance(result, ShardedArray) else value
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable
@@ -12,20 +11,21 @@ import numpy as np
 
 from refshard._core.array import ShardedArray
 from refshard._core.aval import ShapeDtypeStruct, call_signature, typeof
+from refshard._core.computed import as_jax_array
 from refshard._core.context import get_mesh
 from refshard._core.device import Device
 from refshard._core.errors import ShardingError, listing, wrong_type
 from refshard._core.host_view import HostView
 from refshard._core.limits import as_integers
 from refshard._core.placement import as_sharding, device_put
-from refshard._core.sharding import NamedSharding, SingleDeviceSharding
+from refshard._core.sharding import NamedSharding, SingleDeviceSharding, whole_on
 from refshard._core.spec import AUTO, UNSPECIFIED
 from refshard._core.tree import Path, leaves_by_path, path_text, tree_map, with_settings
 from refshard._per_device.lockstep import current_seat
 from refshard._per_device.weak import is_weak, weak
 from refshard._programs.constraints import constrained
 from refshard._programs.control import own_copy
-from refshard._programs.propagation import common_mesh, whole_on
+from refshard._programs.propagation import common_mesh
 from refshard._programs.results import inside_jit
 
 _Keys = set[int | str]  # of arguments: positions, and names
@@ -61,33 +61,32 @@ def _check_numeric(leaf: Any, what: str) -> None:
         raise wrong_type(what, "an array or a number, unless it is static", leaf)
 
 
+def _placed(leaf: Any, home: NamedSharding) -> Any:
+    """A new array, which outlives a donation. It lies as ``leaf`` does, or else at ``home``."""
+    if not isinstance(leaf, ShardedArray):
+        leaf = device_put(leaf, None if isinstance(leaf, HostView) else home)
+    return as_jax_array(leaf)
+
+
 def _argument(home: NamedSharding, path: Path, leaf: Any, target: Any) -> Any:
     what = f"args{path_text(path)}"
     _check_numeric(leaf, what)
     if _is_open(target):
-        if is_weak(leaf):
-            return weak(leaf)
-        if isinstance(leaf, ShardedArray):
-            return copy.copy(leaf)  # which outlives a donation
-        return device_put(leaf, None if isinstance(leaf, HostView) else home)
+        return weak(leaf) if is_weak(leaf) else _placed(leaf, home)
     wanted = as_sharding(target)
-    is_committed = isinstance(leaf, ShardedArray) and leaf.sharding.mesh.axis_names
+    is_committed = isinstance(leaf, ShardedArray) and leaf.committed
     if is_committed and not leaf.sharding.is_equivalent_to(wanted, leaf.ndim):
         raise ShardingError(
             "JIT-1",
             f"{what} lies as {leaf.sharding}, but in_shardings says {wanted}; "
             "move it with device_put first",
         )
-    return device_put(leaf, wanted)
+    return as_jax_array(device_put(leaf, wanted))
 
 
 def _result(home: NamedSharding, path: Path, leaf: Any, target: Any) -> Any:
     _check_numeric(leaf, f"output{path_text(path)}")
-    if not _is_open(target):
-        return constrained(leaf, target, "reject")
-    if isinstance(leaf, ShardedArray):
-        return leaf
-    return device_put(leaf, None if isinstance(leaf, HostView) else home)
+    return _placed(leaf if _is_open(target) else constrained(leaf, target, "reject"), home)
 
 
 def _home(leaves: list[Any]) -> NamedSharding:

@@ -64,7 +64,7 @@ def _cumulative(name: str) -> Door:
 
 neg, abs = map(_unary, ("neg", "abs"))
 exp, log, rsqrt = map(_rounding, ("exp", "log", "rsqrt"))
-add, sub, div = map(_binary, ("add", "sub", "div"))
+add, sub = map(_binary, ("add", "sub"))
 max, min, lt, eq = map(_binary, ("max", "min", "lt", "eq"))
 reduce_sum, reduce_prod = map(_reduction, ("reduce_sum", "reduce_prod"))
 reduce_max, reduce_min = map(_reduction, ("reduce_max", "reduce_min"))
@@ -76,6 +76,13 @@ cumsum, cumprod, cummax, cummin = map(_cumulative, ("cumsum", "cumprod", "cummax
 def mul(x: Any, y: Any, *, out_dtype: DTypeLike | None = None) -> Any:
     """The elementwise product, of the operands in ``out_dtype`` if that is given."""
     return call("mul", *in_dtype(out_dtype, x, y))
+
+
+def div(x: Any, y: Any) -> Any:
+    """The elementwise quotient. That of integers is rounded towards zero."""
+    if dtype_of(x).kind in "iu" and dtype_of(y).kind in "iu":
+        return sub(x, np.fmod(x, y)) // y
+    return call("div", x, y)
 
 
 def select(pred: Any, on_true: Any, on_false: Any) -> Any:

@@ -32,15 +32,15 @@ def _named(name: str, ufunc: np.ufunc, door: Door) -> Door:
 
 
 def _unary(name: str, ufunc: np.ufunc) -> Door:
-    return _named(name, ufunc, lambda x: ufunc(x))
+    return _named(name, ufunc, lambda x: as_in_jax(ufunc)(x))
 
 
 def _rounding(name: str, ufunc: np.ufunc) -> Door:
-    return _named(name, ufunc, lambda x, *, accuracy=None: ufunc(x))
+    return _named(name, ufunc, lambda x, *, accuracy=None: as_in_jax(ufunc)(x))
 
 
 def _binary(name: str, ufunc: np.ufunc) -> Door:
-    return _named(name, ufunc, lambda x, y: ufunc(x, y))
+    return _named(name, ufunc, lambda x, y: as_in_jax(ufunc)(x, y))
 
 
 sin, cos, tanh = _rounding("sin", np.sin), _rounding("cos", np.cos), _rounding("tanh", np.tanh)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from refshard._core.machine import keeps_64_bits
+from refshard._per_device.weak import is_weak
 
 _NARROWER = {
     np.dtype(np.float64): np.float32,
@@ -18,7 +19,9 @@ _NARROWER = {
 
 
 def _has_64_bits(given: Any) -> bool:
-    """Whether an argument is an array or a dtype of 64 bits. Python's numbers have no width."""
+    """Whether an argument is an array or a dtype of 64 bits. A scalar has no width."""
+    if isinstance(given, np.generic) or is_weak(given):
+        return False
     if isinstance(given, list | tuple):
         return any(map(_has_64_bits, given))
     if isinstance(given, type):

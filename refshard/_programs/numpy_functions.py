@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from refshard._core.array import ShardedArray
+from refshard._core.computed import as_jax_array
 from refshard._core.context import get_mesh
 from refshard._core.errors import ShardingError
 from refshard._core.host_view import HostView, plain
 from refshard._core.mesh import Mesh
 from refshard._core.placement import device_put
+from refshard._core.sharding import whole_on
 from refshard._per_device.lockstep import current_seat
 from refshard._programs.narrowing import is_narrow_call, narrowed
-from refshard._programs.propagation import common_mesh, whole_on
-from refshard._programs.results import JaxResult, ShardedResult, sharded_among, sharded_result
+from refshard._programs.propagation import common_mesh
+from refshard._programs.results import sharded_among, sharded_result
 
 
 def _copied(args: tuple[Any, ...], kwargs: dict[str, Any], narrows: bool) -> Any:
@@ -35,14 +36,10 @@ def _finished(result: Any, narrows: bool, target: Any, mesh: Mesh) -> Any:
     if not isinstance(result, np.ndarray | np.generic | HostView):
         return result
     result = narrowed(result) if narrows else result
+    made = as_jax_array(result)
     if target is not None:
-        return device_put(result, target)
-    if isinstance(result, ShardedArray) or (isinstance(result, np.generic) and current_seat.get()):
-        return result
-    made = np.asarray(result).view(JaxResult)
-    if isinstance(result, ShardedResult):
-        made._sharding = result.sharding
-    elif not (mesh.empty or current_seat.get()):
+        return device_put(made, target)
+    if not (isinstance(result, HostView) or mesh.empty or current_seat.get()):
         made._sharding = whole_on(mesh)
     return made
 

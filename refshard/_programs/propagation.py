@@ -13,8 +13,8 @@ from refshard._core.errors import IndivisibleError, ShardingError, listing
 from refshard._core.host_view import HostView
 from refshard._core.limits import Shape
 from refshard._core.mesh import AbstractMesh, AxisName, AxisType, Mesh
-from refshard._core.sharding import NamedSharding, SingleDeviceSharding, concrete_mesh
-from refshard._core.spec import PartitionSpec
+from refshard._core.sharding import NamedSharding, concrete_mesh, whole_on
+from refshard._core.spec import PartitionSpec, flatten_spec
 from refshard._ops import Op
 from refshard._ops.apply import explicit_ruling
 from refshard._ops.explicit import UNSETTLED, Ruling
@@ -37,13 +37,6 @@ def common_mesh(values: Sequence[Any], strict: bool = True) -> Mesh | None:
                 f"[{listing(other.tolist())}]; move them to one mesh with device_put",
             )
     return get_mesh() if get_mesh() in meshes else next(iter(meshes), None)
-
-
-def whole_on(mesh: Mesh) -> NamedSharding:
-    """A copy on every device."""
-    if not mesh.axis_names:
-        return SingleDeviceSharding(mesh.devices.item())
-    return NamedSharding(mesh, PartitionSpec())
 
 
 def _spec_on(mesh: Mesh, operand: Any) -> PartitionSpec:
@@ -92,7 +85,10 @@ def result_sharding(
             f"{op.name} of {', '.join(str(typeof(x)) for x in operands)} has no sharding in "
             f"Explicit mode: {ruling.why}; reshard the operands first, or use auto_axes",
         )
-    for seen in ((every, every), (every, explicit), (every, ()), (explicit, explicit)):
+    views = [(every, every), (every, explicit), (every, ())]
+    if any(set(flatten_spec(spec)) & set(explicit) for spec in specs):
+        views.append((explicit, explicit))
+    for seen in views:
         if (dims := ruled(*seen).dims) is not None:
             return _written(mesh, dims, specs)
     kept = next((specs[k] for k in split if shapes[k] == shape), PartitionSpec())

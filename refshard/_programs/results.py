@@ -5,84 +5,23 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from refshard._core.device import Device
-from refshard._core.host_view import HostView
+from refshard._core.computed import JaxResult, ShardedResult
+from refshard._core.host_view import HostView, acts_as_jax
 from refshard._core.limits import Shape
 from refshard._core.mesh import Mesh
 from refshard._core.placement import device_put
-from refshard._core.sharding import NamedSharding, SingleDeviceSharding, concrete_mesh
+from refshard._core.sharding import NamedSharding
 from refshard._ops import OPS
 from refshard._per_device.lockstep import current_seat
 from refshard._programs.narrowing import is_narrow_call, narrowed
 from refshard._programs.numpy_rules import RULES
-from refshard._programs.propagation import common_mesh, result_sharding, whole_on
+from refshard._programs.propagation import common_mesh, result_sharding
 
 inside_jit: ContextVar[bool] = ContextVar("refshard_inside_jit", default=False)
-
-# What a result has in common with the `ShardedArray` that it would be.
-_OF_PLACED = frozenset(
-    {
-        *("addressable_data", "addressable_shards", "aval", "devices", "global_shards"),
-        *("is_deleted", "is_fully_addressable", "is_fully_replicated", "layout"),
-        *("copy_to_host_async", "weak_type"),
-    }
-)
-
-
-class ShardedResult(HostView, np.ndarray[Any, Any]):
-    """A result outside `jit`: a NumPy array in every way, which also has a sharding.
-
-    Its shards are cut from its value whenever they are asked for.
-    """
-
-    __hash__ = None  # type: ignore[assignment, misc]
-    _sharding: NamedSharding
-
-    def __array_finalize__(self, source: Any) -> None:
-        # What NumPy derives from a result without asking, as by `view`, lies whole on its mesh.
-        if isinstance(source, ShardedResult):
-            self._sharding = whole_on(concrete_mesh(source.sharding))
-
-    @property
-    def sharding(self) -> NamedSharding:
-        return self.__dict__.get("_sharding") or SingleDeviceSharding(Device(0))
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in _OF_PLACED:
-            raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
-        return getattr(device_put(self, self.sharding), name)
-
-    def block_until_ready(self) -> Self:
-        return self
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return np.asarray(self).__reduce_ex__(protocol)
-
-    def __repr__(self) -> str:
-        return repr(np.asarray(self))
-
-    def __str__(self) -> str:
-        return str(np.asarray(self))
-
-
-def _makes_anew(self: Any, other: Any) -> Any:
-    return NotImplemented  # so Python takes `x += y` for `x = x + y`
-
-
-class JaxResult(ShardedResult):
-    """What `refshard.numpy` returns, and whatever is computed from that.
-
-    As in JAX, ``x += y`` changes no array, arithmetic stays within 32 bits, and outside per-device
-    code a scalar is an array too.
-    """
-
-    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = _makes_anew
-    __ipow__ = __imatmul__ = __iand__ = __ior__ = __ixor__ = _makes_anew
-    __ilshift__ = __irshift__ = _makes_anew
 
 
 def sharded_among(value: Any) -> Iterator[HostView]:
@@ -115,20 +54,16 @@ def sharded_result(
     if not is_array:
         return result
     operands = list(sharded_among([*args, *kwargs.values()]))
-    as_in_jax = any(isinstance(each, JaxResult) for each in operands)
-    if as_in_jax and is_narrow_call(args, kwargs):
+    as_jax, strict = any(map(acts_as_jax, operands)), inside_jit.get()
+    if as_jax and is_narrow_call(args, kwargs):
         result = narrowed(result)
+    array = np.asarray(result).view(JaxResult if as_jax else ShardedResult)
     if current_seat.get():  # a block has no sharding
-        return result.view(JaxResult) if as_in_jax and type(result) is np.ndarray else result
+        return array if as_jax else result
     if out_sharding is not None:
-        return device_put(result, out_sharding)
-    strict = inside_jit.get()
+        return device_put(array, out_sharding)
     mesh = common_mesh(operands, strict)
-    if mesh is None or not (strict or as_in_jax or isinstance(result, np.ndarray)):
+    if mesh is None or not (strict or as_jax or isinstance(result, np.ndarray)):
         return result
-    sharding = _sharding(mesh, name, args, kwargs, result.shape)
-    if strict:
-        return device_put(result, sharding)
-    result = np.asarray(result).view(JaxResult if as_in_jax else ShardedResult)
-    result._sharding = sharding
-    return result
+    array._sharding = _sharding(mesh, name, args, kwargs, result.shape)
+    return device_put(array) if strict else array

@@ -121,6 +121,19 @@ def test_a_scalar_of_the_stand_in_for_jax_numpy_is_placed_and_serves_as_a_number
     assert (round(total / 3), len(range(total)), f"{total:03}") == (9, 28, "028")
 
 
+def test_a_block_that_acts_as_jax_s_is_passed_on_and_never_written():
+    def body(block):
+        with pytest.raises(ValueError, match="read-only"):
+            block[0] = 0
+        assert rs.typeof(block).sharding.mesh.manual_axes == ("x", "y")
+        return lax.ppermute(block, "x", [(0, 1), (1, 0)])
+
+    x = rs.device_put(rs.numpy.asarray(VALUE), put("x").sharding)
+    swapped = rs.shard_map(body, mesh=MESH, out_specs=P("x"))(x)
+    assert np.array_equal(swapped, np.roll(VALUE, 4, 0))
+    assert np.shares_memory(swapped.addressable_data(0), x.addressable_data(4))
+
+
 def test_the_older_shard_map():
     total = shard_map(lambda x: lax.psum(x, "x"), MESH, P("x"), P(), auto=frozenset("y"))(VALUE)
     assert np.array_equal(total, VALUE[:4] + VALUE[4:])

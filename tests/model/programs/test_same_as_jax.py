@@ -149,6 +149,28 @@ def aliased(s):
     return [*added(s.rows), *s.jax.shard_map(added, in_specs=s.P("x"), out_specs=s.P("x"))(s.rows)]
 
 
+def blocks_of_its_arrays(s):
+    """What is placed, mapped, sent or scanned from such an array is one too."""
+
+    def body(block):
+        before = after = block
+        after += 1
+        total = s.lax.psum(block, "x").at[0].add(s.lax.axis_index("x"))
+        _, sums = s.lax.scan(lambda carry, row: (carry, row.sum()), 0, block)
+        half = s.lax.axis_index("x") / 2 + block.sum() * 0.5
+        return before * half, total + after, sums.at[0].set(7), s.lax.div(block - 9, 4)
+
+    placed = s.jax.device_put(s.np.arange(16).reshape(8, 2), s.on("x"))
+    mapped = s.jax.shard_map(body, in_specs=s.P("x"), out_specs=s.P("x"))(placed)
+    return [placed / 2, placed.sum(0), *mapped, mapped[1] / 3]
+
+
+def arguments_of_jit(s):
+    counts = s.jax.device_put(X.astype(np.int32), s.on("x"))
+    first = s.jax.shard_map(lambda b: b.at[0].set(1), in_specs=s.P("x"), out_specs=s.P("x"))
+    return s.jax.jit(lambda x, rate: (x * rate, x.mean(1), first(x), x.sort()))(counts, 0.5)
+
+
 def hinted(s):
     scaled = s.jax.tree_util.Partial(s.np.multiply, s.rows)
     with s.jax.named_scope("layer"):
@@ -191,6 +213,8 @@ def hinted(s):
     filled_in_turn=filled_in_turn,
     hinted=hinted,
     aliased=aliased,
+    blocks_of_its_arrays=blocks_of_its_arrays,
+    arguments_of_jit=arguments_of_jit,
 )
 def test_the_stand_in_for_jax_numpy(snippet, jit):
     pairs = on_both(snippet, jit=jit, our_numpy=refshard.numpy)
@@ -201,7 +225,8 @@ def test_the_stand_in_for_jax_numpy(snippet, jit):
 def test_auto_axes_get_what_xla_chooses_for_the_plain_cases():
     def snippet(s):
         lower = s.jax.device_put(X, s.on("y"))
-        return [s.np.sin(s.tiles), s.rows + 1, s.tiles.sum(0), s.tiles.T, s.tiles @ lower]
+        alike = s.np.zeros_like(s.tiles), s.np.copy(s.rows)
+        return [s.np.sin(s.tiles), s.rows + 1, s.tiles.sum(0), s.tiles.T, s.tiles @ lower, *alike]
 
     pairs = on_both(snippet, "Auto")
     assert_same(pairs)
@@ -364,7 +389,7 @@ def test_ops_on_auto_axes_and_plain_arrays(snippet):
     pairs = on_both(lambda s: snippet(s, s.rows), "Auto", jit=True)
     assert_same(pairs, placed=False)
     plain = snippet(side(refshard, np, "Auto"), X)
-    assert {type(each) for each in plain} == {np.ndarray}
+    assert {each.sharding.num_devices for each in plain} == {1}
     assert_same([(theirs, ours) for (theirs, _), ours in zip(pairs, plain, strict=True)], False)
 
 
@@ -455,6 +480,25 @@ def test_jit_places_donates_and_counts():
         return results, s.jax.jit(lambda x, k: x * k)(s.columns, 2), s.jax.jit(lambda: X)()
 
     assert_same(on_both(snippet, "Auto"))
+
+
+def test_older_and_rarer_ways_in():
+    def snippet(s):
+        with s.jax.set_mesh(None):
+            rows = s.jax.pmap(lambda x: x.at[0].set(3) / 2)(s.np.ones((4, 2), int))
+            with s.jax.sharding.use_abstract_mesh(s.mesh.abstract_mesh):
+                moved = s.jax.jit(lambda x: s.lax.with_sharding_constraint(x, s.P("y")))(s.tiles)
+            with s.mesh:
+                older = s.experimental("pjit").pjit(abs, s.P("x"), s.P(None, "y"))(X)
+            lone = s.np.arange(3)
+        specs = tuple(moved.sharding.spec), tuple(older.sharding.spec)
+        facts = rows.dtype, specs, older.committed, lone.committed, lone.device.id
+        return [str(rows), str(older), str(facts)]
+
+    with pytest.warns(DeprecationWarning):
+        assert all(
+            theirs == ours for theirs, ours in on_both(snippet, "Auto", False, refshard.numpy)
+        )
 
 
 def test_devices_and_processes():

@@ -1,0 +1,5 @@
+"""The names of ``jax.typing``, for annotations."""
+
+from numpy.typing import ArrayLike, DTypeLike
+
+__all__ = ["ArrayLike", "DTypeLike"]

@@ -167,7 +167,7 @@ def pytest_terminal_summary(terminalreporter, config):
                 terminalreporter.line(line, red="**" in line)
         if not config.getoption("--write-docs"):
             continue
-        if file in map(_file_of, unfinished):
+        if file in map(_file_of, unfinished) or any("::" in each for each in config.args):
             terminalreporter.line("Not written to docs/: part was left out, or failed.", red=True)
         else:
             _write_docs({"machine": _machine(), **texts})

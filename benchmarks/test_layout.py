@@ -78,6 +78,7 @@ def test_plan_totals_of_65536_devices(compare, meshes):
 
 def test_plan_totals_at_ten_times_the_devices(compare):
     small, large, shape = move((64, 32, 32)), move((640, 32, 32)), (10 * 2**16,) * 2
-    compare(lambda: totals(*large, shape), compare.peer("a tenth", lambda: totals(*small, shape)))
+    tenth = compare.peer("a tenth", lambda: totals(*small, shape), within=12)
+    compare(lambda: totals(*large, shape), tenth)
     peaks = [compare.peak(lambda pair=pair: totals(*pair, shape)) for pair in (large, small)]
     compare.figure("peak memory / a tenth", peaks[0] / peaks[1], at_most=10.5)

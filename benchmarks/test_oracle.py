@@ -45,11 +45,11 @@ TEXTS = {
 def test_parse_is_linear(compare, kind):
     def parse(text):
         with contextlib.suppress(rs.ShardingError):
-            rs.parse(text)
+            return rs.parse(text)
 
     short, long = TEXTS[kind](200), TEXTS[kind](2000)
-    tenth = compare.peer("a tenth of the text", lambda: parse(short), within=15)
-    compare(lambda: parse(long), tenth, rounds=5)
+    tenths = compare.peer("ten tenths", lambda: [parse(short) for _ in range(10)], within=1.2)
+    compare(lambda: parse(long), tenths, rounds=5)
 
 
 def test_explain_50_000_devices(compare):

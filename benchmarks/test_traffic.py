@@ -58,7 +58,7 @@ def test_a_dump_of_100_mb(compare, benchmark):
     read(10)
     benchmark.pedantic(read, (100,), rounds=1)
     note = f"{seconds[100]:.1f} s of CPU, against {seconds[10]:.2f}"
-    compare.figure("time / a tenth of it", seconds[100] / seconds[10], at_most=13, note=note)
+    compare.figure("time / a tenth of it", seconds[100] / seconds[10], at_most=12, note=note)
 
 
 def test_the_worst_reshards(compare, benchmark):

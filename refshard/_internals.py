@@ -2,7 +2,7 @@
 
 from refshard._core.array import buffers_of, check_replicas, terms_of, value_of
 from refshard._core.dtype_names import itemsize
-from refshard._core.dtypes import Array, all_same_bits, kind_of, same_bits, widened
+from refshard._core.dtypes import Array, kind_of, widened
 from refshard._core.frozen import read_only
 from refshard._core.host_local import HostLocal
 from refshard._core.layout import Layout, Uneven
@@ -20,7 +20,7 @@ from refshard._notation.values import parse_dtype, parse_shape
 from refshard._ops import OPS, Op
 from refshard._ops.apply import explicit_ruling, type_of
 from refshard._ops.contractions import dot_as_einsum
-from refshard._ops.explicit import UNSETTLED, Axes, Dims, Ruling, Type
+from refshard._ops.explicit import UNSETTLED, Axes, Ruling, Type
 from refshard._ops.indexing import Windows, given_starts
 from refshard._ops.linalg import hermitian_part
 from refshard._ops.op import ArrayType
@@ -53,7 +53,6 @@ __all__ = [
     "Axes",
     "CallGraph",
     "CollectiveCall",
-    "Dims",
     "Exchanges",
     "Grid",
     "HloModule",
@@ -67,7 +66,6 @@ __all__ = [
     "Type",
     "Uneven",
     "Windows",
-    "all_same_bits",
     "as_sharding",
     "buffers_of",
     "check_replicas",
@@ -96,7 +94,6 @@ __all__ = [
     "pool_extremes",
     "pool_slides",
     "read_only",
-    "same_bits",
     "terms_of",
     "type_of",
     "unboxed",

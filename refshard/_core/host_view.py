@@ -26,7 +26,7 @@ def plain(value: Any) -> Any:
 
 
 def acts_as_jax(value: Any) -> bool:
-    """Whether an array comes from `refshard.numpy`, an op of ``lax`` or `jit`, however indirectly.
+    """Whether an array comes from `refshard.numpy`, `jit` or the ops and loops of ``lax``.
 
     Then ``x += y`` makes a new array, arithmetic stays within 32 bits, a scalar is an array too,
     and the array's blocks are such arrays as well.

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from refshard._core.array import ShardedArray
 from refshard._core.computed import as_jax_array
 from refshard._core.dtypes import shape_of
 from refshard._core.errors import ShardingError, listing, wrong_type
@@ -20,12 +21,12 @@ _NO_OPERAND: Any = object()
 
 
 def own_copy(tree: Any) -> Any:
-    """A copy for a function that was written for immutable arrays, and so may say ``x += 1``."""
+    """A copy whose arrays act as JAX's, for a function that was written for those."""
 
     def copied(leaf: Any) -> Any:
-        if not isinstance(leaf, np.ndarray):
-            return leaf
-        return weak(leaf) if is_weak(leaf) else leaf.copy()
+        if isinstance(leaf, np.ndarray):
+            return weak(leaf) if is_weak(leaf) else as_jax_array(leaf.copy())
+        return as_jax_array(leaf) if isinstance(leaf, ShardedArray) else leaf
 
     return tree_map(copied, tree)
 
@@ -105,9 +106,9 @@ def scan(
     if not count:  # one turn on zeros tells the shapes of the ys
         zeros = tree_map(lambda x: np.zeros((1, *x.shape[1:]), x.dtype), xs)
         return init, tree_map(lambda y: y[:0], scan(f, init, zeros, 1)[1])
-    carry, ys = init, {}
+    carry, xs, ys = init, own_copy(xs), {}
     for turn in reversed(range(count)) if reverse else range(count):
-        pair = f(*own_copy((carry, tree_map(operator.itemgetter(turn), xs))))
+        pair = f(own_copy(carry), tree_map(operator.itemgetter(turn), xs))
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise wrong_type("what scan's body returns", "a pair (carry, y)", pair)
         carry, ys[turn] = _carried(carry, pair[0]), pair[1]

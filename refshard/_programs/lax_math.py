@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import inspect
 import operator
 from collections.abc import Callable, Sequence
@@ -18,27 +19,37 @@ from refshard._core.dtypes import as_dtype, shape_of
 from refshard._core.host_view import plain
 from refshard._ops.op import require
 from refshard._programs.door import call, dimension_of, dtype_of, lying_as
+from refshard._programs.numpy_functions import as_in_jax
 
 Ints = Sequence[int]
 Door = Callable[..., Any]
 
 
-def named(name: str, door: Door) -> Door:
+def named(name: str, door: Door, ufunc: np.ufunc | None = None) -> Door:
     door.__name__ = door.__qualname__ = name
-    door.__doc__ = f"The op ``{name}``, under JAX's signature."
+    source = f"NumPy's ``{ufunc.__name__}``" if ufunc else f"The op ``{name}``"
+    door.__doc__ = f"{source}, under JAX's signature."
     return door
 
 
-def _unary(name: str) -> Door:
-    return named(name, lambda x: call(name, x))
+def _elementwise(name: str, ufunc: np.ufunc | None) -> Door:
+    """The table's op, or the ``ufunc`` for a name that the table lacks."""
+    return as_in_jax(ufunc) if ufunc else functools.partial(call, name)
 
 
-def _rounding(name: str) -> Door:
-    return named(name, lambda x, *, accuracy=None: call(name, x))
+def unary(name: str, ufunc: np.ufunc | None = None) -> Door:
+    compute = _elementwise(name, ufunc)
+    return named(name, lambda x: compute(x), ufunc)
 
 
-def _binary(name: str) -> Door:
-    return named(name, lambda x, y: call(name, x, y))
+def rounding(name: str, ufunc: np.ufunc | None = None) -> Door:
+    compute = _elementwise(name, ufunc)
+    return named(name, lambda x, *, accuracy=None: compute(x), ufunc)
+
+
+def binary(name: str, ufunc: np.ufunc | None = None) -> Door:
+    compute = _elementwise(name, ufunc)
+    return named(name, lambda x, y: compute(x, y), ufunc)
 
 
 def _reduction(name: str) -> Door:
@@ -62,10 +73,10 @@ def _cumulative(name: str) -> Door:
     return named(name, door)
 
 
-neg, abs = map(_unary, ("neg", "abs"))
-exp, log, rsqrt = map(_rounding, ("exp", "log", "rsqrt"))
-add, sub = map(_binary, ("add", "sub"))
-max, min, lt, eq = map(_binary, ("max", "min", "lt", "eq"))
+neg, abs = map(unary, ("neg", "abs"))
+exp, log, rsqrt = map(rounding, ("exp", "log", "rsqrt"))
+add, sub = map(binary, ("add", "sub"))
+max, min, lt, eq = map(binary, ("max", "min", "lt", "eq"))
 reduce_sum, reduce_prod = map(_reduction, ("reduce_sum", "reduce_prod"))
 reduce_max, reduce_min = map(_reduction, ("reduce_max", "reduce_min"))
 reduce_and, reduce_or = map(_reduction, ("reduce_and", "reduce_or"))
@@ -155,10 +166,9 @@ def top_k(operand: Any, k: int, *, axis: int = -1) -> tuple[Any, Any]:
     axis = dimension_of(axis, len(order))
     order[axis], order[-1] = order[-1], order[axis]
     last = call("transpose", operand, permutation=order)
-    values, indices = (call("top_k", last, k=k, output=each) for each in ("values", "indices"))
-    return call("transpose", values, permutation=order), call(
-        "transpose", indices, permutation=order
-    )
+    found = (call("top_k", last, k=k, output=each) for each in ("values", "indices"))
+    values, indices = (call("transpose", each, permutation=order) for each in found)
+    return values, indices
 
 
 # Products

@@ -13,7 +13,7 @@ from refshard._core.dtypes import shape_of
 from refshard._programs.control import own_copy
 from refshard._programs.door import dtype_of
 from refshard._programs.lax_indexing import broadcast_in_dim
-from refshard._programs.lax_math import Door, Ints
+from refshard._programs.lax_math import Ints, binary, rounding, unary
 from refshard._programs.numpy_functions import as_in_jax
 
 
@@ -25,35 +25,17 @@ class Precision(enum.Enum):
     HIGHEST = 2
 
 
-def _named(name: str, ufunc: np.ufunc, door: Door) -> Door:
-    door.__name__ = door.__qualname__ = name
-    door.__doc__ = f"NumPy's ``{ufunc.__name__}``, under JAX's name."
-    return door
-
-
-def _unary(name: str, ufunc: np.ufunc) -> Door:
-    return _named(name, ufunc, lambda x: as_in_jax(ufunc)(x))
-
-
-def _rounding(name: str, ufunc: np.ufunc) -> Door:
-    return _named(name, ufunc, lambda x, *, accuracy=None: as_in_jax(ufunc)(x))
-
-
-def _binary(name: str, ufunc: np.ufunc) -> Door:
-    return _named(name, ufunc, lambda x, y: as_in_jax(ufunc)(x, y))
-
-
-sin, cos, tanh = _rounding("sin", np.sin), _rounding("cos", np.cos), _rounding("tanh", np.tanh)
-log1p, expm1 = _rounding("log1p", np.log1p), _rounding("expm1", np.expm1)
-sqrt, square = _rounding("sqrt", np.sqrt), _unary("square", np.square)
-floor, ceil = _unary("floor", np.floor), _unary("ceil", np.ceil)
-is_finite, bitwise_not = _unary("is_finite", np.isfinite), _unary("bitwise_not", np.invert)
-gt, ge = _binary("gt", np.greater), _binary("ge", np.greater_equal)
-le, ne = _binary("le", np.less_equal), _binary("ne", np.not_equal)
-pow, rem = _binary("pow", np.power), _binary("rem", np.fmod)
-bitwise_and = _binary("bitwise_and", np.bitwise_and)
-bitwise_or = _binary("bitwise_or", np.bitwise_or)
-bitwise_xor = _binary("bitwise_xor", np.bitwise_xor)
+sin, cos, tanh = rounding("sin", np.sin), rounding("cos", np.cos), rounding("tanh", np.tanh)
+log1p, expm1 = rounding("log1p", np.log1p), rounding("expm1", np.expm1)
+sqrt, square = rounding("sqrt", np.sqrt), unary("square", np.square)
+floor, ceil = unary("floor", np.floor), unary("ceil", np.ceil)
+is_finite, bitwise_not = unary("is_finite", np.isfinite), unary("bitwise_not", np.invert)
+gt, ge = binary("gt", np.greater), binary("ge", np.greater_equal)
+le, ne = binary("le", np.less_equal), binary("ne", np.not_equal)
+pow, rem = binary("pow", np.power), binary("rem", np.fmod)
+bitwise_and = binary("bitwise_and", np.bitwise_and)
+bitwise_or = binary("bitwise_or", np.bitwise_or)
+bitwise_xor = binary("bitwise_xor", np.bitwise_xor)
 
 _full: Callable[..., Any] = as_in_jax(np.full)
 

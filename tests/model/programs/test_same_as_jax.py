@@ -171,6 +171,13 @@ def arguments_of_jit(s):
     return s.jax.jit(lambda x, rate: (x * rate, x.mean(1), first(x), x.sort()))(counts, 0.5)
 
 
+def operands_of_loops(s):
+    def body(carry, row):
+        return carry.at[0].add(row), row * 0.5
+
+    return s.lax.scan(body, np.zeros(2, np.int32), np.arange(4, dtype=np.int32))
+
+
 def hinted(s):
     scaled = s.jax.tree_util.Partial(s.np.multiply, s.rows)
     with s.jax.named_scope("layer"):
@@ -213,6 +220,7 @@ def hinted(s):
     filled_in_turn=filled_in_turn,
     hinted=hinted,
     aliased=aliased,
+    operands_of_loops=operands_of_loops,
     blocks_of_its_arrays=blocks_of_its_arrays,
     arguments_of_jit=arguments_of_jit,
 )

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from refshard._core.array import ShardedArray
+from refshard._core.context import get_abstract_mesh, get_mesh
 from refshard._core.device import Device
 from refshard._core.host_view import HostView
 from refshard._core.placement import device_put
@@ -80,7 +81,10 @@ class JaxResult(ShardedResult):
 
 
 def as_jax_array(value: Any) -> Any:
-    """The same data under the same sharding, as an array that `acts_as_jax`."""
+    """The same data under the same sharding, as an array that `acts_as_jax`.
+
+    An array that has no sharding lies whole on the current mesh, unless it is a block.
+    """
     if isinstance(value, ShardedArray):
         value = copy.copy(value)
         value._acts_as_jax = True
@@ -88,4 +92,6 @@ def as_jax_array(value: Any) -> Any:
     made = np.asarray(value).view(JaxResult)
     if isinstance(value, ShardedResult):
         made._sharding = value.sharding
+    elif not (get_mesh().empty or get_abstract_mesh().manual_axes):
+        made._sharding = whole_on(get_mesh())
     return made

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from refshard._core.computed import as_jax_array
-from refshard._core.context import get_mesh
 from refshard._core.errors import ShardingError
 from refshard._core.host_view import HostView, plain
 from refshard._core.mesh import Mesh
@@ -29,8 +28,8 @@ def _copied(args: tuple[Any, ...], kwargs: dict[str, Any], narrows: bool) -> Any
     return sharded_result("elementwise", args[:1], {}, copy, None)
 
 
-def _finished(result: Any, narrows: bool, target: Any, mesh: Mesh) -> Any:
-    """A result that has no sharding yet, and no ``target``, lies whole on ``mesh``."""
+def _finished(result: Any, narrows: bool, target: Any, mesh: Mesh | None) -> Any:
+    """A result that has no sharding yet, and no ``target``, lies whole on the operands' mesh."""
     if type(result) in (list, tuple):
         return type(result)(_finished(each, narrows, target, mesh) for each in result)
     if not isinstance(result, np.ndarray | np.generic | HostView):
@@ -39,7 +38,7 @@ def _finished(result: Any, narrows: bool, target: Any, mesh: Mesh) -> Any:
     made = as_jax_array(result)
     if target is not None:
         return device_put(made, target)
-    if not (isinstance(result, HostView) or mesh.empty or current_seat.get()):
+    if mesh and mesh.axis_names and not (isinstance(result, HostView) or current_seat.get()):
         made._sharding = whole_on(mesh)
     return made
 
@@ -71,8 +70,7 @@ def as_in_jax(function: Callable[..., Any]) -> Callable[..., Any]:
             result = function(*args, **kwargs)
         else:  # no rule of Explicit mode is asked, so none refuses
             result = function(*plain(args), **kwargs)
-        mesh = common_mesh(list(sharded_among(args)), False)
-        return _finished(result, narrows, target, mesh if mesh and mesh.axis_names else get_mesh())
+        return _finished(result, narrows, target, common_mesh(list(sharded_among(args)), False))
 
     if isinstance(function, np.ufunc):
         methods = "reduce", "accumulate", "outer"

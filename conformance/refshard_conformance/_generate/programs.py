@@ -43,12 +43,6 @@ def results_of(name: str, operands: Sequence[Variable], params: Params) -> Seque
     return results if description.rounds or not is_exact(given) or is_exact(results) else ()
 
 
-def exact_results(name: str, operands: Sequence[Variable], params: Params) -> list[Array] | None:
-    """The op's results, unless they might be rounded or there are none."""
-    results = results_of(name, operands, params)
-    return [each.value for each in results] if results and is_exact(results) else None
-
-
 def _ignores(name: str, operands: Sequence[Variable], use: Use) -> bool:
     """Whether the use takes nothing from the given operand, as when an update covers it."""
     if use.position is None or not DESCRIPTIONS[name].moves:

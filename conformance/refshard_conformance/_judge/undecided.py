@@ -31,10 +31,6 @@ def _commonest_cause(results: Sequence[Result]) -> str:
     return f"{first.verdict}, as in: {' '.join(first.outcome.diagnosis.split())[:200]}"
 
 
-def _having(verdict: Verdict, results: Sequence[Result]) -> list[Result]:
-    return [result for result in results if result.verdict is verdict]
-
-
 def _doubt(
     subject: str, sent: Sequence[Result], most_inconclusive: float, most_declined: float
 ) -> str | None:

@@ -17,9 +17,9 @@ from op_uses import (
     window,
 )
 from refshard._ops import OPS
-from refshard_conformance._generate.programs import Variable, exact_results
+from refshard_conformance._generate.programs import Variable, results_of
 from refshard_conformance._ops import DESCRIPTIONS
-from refshard_conformance._ops.bounds import Bounded
+from refshard_conformance._ops.bounds import Bounded, is_exact
 
 
 def test_every_op_is_described_in_its_own_terms():
@@ -87,7 +87,8 @@ def bf16(values):
 )
 @pytest.mark.rule("OP-3")
 def test_only_a_use_with_one_right_result_is_exact(op, operands, params, exact):
-    assert bool(exact_results(op, list(map(Variable, operands)), params)) is exact
+    results = results_of(op, list(map(Variable, operands)), params)
+    assert bool(results and is_exact(results)) is exact
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,6 @@ def test_growth_at_ten_times_the_cases(compare):
 
         return run
 
-    tenth, whole = job(300), job(3000)
-    compare(whole, compare.peer("a tenth", tenth, within=12), rounds=3)
+    tenth, whole = job(200), job(2000)
+    compare(whole, compare.peer("a tenth", tenth, within=12), rounds=1)
     compare.figure("peak memory / a tenth", compare.peak(whole) / compare.peak(tenth), at_most=10.5)

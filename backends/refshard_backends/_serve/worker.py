@@ -6,6 +6,7 @@ import importlib
 import json
 import os
 import resource
+import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -117,6 +118,7 @@ class _Worker:
         self.requests, self.replies = _take_streams()
         self.request: Message = {}
         self.process = self.predecessors = 0
+        self.renews = False
         self.turns = Turns()
         end_with_runner(self.replies)
 
@@ -155,6 +157,7 @@ class _Worker:
             for name in kind._late_imports:
                 importlib.import_module(name)
             self.predecessors = fork_successors(self.requests, self.replies)
+            self.renews = True
         return kind(placed(options, self.process, self.request.get("hosts", ())))
 
 
@@ -165,9 +168,12 @@ def serve() -> None:
     try:
         backend = worker.start()
         if not worker.predecessors:
-            worker.send({"type": "ready", "protocol": PROTOCOL, "description": described(backend)})
+            ready = {"type": "ready", "protocol": PROTOCOL, "description": described(backend)}
+            worker.send(ready | {"renews": True} if worker.renews else ready)
     except Exception as error:
         worker.send(_unavailable(error))
         return
     while worker.receive():
+        if worker.renews and worker.request["type"] == "renew":
+            os.kill(os.getpid(), signal.SIGKILL)
         worker.send(reply_to(backend, worker.request))

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -122,11 +121,34 @@ class _ProgramHunt(Hunt[HuntReport]):
             self._searching += time.monotonic() - started
             batches = self._batcher.batches(kept)
         for batch in batches:
-            started = time.monotonic()
-            outcomes = run_together(session, batch, self._patience) if len(batch) > 1 else None
-            share = (time.monotonic() - started) / len(batch)
-            for each, outcome in itertools.zip_longest(batch, outcomes or ()):
-                self._judge(session, drawn[each], each, outcome, share)
+            while batch:
+                batch = self._screen(session, batch, drawn)
+
+    def _screen(
+        self, session: Session, batch: list[Expectation], numbers: Mapping[Expectation, int]
+    ) -> list[Expectation]:
+        """Judges a batch. If a case spoils it, seeks that one, and returns those that are left."""
+        if len(batch) == 1:
+            self._judge(session, numbers[batch[0]], batch[0])
+            return []
+        started = time.monotonic()
+        screened = run_together(session, batch, self._patience)
+        spent = time.monotonic() - started
+        if not isinstance(screened, Outcome):
+            for each, outcome in zip(batch, screened, strict=True):
+                self._judge(session, numbers[each], each, outcome, spent / len(batch))
+            return []
+        checker = Checker(session, self._known)
+        with self.lock:
+            left = sorted(batch, key=lambda each: self._batcher.suspicion(each, screened))
+        left.sort(key=lambda each: checker.looks_like(each, screened) is not None)
+        while left:
+            each = left.pop()
+            if not self._judge(session, numbers[each], each, spoilt=spent):
+                return left
+        with self.lock:  # they fail only together
+            self._searching += spent
+        return []
 
     def _first_look(
         self, session: Session, expectation: Expectation, screened: Outcome | None
@@ -155,12 +177,19 @@ class _ProgramHunt(Hunt[HuntReport]):
         session: Session,
         number: int,
         expectation: Expectation,
-        screened: Outcome | None,
-        spent: float,
-    ) -> None:
-        """Counts one case, on which screening has ``spent`` some seconds."""
+        screened: Outcome | None = None,
+        spent: float = 0.0,
+        spoilt: float = 0.0,
+    ) -> bool:
+        """Counts one case, and says whether it got an answer.
+
+        Screening has ``spent`` some seconds on it. If it gets none, it ``spoilt`` so many more.
+        """
         started = time.monotonic() - spent
         outcome, old, failed = self._first_look(session, expectation, screened), None, False
+        is_answered = outcome.verdict in (Verdict.PASS, Verdict.WRONG)
+        if not is_answered:
+            started -= spoilt
         if outcome.signature == OWN_ERROR:
             raise SetupError(f"{outcome.diagnosis}, on {expectation.case.id}")
         if outcome.verdict.is_failure:
@@ -185,6 +214,7 @@ class _ProgramHunt(Hunt[HuntReport]):
         elif new:
             self._record(session, new)
         self.publish()
+        return is_answered
 
     def _doubts(self, outcome: Outcome) -> bool:
         """Whether to look behind a failure that seems a repeat. It may hide another defect."""
@@ -236,17 +266,18 @@ class _ProgramHunt(Hunt[HuntReport]):
             count = sum(c.finding.result.is_new_failure and not c.settled for c in self._causes)
         return max(_SETTLING, _SETTLING_RUNS * self._usual) * math.ceil(count / self.terms.jobs)
 
-    @property
-    def is_closing(self) -> bool:
+    def _is_due(self, cause: Cause) -> bool:
+        """Whether it is shrinking's turn, or time is running out for this cause."""
         needed = min(2 * self._owed + _SETTLING, self.terms.budget / 4)
-        return super().is_closing or self.seconds_left < needed
+        is_pressing = cause.finding.result.is_new_failure and self.seconds_left < needed
+        return self._closing or is_pressing or self._share < _urgency(cause)
 
     def _claim(self) -> Cause | None:
-        """The cause to shrink next, if it is shrinking's turn."""
+        """The cause to shrink next, if one is due."""
         with self.lock:
             waiting = [c for c in self._causes if not (c.busy or c.settled)]
             first = max(waiting, key=lambda c: (_urgency(c), not c.shrinker.is_cut), default=None)
-            if first is None or (self._share >= _urgency(first) and not self._closing):
+            if first is None or not self._is_due(first):
                 return None
             first.busy = True
             return first
@@ -314,7 +345,7 @@ class _ProgramHunt(Hunt[HuntReport]):
 
     def _confirmed(self, session: Session, expectation: Expectation, seen: Result) -> Result:
         if seen.verdict in _ENDS_WORKER and session.history:
-            session.retire()
+            session.renew()
         del session.history[:-_HISTORY]
         fresh = not session.history
         again = Checker(session, self._known).check(expectation, recheck=not fresh)

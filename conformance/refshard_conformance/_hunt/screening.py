@@ -14,7 +14,7 @@ from refshard_backends import Description, Output, Question, Step
 from refshard_conformance._case.features import EMPTY
 from refshard_conformance._expect.expectation import Expectation
 from refshard_conformance._hunt.causes import traits_of
-from refshard_conformance._judge.rulings import judge_joined
+from refshard_conformance._judge.rulings import judge_incident, judge_joined
 from refshard_conformance._judge.verdict import Outcome, Verdict
 from refshard_conformance._workers.process import WorkerLost
 from refshard_conformance._workers.session import Session
@@ -22,7 +22,7 @@ from refshard_conformance._workers.session import Session
 _FEATURE = "screening"
 _LOUD = (Verdict.ERROR, Verdict.CRASH, Verdict.TIMEOUT)  # these lose a whole batch
 _MOST_JOINED = 8  # more would save little, and be spoilt too often
-_RISKY = 0.06  # the rate of loud failures above which cases cost a batch more than they save
+_RISKY = 0.04  # the rate of loud failures above which cases cost a batch more than they save
 _REMEMBERED = 2000
 # JAX's verifier refuses some of these, and can deadlock if it does so among several `shard_map`s.
 _HANGS = frozenset({"op:shard_map", EMPTY})
@@ -62,16 +62,16 @@ def joined(questions: Sequence[Question]) -> Question:
 
 def run_together(
     session: Session, batch: Sequence[Expectation], timeout: float
-) -> list[Outcome] | None:
-    """Each case's outcome, from one compile; None if that gave no answer."""
+) -> list[Outcome] | Outcome:
+    """Each case's outcome, from one compile; or the one that came in place of an answer."""
     backend = session.description
     question = joined([cheaply(backend, each).case.question for each in batch])
     try:
         reply = session.ask("run", timeout, question=question)
-    except WorkerLost:
-        return None
+    except WorkerLost as lost:
+        return judge_incident(lost.incident)
     if reply["type"] != "answer" or reply["split"]:
-        return None
+        return judge_joined(batch[0], reply, backend)
     outcomes, first = [], 0
     for each in batch:
         own = range(first, first + len(each.outputs))
@@ -103,6 +103,10 @@ class Batcher:
         self._recent.append((traits, loud))
         if loud:
             self._common[signature] = self._common.get(signature, traits) & traits
+
+    def suspicion(self, expectation: Expectation, spoilt: Outcome) -> int:
+        """How much a case has in common with those that failed as its batch did."""
+        return len(self._common.get(spoilt.signature, frozenset()) & traits_of(expectation))
 
     def _is_risky(self, common: frozenset[str]) -> bool:
         alike = [was_loud for had, was_loud in self._recent if common <= had]

@@ -90,7 +90,7 @@ class Checker:
         return result
 
     def _fails_after(self, earlier: Sequence[Expectation], expectation: Expectation) -> bool:
-        self.session.retire()
+        self.session.renew()
         for each in earlier:
             self.session.run(each)
         return self.session.run(expectation).verdict.is_failure
@@ -126,5 +126,5 @@ class Checker:
             if guilty is None:
                 break
             earlier = guilty
-        self.session.retire()
+        self.session.renew()
         return earlier

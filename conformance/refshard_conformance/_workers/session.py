@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import threading
 from collections.abc import Collection, Iterator, Sequence
@@ -83,6 +84,7 @@ class Session:
     ) -> None:
         self.launch = launch
         self._respawn = respawn
+        self._renews = False  # whether the present worker is a fork that another can follow
         self._memory_growth = memory_growth
         self.history: list[Expectation] = []  # what the present worker has run, in order
         self._group: Group | None = None
@@ -116,6 +118,7 @@ class Session:
             log = error.incident.log if isinstance(error, WorkerLost) else ""
             cause = " ".join(": ".join([str(error), *_last_complaint(log)]).split())
             raise SetupError(f"cannot start backend {self.launch.backend}: {cause}") from None
+        self._renews = bool(replies[0].get("renews"))
         self._memory_limit = sum(reply["memory"] for reply in replies) + self._memory_growth
         return self._description
 
@@ -170,6 +173,15 @@ class Session:
             group, self._group, self.history = self._group, None, []
         if group is not None:
             group.close()
+
+    def renew(self) -> None:
+        """Has the next question go to a fresh worker: a fork, if one is to be had."""
+        if self._renews and self._group is not None:
+            with contextlib.suppress(WorkerLost):
+                self._exchange([{"type": "renew"}], self.launch.timeout)
+                self.retire()  # it has answered, and so lives on
+        else:
+            self.retire()
 
     def stop(self) -> None:
         """Ends the workers for good; whoever is waiting for them gets `Stopped`."""

@@ -38,7 +38,7 @@ def test_in_one_compile_only_the_wrong_program_is_blamed():
     with Session(Launch("jax")) as session:
         outcomes = run_together(session, cases(TWO, MAX_POOL, NEG), 60)
         assert [each.verdict for each in outcomes] == ["pass", "wrong", "pass"]
-        assert run_together(session, cases(NEG, refused), 60) is None
+        assert run_together(session, cases(NEG, refused), 60).verdict == "error"
 
 
 def test_cases_like_those_that_ended_a_worker_run_alone():
@@ -48,6 +48,7 @@ def test_cases_like_those_that_ended_a_worker_run_alone():
         batcher.note(each, Outcome(Verdict.PASS))
     batcher.note(pool, Outcome(Verdict.CRASH))
     assert batcher.batches([neg, pool, two]) == [[neg, two], [pool]]
+    assert max([neg, pool, two], key=lambda e: batcher.suspicion(e, Outcome(Verdict.CRASH))) is pool
 
 
 def test_a_shard_map_of_empty_blocks_runs_alone():
@@ -108,5 +109,8 @@ def test_a_worker_that_aborts_is_replaced_without_a_new_start():
     with Session(Launch("jax"), respawn=True) as session:
         outcomes = [session.run(each) for each in cases(NEG, abort, abort)]
         assert [each.signature for each in outcomes] == ["", "SIGFPE", "SIGFPE"]
+        assert session.has_workers and not session.history
+        assert session.run(*cases(NEG)).verdict == "pass"
+        session.renew()
         assert session.has_workers and not session.history
         assert session.run(*cases(NEG)).verdict == "pass"

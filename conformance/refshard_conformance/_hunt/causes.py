@@ -12,6 +12,7 @@ from refshard_conformance._case.case import Case
 from refshard_conformance._case.values import DTYPES
 from refshard_conformance._expect.expectation import Expectation
 from refshard_conformance._hunt.findings import Finding
+from refshard_conformance._judge.known import KnownFailure
 from refshard_conformance._judge.verdict import Result, names_its_cause
 from refshard_conformance._ops import DESCRIPTIONS
 from refshard_conformance._run.opinions import same_symptom
@@ -59,6 +60,15 @@ def traits_of(expectation: Expectation) -> frozenset[str]:
     """A case's features, and its settings."""
     settings = (f"{name}={value}" for name, value in expectation.case.config.items())
     return expectation.features.union(settings)
+
+
+def telling_traits(expectation: Expectation, entry: KnownFailure | None) -> frozenset[str]:
+    """Those of a failed case that may matter: all, unless the known failure says which."""
+    traits = traits_of(expectation)
+    if entry is None:
+        return traits
+    named = [one for each in entry.features for one in each.split("|")]
+    return traits.intersection([*named, *(f"{k}={v}" for k, v in entry.config.items())])
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from pathlib import Path
 from refshard_backends import Description
 from refshard_conformance._case.errors import SetupError
 from refshard_conformance._expect.expectation import Expectation
-from refshard_conformance._hunt.causes import Cause, Steering, ops_of, traits_of
+from refshard_conformance._hunt.causes import Cause, Steering, ops_of, telling_traits, traits_of
 from refshard_conformance._hunt.examination import examined
 from refshard_conformance._hunt.findings import Finding, HuntReport
 from refshard_conformance._hunt.frame import Hunt, HuntProgress, Terms, hunt_terms
@@ -25,7 +25,7 @@ from refshard_conformance._run.script import script_of
 from refshard_conformance._shrink.shrinker import Shrinker
 from refshard_conformance._workers.session import Launch, Session
 
-_SPARE = 0.15  # shrinking's share of the time, below which it looks into repeats and known ones
+_SPARE = 0.08  # shrinking's share of the time, below which it looks into repeats and known ones
 _TURN = 5.0  # seconds that a worker shrinks before it chooses again
 _SETTLING, _SETTLING_RUNS = 3.0, 80  # to confirm and examine a new finding: seconds, or cases
 _MOST_RUNS = 200  # for one finding
@@ -150,23 +150,12 @@ class _ProgramHunt(Hunt[HuntReport]):
             self._searching += spent
         return []
 
-    def _first_look(
-        self, session: Session, expectation: Expectation, screened: Outcome | None
-    ) -> Outcome:
-        """A failure is that of the case alone under its own settings, or a loud repeat."""
-        cheap = cheaply(session.description, expectation)
-        outcome = screened or session.run(cheap, self._patience)
-        if outcome.verdict is Verdict.PASS or cheap is expectation:
-            return outcome
-        is_loud = outcome.verdict is Verdict.CRASH or names_its_cause(outcome)
-        if is_loud and self._repeated(session, expectation, outcome):
-            return outcome
-        return session.run(expectation, self._patience)
-
     def _repeated(
         self, session: Session, expectation: Expectation, outcome: Outcome
     ) -> Cause | None:
         """The cause that this failure seems to have, if one has been met."""
+        if not outcome.verdict.is_failure:
+            return None
         guess = Checker(session, self._known).looks_like(expectation, outcome)
         result = Result("", outcome, known_as=guess)
         with self.lock:
@@ -186,20 +175,24 @@ class _ProgramHunt(Hunt[HuntReport]):
         Screening has ``spent`` some seconds on it. If it gets none, it ``spoilt`` so many more.
         """
         started = time.monotonic() - spent
-        outcome, old, failed = self._first_look(session, expectation, screened), None, False
+        outcome = screened or session.run(cheaply(session.description, expectation), self._patience)
         is_answered = outcome.verdict in (Verdict.PASS, Verdict.WRONG)
         if not is_answered:
             started -= spoilt
+        old, new = self._repeated(session, expectation, outcome), None
+        is_repeat = old is not None and not self._doubts(outcome)
+        if not is_repeat and outcome.verdict is not Verdict.PASS and can_screen(self.blank.backend):
+            outcome = session.run(expectation, self._patience)
+            old = self._repeated(session, expectation, outcome)
+            is_repeat = old is not None and not self._doubts(outcome)
         if outcome.signature == OWN_ERROR:
             raise SetupError(f"{outcome.diagnosis}, on {expectation.case.id}")
-        if outcome.verdict.is_failure:
-            old = self._repeated(session, expectation, outcome)
-            if old and not self._doubts(outcome):
-                self._count_repeat(session, old, expectation, outcome)
-            else:
-                outcome = self._second_look(session, expectation, outcome)
-                failed = outcome.verdict.is_failure
-        new = self._cause(session, number, expectation, outcome) if failed else None
+        if old and is_repeat:
+            self._count_repeat(session, old, expectation, outcome)
+        elif outcome.verdict.is_failure:
+            outcome = self._second_look(session, expectation, outcome)
+            if outcome.verdict.is_failure:
+                new = self._cause(session, number, expectation, outcome)
         seconds = time.monotonic() - started
         with self.lock:
             self.verdicts[outcome.verdict] += 1
@@ -207,7 +200,7 @@ class _ProgramHunt(Hunt[HuntReport]):
             if outcome.verdict is Verdict.PASS:
                 self._passing += seconds
             self._steering.note(expectation, seconds, old)
-            self._batcher.note(expectation, outcome)
+            self._batcher.note(expectation, outcome, old or new)
         del session.history[:-_HISTORY]
         if new and old:  # it is listed only if it still looks different with fewer ops
             self._shrink(session, new)
@@ -240,7 +233,8 @@ class _ProgramHunt(Hunt[HuntReport]):
         case, shrinker = expectation.case, Shrinker(expectation, self._generator.admit)
         result = self._result(session, shrinker, outcome)
         finding = Finding(result, ops_of(case), None, case.id, number)
-        return Cause(shrinker, expectation, finding, traits_of(expectation), busy=True)
+        entry = next((each for each in self._known if each.name == result.known_as), None)
+        return Cause(shrinker, expectation, finding, telling_traits(expectation, entry), busy=True)
 
     def _record(self, session: Session, cause: Cause) -> None:
         """It is saved at once, and its script as soon as there is a worker to write it."""

@@ -13,7 +13,7 @@ from dataclasses import replace
 from refshard_backends import Description, Output, Question, Step
 from refshard_conformance._case.features import EMPTY
 from refshard_conformance._expect.expectation import Expectation
-from refshard_conformance._hunt.causes import traits_of
+from refshard_conformance._hunt.causes import Cause, traits_of
 from refshard_conformance._judge.rulings import judge_incident, judge_joined
 from refshard_conformance._judge.verdict import Outcome, Verdict
 from refshard_conformance._workers.process import WorkerLost
@@ -97,12 +97,13 @@ class Batcher:
         # For each loud failure's signature: what all its cases had.
         self._common: dict[str, frozenset[str]] = {}
 
-    def note(self, expectation: Expectation, outcome: Outcome) -> None:
+    def note(self, expectation: Expectation, outcome: Outcome, cause: Cause | None = None) -> None:
         traits, signature = traits_of(expectation), outcome.signature
         loud = outcome.verdict in _LOUD
         self._recent.append((traits, loud))
         if loud:
-            self._common[signature] = self._common.get(signature, traits) & traits
+            telling = traits & cause.common if cause else traits
+            self._common[signature] = self._common.get(signature, traits) & telling
 
     def suspicion(self, expectation: Expectation, spoilt: Outcome) -> int:
         """How much a case has in common with those that failed as its batch did."""

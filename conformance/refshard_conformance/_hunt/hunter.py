@@ -20,6 +20,7 @@ from refshard_conformance._hunt.screening import Batcher, can_screen, cheaply, r
 from refshard_conformance._judge.known import KnownFailure
 from refshard_conformance._judge.verdict import OWN_ERROR, Outcome, Result, Verdict, names_its_cause
 from refshard_conformance._run.checker import Checker, second_opinion
+from refshard_conformance._run.excuses import has_several_ops
 from refshard_conformance._run.opinions import same_symptom
 from refshard_conformance._run.script import script_of
 from refshard_conformance._shrink.shrinker import Shrinker
@@ -33,11 +34,16 @@ _HISTORY = 16  # earlier cases, among which the cause of an unrepeatable failure
 _ENDS_WORKER = (Verdict.CRASH, Verdict.TIMEOUT)
 
 
+def _is_bare(shrinker: Shrinker) -> bool:
+    """Whether the case is down to the ops at fault, so that a known failure can be recognised."""
+    return shrinker.is_cut or not has_several_ops(shrinker.best.case)
+
+
 def _urgency(cause: Cause) -> float:
     """The share of the time up to which shrinking goes on for this cause's sake."""
     if cause.finding.result.known_as is not None:
         return _SPARE
-    return 0.35 if cause.shrinker.is_cut else 0.5
+    return 0.3 if _is_bare(cause.shrinker) else 0.5
 
 
 class _ProgramHunt(Hunt[HuntReport]):
@@ -91,17 +97,15 @@ class _ProgramHunt(Hunt[HuntReport]):
         self, session: Session, shrinker: Shrinker, outcome: Outcome, *, is_last: bool = False
     ) -> Result:
         """To excuse a wrong value is to cut it down, so that waits until shrinking has done so."""
-        expectation, is_cut = shrinker.best, shrinker.is_cut
-        checker = Checker(
-            session, self._known if is_cut or is_last or names_its_cause(outcome) else ()
-        )
+        expectation, is_bare = shrinker.best, _is_bare(shrinker)
+        known = self._known if is_bare or is_last or names_its_cause(outcome) else ()
         return Result(
             id=expectation.case.id,
             outcome=replace(outcome, rule=outcome.rule or expectation.rule),
             rules=tuple(sorted(expectation.rules)),
             features=tuple(sorted(expectation.features)),
-            known_as=checker.known_as(
-                cheaply(session.description, expectation), outcome, is_shrunk=is_cut
+            known_as=Checker(session, known).known_as(
+                cheaply(session.description, expectation), outcome, is_shrunk=is_bare
             ),
         )
 
@@ -262,7 +266,7 @@ class _ProgramHunt(Hunt[HuntReport]):
 
     def _is_due(self, cause: Cause) -> bool:
         """Whether it is shrinking's turn, or time is running out for this cause."""
-        needed = min(2 * self._owed + _SETTLING, self.terms.budget / 4)
+        needed = min(1.5 * self._owed + _SETTLING, self.terms.budget / 4)
         is_pressing = cause.finding.result.is_new_failure and self.seconds_left < needed
         return self._closing or is_pressing or self._share < _urgency(cause)
 
@@ -279,11 +283,13 @@ class _ProgramHunt(Hunt[HuntReport]):
     def _shrink(self, session: Session, cause: Cause) -> None:
         """One turn. It ends early once the ops are cut down, when a repeat can be recognised."""
         started, shrinker = time.monotonic(), cause.shrinker
-        outcome, was_cut = cause.finding.result.outcome, shrinker.is_cut
+        outcome, phase = cause.finding.result.outcome, (_is_bare(shrinker), shrinker.is_cut)
         allowed = self.time_to_shrink - cause.seconds
         screens = can_screen(session.description) and outcome.verdict is not Verdict.TIMEOUT
         done = is_late = False
-        while not done and shrinker.is_cut == was_cut and time.monotonic() - started < _TURN:
+        while not done and time.monotonic() - started < _TURN:
+            if (_is_bare(shrinker), shrinker.is_cut) != phase:
+                break
             if is_late := self.seconds_left < self._owed:
                 break
             candidate = shrinker.propose()

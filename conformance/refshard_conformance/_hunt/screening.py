@@ -20,9 +20,9 @@ from refshard_conformance._workers.process import WorkerLost
 from refshard_conformance._workers.session import Session
 
 _FEATURE = "screening"
-_LOUD = (Verdict.ERROR, Verdict.CRASH, Verdict.TIMEOUT)  # these lose a whole batch
+# What each verdict that loses a whole batch costs, in programs run alone instead of together.
+_LOSS = {Verdict.ERROR: 6, Verdict.CRASH: 20, Verdict.TIMEOUT: 100}
 _MOST_JOINED = 8  # more would save little, and be spoilt too often
-_RISKY = 0.04  # the rate of loud failures above which cases cost a batch more than they save
 _REMEMBERED = 2000
 # JAX's verifier refuses some of these, and can deadlock if it does so among several `shard_map`s.
 _HANGS = frozenset({"op:shard_map", EMPTY})
@@ -93,15 +93,14 @@ class Batcher:
 
     def __init__(self, backend: Description) -> None:
         self._joins = can_screen(backend)
-        self._recent: deque[tuple[frozenset[str], bool]] = deque(maxlen=_REMEMBERED)
+        self._recent: deque[tuple[frozenset[str], int]] = deque(maxlen=_REMEMBERED)
         # For each loud failure's signature: what all its cases had.
         self._common: dict[str, frozenset[str]] = {}
 
     def note(self, expectation: Expectation, outcome: Outcome, cause: Cause | None = None) -> None:
         traits, signature = traits_of(expectation), outcome.signature
-        loud = outcome.verdict in _LOUD
-        self._recent.append((traits, loud))
-        if loud:
+        self._recent.append((traits, _LOSS.get(outcome.verdict, 0)))
+        if outcome.verdict in _LOSS:
             telling = traits & cause.common if cause else traits
             self._common[signature] = self._common.get(signature, traits) & telling
 
@@ -110,8 +109,8 @@ class Batcher:
         return len(self._common.get(spoilt.signature, frozenset()) & traits_of(expectation))
 
     def _is_risky(self, common: frozenset[str]) -> bool:
-        alike = [was_loud for had, was_loud in self._recent if common <= had]
-        return sum(alike) > _RISKY * len(alike) and 5 * len(alike) < len(self._recent)
+        alike = [loss for had, loss in self._recent if common <= had]
+        return sum(alike) > len(alike) and 5 * len(alike) < len(self._recent)
 
     def _may_join(self, expectation: Expectation) -> bool:
         case, traits = expectation.case, traits_of(expectation)

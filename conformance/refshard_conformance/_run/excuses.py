@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from refshard_backends import Step
 from refshard_backends._protocol.library import LibraryCall
 from refshard_conformance._case.case import Case
 from refshard_conformance._case.errors import InvalidCase
@@ -57,8 +56,9 @@ def _fits_one_step(entry: KnownFailure, expectation: Expectation) -> bool:
     )
 
 
-def _computing_steps(case: Case) -> list[Step]:
-    return [step for step in case.outline.all_steps() if step.op not in _CARRIERS]
+def has_several_ops(case: Case) -> bool:
+    """Whether more than one step computes, so that a failure must be cut down to be excused."""
+    return sum(step.op not in _CARRIERS for step in case.outline.all_steps()) > 1
 
 
 class Excuses:
@@ -187,7 +187,7 @@ class Excuses:
 
     def _cut_down(self, expectation: Expectation, outcome: Outcome) -> tuple[Expectation, Outcome]:
         """The fewest steps that still fail in the same way, and how they do."""
-        if len(_computing_steps(expectation.case)) < 2:
+        if not has_several_ops(expectation.case):
             return expectation, outcome
         shrinker = Shrinker(expectation, self._valid)
         while shrinker.runs < _MOST_CUTS and (smaller := shrinker.propose()):
@@ -195,7 +195,7 @@ class Excuses:
             if (tried.verdict, tried.signature) == (outcome.verdict, outcome.signature):
                 shrinker.accept(smaller)
                 outcome = tried
-                if len(_computing_steps(smaller.case)) < 2:
+                if not has_several_ops(smaller.case):
                     break
         return shrinker.best, outcome
 
@@ -237,7 +237,7 @@ class Excuses:
 
     def _rest_passes(self, entry: KnownFailure, whole: Expectation) -> bool:
         """Whether nothing new fails once the steps at fault are given their right results."""
-        if len(_computing_steps(whole.case)) < 2 or whole.refusal:
+        if not has_several_ops(whole.case) or whole.refusal:
             return True
         rests = filter(None, map(self._valid, self._without_trigger(entry, whole)))
         return all(map(self._nothing_new, rests))

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax as installed_jax
 
-from refshard_backends._jax.screening import CHEAP_CODE
+from refshard_backends._jax.screening import CHEAP_CODE, compiled_without_symbols
 from refshard_backends._jax.shards import local_shards
 from refshard_backends._protocol.backend import Shard
 from refshard_backends._protocol.question import Body, Input, Mesh, Question, Sharding
@@ -34,20 +34,25 @@ ENZYME_SETTING, ENZYME_OPTION = "enzyme_comms_opt", "xla_enable_enzyme_comms_opt
 
 
 @functools.cache
-def knows_option(name: str, value: bool | int = False) -> bool:
-    """Whether this release of XLA has an option of this name that takes this value."""
+def _takes(**options: bool | int) -> bool:
     try:
-        installed_jax.jit(lambda: 0).lower().compile({name: value})
+        installed_jax.jit(lambda: 0).lower().compile(options)
     except installed_jax.errors.JaxRuntimeError:
         return False
     return True
+
+
+def knows_option(name: str, value: bool | int = False) -> bool:
+    """Whether this release of XLA has an option of this name that takes this value."""
+    return _takes(**{name: value})
 
 
 def compiler_options(question: Question) -> dict[str, bool | int]:
     """The XLA options that the question's settings stand for."""
     options: dict[str, bool | int] = {}
     if "screening" in question.config:
-        options |= {name: value for name, value in CHEAP_CODE.items() if knows_option(name, value)}
+        every = _takes(**CHEAP_CODE)  # one compile, where each new worker would make four
+        options |= {name: x for name, x in CHEAP_CODE.items() if every or knows_option(name, x)}
     if ENZYME_SETTING in question.config and knows_option(ENZYME_OPTION):
         options[ENZYME_OPTION] = question.config[ENZYME_SETTING] == "on"
     return options
@@ -151,6 +156,8 @@ class Program(BaseProgram):
             return [x for inputs in calls for x in self._eager(inputs) + self.kept(inputs)]
         function = self.jitted() if len(calls) == 1 else self.stage.let("jitted", self.jitted())
         with self.jit_context():
+            if "screening" in self.question.config and len(calls) == 1:
+                function = compiled_without_symbols(function.lower(*calls[0]))
             return [x for v in calls for x in self.named_outputs(function(*v)) + self.kept(v)]
 
     def _eager(self, inputs: Sequence[Any]) -> list[Any]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import resource
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 
@@ -25,3 +27,17 @@ def without_source_lines() -> Iterator[None]:
         yield
     finally:
         jax.config.update("jax_traceback_in_locations_limit", limit)
+
+
+def compiled_without_symbols(lowered: Any) -> Any:
+    """Compiles with no file left to open.
+
+    When XLA aborts, it reads its own library to name the frames of its stack. That takes as long
+    as ten programs do, and only a run under the default settings needs the names.
+    """
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        return lowered.compile()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)

@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import hashlib
 import json
+import math
 import os
 import re
 import shlex
@@ -26,6 +27,8 @@ from refshard_conformance._report.scoreboard import tally
 from refshard_conformance._run.stage import Blame
 
 SCHEMA = 1
+
+_PAGE_EVERY = 30.0  # seconds; the page takes as long to write as several programs do to run
 
 
 @dataclass(frozen=True)
@@ -164,6 +167,8 @@ class Directory:
         self.path = path
         self._files: set[str] = set()  # those that this hunt wrote
         self._begun = False
+        self._paged = -math.inf  # how far into the hunt the page was last written
+        self._unpaged: HuntReport | None = None
         try:
             path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -183,6 +188,7 @@ class Directory:
                 raise SetupError(f"another hunt is writing in {self.path}; give another") from None
             except OSError:
                 pass  # some network file systems have no locks
+            held.callback(self._write_page)
             yield
 
     def _set_aside(self, names: Sequence[str]) -> None:
@@ -192,6 +198,11 @@ class Directory:
             number += 1
         for file in filter(Path.exists, files):
             file.rename(file.with_stem(f"{file.stem}.{number}"))
+
+    def _write_page(self) -> None:
+        if report := self._unpaged:
+            self._paged, self._unpaged = report.seconds, None
+            save_text(self.path / "report.html", report.to_html())
 
     def save(self, report: HuntReport) -> None:
         if not self._begun:
@@ -209,7 +220,9 @@ class Directory:
                 self._files.add(name)
         save_text(self.path / "findings.json", report.findings_json())
         save_text(self.path / "hunt.json", report.summary_json())
-        save_text(self.path / "report.html", report.to_html())
+        self._unpaged = report
+        if report.seconds > self._paged + _PAGE_EVERY:
+            self._write_page()
         for name in self._files - files.keys():  # a smaller case has taken its place
             (self.path / name).unlink(missing_ok=True)
             self._files.remove(name)

@@ -247,7 +247,7 @@ class _ProgramHunt(Hunt[HuntReport]):
         self.publish(changed=True)
         script = self._script(session, cause.expectation, cause.finding.result.outcome)
         cause.finding, cause.busy = replace(cause.finding, script=script), False
-        self.publish(changed=True)
+        self.publish(changed=cause.finding.result.is_new_failure)
 
     # Shrinking
 
@@ -312,6 +312,7 @@ class _ProgramHunt(Hunt[HuntReport]):
                 confirmed = cause.finding.result.outcome
             outcome = confirmed
         finding = replace(self._updated(session, cause, outcome, done or is_late), shrunk=done)
+        is_news = cause.finding.result.is_new_failure or finding.result.is_new_failure
         with self.lock:
             cause.seconds += time.monotonic() - started
             self._shrinking += time.monotonic() - started
@@ -322,7 +323,7 @@ class _ProgramHunt(Hunt[HuntReport]):
             if finding.result.verdict.is_failure:
                 self._causes.append(cause)
                 self._regroup(cause)
-        self.publish(changed=True)
+        self.publish(changed=is_news)
 
     def _updated(self, session: Session, cause: Cause, outcome: Outcome, done: bool) -> Finding:
         """The finding for the smallest case so far. The last one is checked as `conform` would."""

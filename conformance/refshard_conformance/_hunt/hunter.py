@@ -43,7 +43,7 @@ def _urgency(cause: Cause) -> float:
     """The share of the time up to which shrinking goes on for this cause's sake."""
     if cause.finding.result.known_as is not None:
         return _SPARE
-    return 0.3 if _is_bare(cause.shrinker) else 0.5
+    return 0.24 if _is_bare(cause.shrinker) else 0.4
 
 
 class _ProgramHunt(Hunt[HuntReport]):
@@ -266,7 +266,7 @@ class _ProgramHunt(Hunt[HuntReport]):
 
     def _is_due(self, cause: Cause) -> bool:
         """Whether it is shrinking's turn, or time is running out for this cause."""
-        needed = min(1.5 * self._owed + _SETTLING, self.terms.budget / 4)
+        needed = min(1.5 * self._owed + _SETTLING, self.terms.budget / 6)
         is_pressing = cause.finding.result.is_new_failure and self.seconds_left < needed
         return self._closing or is_pressing or self._share < _urgency(cause)
 
@@ -334,8 +334,7 @@ class _ProgramHunt(Hunt[HuntReport]):
                 shrinker.best, outcome = shrinker.first, session.run(shrinker.first)
         best = shrinker.best
         if done or best is not cause.expectation or finding.script is None:
-            opinion = self._opinion(session, best, outcome)
-            result = self._result(session, shrinker, opinion, is_last=done)
+            result = self._result(session, shrinker, outcome, is_last=done)
             script = self._script(session, best, outcome)
             finding = replace(finding, result=result, ops=ops_of(best.case), script=script)
         if done and finding.result.is_new_failure:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -87,6 +88,14 @@ def _fail(message: str) -> NoReturn:
     sys.exit(2)
 
 
+def _usage_message(error: Any) -> str:
+    """One who leaves out an argument is shown the examples in the command's help."""
+    if type(error).__name__ != "MissingParameter":
+        return str(error.format_message())
+    examples = re.findall("^\b\n(Example.*(?:\n.+)*)", error.ctx.command.help, re.MULTILINE)
+    return "\n\n".join([error.format_message(), *examples])
+
+
 def _prepare_streams() -> None:
     """Stands in for a closed stream, and escapes any character that the output's encoding lacks."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
@@ -114,5 +123,5 @@ def run(arguments: list[str]) -> NoReturn:
         # Typer has no public name for the base class of its usage errors.
         if not hasattr(error, "format_message"):
             raise
-        _fail(error.format_message())
+        _fail(_usage_message(error))
     sys.exit(status or 0)

@@ -58,9 +58,19 @@ def check(
     Examples:
       refshard check train.py:build
       refshard check train.py:build --devices 4 --json check.json
+      refshard check step.mlir --python newer-env/bin/python
+
+    \b
+    Example of train.py:
+      import jax, numpy as np
+      def build():
+          mesh = jax.sharding.Mesh(np.array(jax.devices()), "x")
+          split = jax.NamedSharding(mesh, jax.sharding.PartitionSpec("x"))
+          x = jax.device_put(np.arange(32.0), split)
+          return jax.grad(lambda x: x.std()), (x,)
 
     Exits with 0 if the outputs agree, 1 if they differ, even by a known defect, and 2 if it
-    could not decide.
+    could not decide. Unless --timeout gives another limit, one run may take 600 seconds.
     """
     check_writable(json, html, script, issue, inputs=filter(None, [file_of(parse_target(target))]))
     with _progress() as progress:

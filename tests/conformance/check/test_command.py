@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import textwrap
 
 import pytest
 
@@ -82,6 +83,14 @@ def test_a_program_that_cannot_be_built_is_undecided(tmp_path):
     assert (done.returncode, report["verdict"]) == (2, "undecided")
     assert "ZeroDivisionError: division by zero (at " in done.stdout
     assert "train.py:2" in done.stdout
+
+
+def test_without_a_target_it_shows_an_example_that_agrees(tmp_path):
+    done = refshard("check")
+    usage, _, program = done.stderr.partition("Example of train.py:\n")
+    assert (done.returncode, "refshard check train.py:build" in usage) == (2, True)
+    (tmp_path / "train.py").write_text(textwrap.dedent(program))
+    assert check_target(f"{tmp_path}/train.py:build").verdict == "agrees"
 
 
 @pytest.mark.parametrize(

@@ -35,12 +35,14 @@ class CannotCheck(Exception):
 class Way:
     """How to run a subject. The sides "plain" and "reference" run on one device.
 
-    ``wide`` asks for float64 throughout. With a ``nudge``, every input goes through `nudged`.
+    ``wide`` asks for float64 throughout. With a ``nudge``, every input goes through `nudged`. That
+    of a wide run is ``coarse`` if each input and constant moves by roundings of its own dtype.
     """
 
     side: Side
     wide: bool = False
     nudge: int = 0
+    coarse: bool = False
 
 
 @dataclass(frozen=True)
@@ -164,7 +166,7 @@ class Refused(Subject):
 
 def nudge_size(way: Way, epsilon: float) -> float:
     """The largest share of a value by which a nudge moves it."""
-    return 2.0**-44 if way.wide else min(4 * epsilon, 2.0**-4)
+    return 2.0**-44 if way.wide and not way.coarse else min(4 * epsilon, 2.0**-4)
 
 
 def nudged(array: NDArray[Any], way: Way, epsilon: float) -> NDArray[Any]:

@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import ml_dtypes
 import numpy as np
 
 import refshard as rs
@@ -246,12 +247,12 @@ class _Trial:
             )
             return None
 
-    def _measure_sway(self, side: Side, wide: bool) -> list[Array]:
+    def _measure_sway(self, side: Side, wide: bool, coarse: bool = False) -> list[Array]:
         """For each element of each output, the farthest that nudging the inputs moves it."""
         values = [_value(held) for held in self.run(Way(side, wide))]
         sway = [np.zeros(value.shape) for value in values]
         for nudge in range(1, _NUDGES + 1):
-            for at, held in enumerate(self._run_afresh(Way(side, wide, nudge))):
+            for at, held in enumerate(self._run_afresh(Way(side, wide, nudge, coarse))):
                 sway[at] = np.maximum(sway[at], _distance(values[at], _value(held)))
         return sway
 
@@ -284,6 +285,26 @@ class _Trial:
         is_large = _compare(wide_right, wide_got, error + _MARGIN * close) is not PASSED
         return is_large and _compare(right, got, close) is PASSED
 
+    def _in_its_own_dtype(self, at: int, noise: Array) -> OutputRuling | None:
+        """Holds an output closer to the reference if its dtype is finer than the program's.
+
+        A float32 weight's whole update is less than a bfloat16 rounding of the weight. So what the
+        rounding of inputs and constants does to each of the two functions is measured.
+        """
+        dtype = _value(self.run(Way("plain"))[at]).dtype
+        epsilon = float(ml_dtypes.finfo(dtype).eps) if kind_of(dtype) in "fc" else math.inf
+        if epsilon >= self.outline.epsilon:
+            return None
+        want, got = _value(self.run(Way("reference", True))[at]), self.run(Way("sharded", True))[at]
+        error = _tolerance(want, _MARGIN * epsilon, noise, 1)
+        if _compare(want, got, error) is PASSED:
+            return None
+        with contextlib.suppress(RunFailed):
+            sway = sum(self._sway(side, True, True)[at].max() for side in ("plain", "reference"))
+            if math.isfinite(sway) and _compare(want, got, error + sway) is not PASSED:
+                return self._differs(at, want, got, error)
+        return None
+
     def _in_float64(self, at: int, side: Side, noise: Array) -> OutputRuling | None:
         """The ruling on an output, unless the two sides agree in float64."""
         want, got = _value(self.run(Way(side, True))[at]), self.run(Way("sharded", True))[at]
@@ -292,7 +313,7 @@ class _Trial:
         else:  # another function has other constants, which were rounded to the native dtype
             error = _tolerance(want, 4 * self.outline.epsilon, noise, 1)
         if _compare(want, got, error) is PASSED:
-            return None
+            return self._in_its_own_dtype(at, noise) if side == "reference" else None
         sway = self._sway(side, side == "plain")[at]
         if side == "reference":
             sway = np.full(sway.shape, sway.max(initial=0) / _MARGIN)

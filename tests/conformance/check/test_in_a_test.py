@@ -64,6 +64,24 @@ def test_a_mean_in_place_of_a_sum_is_found_only_with_a_reference():
     assert "0.5 times the right one" in str(report)
 
 
+def test_a_small_update_of_float32_weights_beside_bfloat16_is_held_to_the_reference():
+    def stepping(total):
+        return lambda w, x: w - 1e-3 * total(jnp.tanh(x.astype(jnp.bfloat16))).astype(w.dtype)
+
+    args, reference = (split(VALUES[0], ["y"]), split()), stepping(lambda h: h.sum(0))
+    right = stepping(per_device(lambda h: lax.psum(h.sum(0), "x"), P("y")))
+    wrong = stepping(per_device(lambda h: lax.pmean(h.sum(0), "x"), P("y")))
+    assert check(right, *args, reference=reference).verdict == "agrees"
+    assert failure(wrong, *args, reference=reference).verdict == "differs"
+
+
+def test_a_constant_that_only_one_function_rounds_is_no_slip():
+    def thirds(x):
+        return (x.astype(jnp.bfloat16) * (1 / 3)).astype(np.float32).sum() * 3
+
+    assert check(thirds, split(abs(VALUES)), reference=jnp.sum).verdict == "agrees"
+
+
 def test_a_reference_may_be_numpy_in_its_own_dtype():
     def reference(x):
         return np.asarray(x, np.float64).sum(0)

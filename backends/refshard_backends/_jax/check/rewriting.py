@@ -198,6 +198,7 @@ class Rewriter:
     wide: bool = False
     watching: bool = False
     nudge: Callable[[Any], Any] | None = None  # is applied to each sum
+    nudge_constant: Callable[[Any, Any], Any] | None = None  # gets one, and its dtype as written
     edit: Edit | None = None
     watched: dict[Address, Any] = field(default_factory=dict)
     sites: dict[Address, Site] = field(default_factory=dict)
@@ -215,8 +216,10 @@ class Rewriter:
                 with jax.ensure_compile_time_eval():
                     given = Input.of(value)
                 value = given.unplaced()
-            return Value(_cast(value, self.dtype(aval.dtype)))
-        return Value(np.asarray(value).astype(aval.dtype).astype(self.dtype(aval.dtype)))
+            value = _cast(value, self.dtype(aval.dtype))
+        else:
+            value = np.asarray(value).astype(aval.dtype).astype(self.dtype(aval.dtype))
+        return Value(self.nudge_constant(value, aval.dtype) if self.nudge_constant else value)
 
     def watch(self, at: Address, eqn: Any, operands: Sequence[Value], arrays: Any) -> list[Value]:
         """The results of an equation, as values."""
@@ -450,9 +453,13 @@ class Rewriter:
         return list(results)
 
 
+def epsilon_of(dtype: Any) -> float:
+    return float(jnp.finfo(dtype).eps) if is_inexact(dtype) else 0.0
+
+
 def coarsest_epsilon(jaxpr: Any) -> float:
     """The epsilon of the narrowest floating dtype in a program; 0 if it has none."""
     variables = [*opened(jaxpr)[0].invars]
     variables += (var for eqn in all_eqns(jaxpr) for var in (*eqn.invars, *eqn.outvars))
     dtypes = {var.aval.dtype for var in variables if hasattr(var.aval, "dtype")}
-    return max((float(jnp.finfo(each).eps) for each in dtypes if is_inexact(each)), default=0.0)
+    return max(map(epsilon_of, dtypes), default=0.0)

@@ -29,6 +29,7 @@ from refshard_backends._jax.check.rewriting import (
     Rewriter,
     all_eqns,
     coarsest_epsilon,
+    epsilon_of,
     given_shardings,
 )
 from refshard_backends._jax.program import knows_option
@@ -115,7 +116,9 @@ class Traced(Subject):
         if way == Way("sharded") and self.native is not None:
             return [each.as_given() for each in self.inputs]
         inputs = [each.widened() if way.wide else each for each in self.inputs]
-        inputs = [replace(each, value=nudged(each.value, way, self.epsilon)) for each in inputs]
+        for at, (each, given) in enumerate(zip(inputs, self.inputs, strict=True)):
+            epsilon = epsilon_of(given.value.dtype) if way.coarse else self.epsilon
+            inputs[at] = replace(each, value=nudged(each.value, way, epsilon))
         return [each.placed() if way.side == "sharded" else each.unplaced() for each in inputs]
 
     @property
@@ -142,17 +145,18 @@ class Traced(Subject):
 
     def _nudging(self, way: Way) -> Any:
         """Sums are nudged too, since weights may be constants, or be drawn from a key."""
-        size = nudge_size(way, self.epsilon)
 
         def rewritten(number: Any, *arrays: Any) -> list[Any]:
-            def nudge(x: Any) -> Any:
+            def nudge(x: Any, dtype: Any = None) -> Any:
                 if not is_inexact(x.dtype):
                     return x
+                size = nudge_size(way, self.epsilon if dtype is None else epsilon_of(dtype))
                 exact = x.astype(np.float32) if x.dtype.itemsize < 4 else x
                 moved = exact * (1 + size * jnp.sin(jnp.log(abs(exact)) * 1e3 * number))
                 return jnp.where(jnp.isfinite(moved), moved, exact).astype(x.dtype)
 
-            return self.rewriter(way, nudge=nudge).call(self.jaxpr, arrays)
+            options = {"nudge_constant" if way.coarse else "nudge": nudge}
+            return self.rewriter(way, **options).call(self.jaxpr, arrays)
 
         return self.jit(rewritten, way, None)
 

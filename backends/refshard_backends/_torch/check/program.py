@@ -308,6 +308,8 @@ class ProgramSubject(Subject):
         ]
 
     def run(self, way: Way) -> Sequence[Held]:
+        if way.coarse:
+            raise CannotCheck("the constants of a torch program cannot be nudged")
         if way.side != "sharded":
             return self._plain(way)
         try:

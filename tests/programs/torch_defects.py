@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.experimental import local_map
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch_correct import line, split
 
 
@@ -92,6 +93,15 @@ def narrowed_maximum():
         return x.amax().to(torch.int8)  # culprit
 
     return with_other_work(largest, split(torch.tensor([1, 200], dtype=torch.int32)))
+
+
+def sum_of_large_integers():
+    """torch-integer-sum-then-cast"""
+
+    def total(x):
+        return x.sum().float()  # culprit
+
+    return with_other_work(total, split(torch.tensor([2**24 + 1, -(2**24)], dtype=torch.int32)))
 
 
 def maximum_of_nan():
@@ -184,6 +194,15 @@ def missing_all_reduce():
         return DTensor.from_local(a.to_local() @ b.to_local(), mesh, [Replicate()])  # culprit
 
     return product, (split(torch.randn(3, 4), 1), split(torch.randn(4, 2)))
+
+
+def other_inputs_on_each_rank():
+    layer = parallelize_module(torch.nn.Linear(4, 4), line(), ColwiseParallel()).bfloat16()
+
+    def step(x):
+        return layer(x)  # culprit
+
+    return step, (torch.full((2, 4), dist.get_rank() + 1.0).bfloat16(),)
 
 
 def failing_op():

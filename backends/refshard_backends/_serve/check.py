@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from refshard_backends._protocol.backend import Backend
-from refshard_backends._protocol.question import Buffer, numpy_dtype
+from refshard_backends._protocol.question import Buffer
 from refshard_backends._protocol.subject import CannotCheck, Held, Subject, Way
 from refshard_backends._protocol.wire import Message
 from refshard_backends._record.target import Call
@@ -34,7 +34,7 @@ _IN_PROCESS = {
     "torch": "refshard_backends._torch.check.loading",
 }
 
-_PAGE = 2**24  # bytes of outputs after which a reply is full
+_PAGE = 2**21  # elements of outputs after which a reply is full
 _KEPT = 4  # subjects that stay in memory
 
 
@@ -74,7 +74,7 @@ class CheckServer:
         end, size = first, 0
         while end < len(self._last_run) and size < _PAGE:
             held = self._last_run[end]
-            size += math.prod(held.shape) * numpy_dtype(held.dtype).itemsize
+            size += math.prod(held.shape)
             end += 1
         page, count = self._last_run[first:end], len(self._last_run)
         outputs = [{**vars(held), "shards": ()} for held in page]

@@ -13,6 +13,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -197,6 +198,12 @@ def _replicas_disagree(got: Held, error: Array | float) -> bool:
     return False
 
 
+def _briefly(diagnosis: str, wide: bool) -> str:
+    """For beside an output's shape and its wrong devices. It says which run its numbers are of."""
+    diagnosis = diagnosis.replace("1 of 1 elements differ, first at []: ", "")
+    return re.sub(r"\(\d+ of \d+ devices wrong, ", "(run in float64, " if wide else "(", diagnosis)
+
+
 def _distance(one: Array, other: Array) -> Array:
     """How far apart each pair of elements is: infinitely, if only one of the two is a number."""
     if one.shape != other.shape:
@@ -264,7 +271,8 @@ class _Trial:
             diagnosis = outcome.diagnosis.replace(" is right", " has the expected value")
             outcome = replace(outcome, diagnosis=f"its replicas disagree: {diagnosis}")
         devices = sorted(_wrong_counts(want, got, error)) or [each.device for each in got.shards]
-        return self._ruling(at, "differs", outcome.diagnosis, tuple(devices), outcome)
+        why = _briefly(outcome.diagnosis, wide=got is not self.run(Way("sharded"))[at])
+        return self._ruling(at, "differs", why, tuple(devices), outcome)
 
     def _ruling(
         self,

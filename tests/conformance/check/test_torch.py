@@ -67,8 +67,13 @@ def test_an_op_that_fails_on_one_rank_alone_is_found_at_its_line(checked):
 
 
 @pytest.mark.environments
-def test_replicas_that_disagree_are_the_programs_own_slip(checked):
-    report = checked("missing_all_reduce")
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("missing_all_reduce", "float32"), ("other_inputs_on_each_rank", "bfloat16")],
+)
+def test_replicas_that_disagree_are_the_programs_own_slip(checked, name, dtype):
+    report = checked(name)
+    assert report.ruling.outputs[0].dtype == dtype
     assert (report.verdict, report.known) == ("differs", None)
     assert report.culprit.source.endswith("# culprit")
     assert "all_reduce" in report.culprit.slip

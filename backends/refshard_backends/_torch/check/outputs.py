@@ -70,6 +70,10 @@ def _shard(device: int, box: tuple[slice, ...], x: Any) -> Shard:
     return as_shard(device, box, x.float() if is_narrow else x)
 
 
+def _dtype(x: Any) -> str:
+    return str(x.dtype).removeprefix("torch.")
+
+
 def _whole_box(x: Any) -> tuple[slice, ...]:
     return tuple(slice(0, extent) for extent in x.shape)
 
@@ -77,7 +81,7 @@ def _whole_box(x: Any) -> tuple[slice, ...]:
 def on_one_device(path: str, value: Any, unchecked: str = "") -> Held:
     x = as_tensor(value)
     shards = [_shard(0, _whole_box(x), x)]
-    return Held(path, tuple(x.shape), shards[0].data.dtype, shards, unchecked=unchecked)
+    return Held(path, tuple(x.shape), _dtype(x), shards, unchecked=unchecked)
 
 
 def _sharding(x: Any) -> tuple[Mesh, Sharding]:
@@ -104,7 +108,7 @@ def pieces(value: Any, simulated: list[int] | None) -> tuple[Any, list[Any]]:
 
 def held(path: str, x: Any, parts: list[Any]) -> Held:
     shards = [_shard(*part) for part in parts]
-    dtype = shards[0].data.dtype
+    dtype = _dtype(x)
     if not isinstance(x, DTensor):
         return Held(path, shards[0].data.shape, dtype, shards)
     return Held(path, tuple(map(int, x.shape)), dtype, shards, *_sharding(x))

@@ -136,6 +136,7 @@ class _Watcher(TorchDispatchMode):  # type: ignore[misc]
         self._false_views: dict[int, tuple[Any, str]] = {}  # by storage: views that are copies
         self._roll = dist.new_group(timeout=_PATIENCE, backend="gloo")
         self._is_in_step = True
+        self.has_false_copies = False  # the same on every rank
 
     def on_every_rank(self, name: str) -> bool:
         """Whether all are at this op. Watching takes them all, so it ends where they part ways."""
@@ -185,6 +186,9 @@ class _Watcher(TorchDispatchMode):  # type: ignore[misc]
         if is_skipped or not self.on_every_rank(str(func)):
             return func(*args, **arguments[1])
         self._count += 1
+        is_sound = not self.has_false_copies or not _on_any_rank(
+            False in [_are_copies(x, x._local_tensor) for x in placed]
+        )
         wholes, state = tree_map_only(torch.Tensor, whole, arguments), torch.get_rng_state()
         try:
             result = func(*args, **arguments[1])
@@ -206,6 +210,8 @@ class _Watcher(TorchDispatchMode):  # type: ignore[misc]
             raise
         if not torch.equal(state, torch.get_rng_state()):
             self.note(0, str(func.overloadpacket), arguments, result, excuse=_RANDOM)
+            return result
+        if not is_sound:  # an op is not to blame for operands whose replicas disagree
             return result
         with contextlib.suppress(Exception):  # an op that only DTensors have
             copies = tree_map_only(torch.Tensor, torch.clone, wholes)
@@ -244,7 +250,8 @@ def _watching_shards(watcher: _Watcher) -> Iterator[None]:
                 )
                 blame = {"features": features} if in_local_map() else {"slip": _UNEVEN_PARTS}
                 watcher.note(0, "from_local", local, x, **blame)
-        if not _are_copies(x, local):
+        if _on_any_rank(not _are_copies(x, local)):
+            watcher.has_false_copies = True
             watcher.note(1, "from_local", local, x, slip=_FALSE_COPIES)
         if not all(each.is_replicate() for each in x.placements):
             watcher.note(2, "from_local", local, x, excuse=ON_OWN_SHARDS)

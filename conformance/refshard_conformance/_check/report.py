@@ -70,6 +70,14 @@ class CheckReport:
         return self.known.name if self.known else None
 
     @property
+    def releases(self) -> str | None:
+        """Those that have the known defect, in words."""
+        if self.known is None:
+            return None
+        backend, versions = self.known.backend, " or ".join(self.known.versions)
+        return f"{backend} {versions}" if versions else f"every release of {backend}"
+
+    @property
     def exit_status(self) -> int:
         return _STATUS[self.verdict]
 
@@ -115,11 +123,8 @@ class CheckReport:
             if culprit.workaround:
                 yield "workaround", f"{culprit.workaround}\nWith that, the outputs agreed."
         if known := self.known:
-            releases = f"{known.backend} {' or '.join(known.versions)}"
-            if not known.versions:
-                releases = f"every release of {known.backend}"
             title = f"{known.title}, " if known.title else ""
-            yield "known as", f"{known.name}: {title}in {releases}\n{known.reason}"
+            yield "known as", f"{known.name}: {title}in {self.releases}\n{known.reason}"
 
     def details(self) -> Iterator[tuple[str, str]]:
         """What follows the summary: a label and a text for each line."""

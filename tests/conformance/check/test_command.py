@@ -106,6 +106,11 @@ def test_a_bad_target_is_refused(arguments, message):
     assert (done.returncode, message in done.stderr) == (2, True)
 
 
+@pytest.mark.slow
+def test_a_defect_of_two_steps_is_known_after_shrinking():
+    assert check_target(f"{DEFECTS}:shift_by_updates").known_as == "jax-scatter-of-shifted-slice"
+
+
 @pytest.mark.environments
 def test_shardys_own_partitioner_is_checked(interpreter, tmp_path):
     (tmp_path / "step.py").write_text(

@@ -107,8 +107,15 @@ def test_a_bad_target_is_refused(arguments, message):
 
 
 @pytest.mark.slow
-def test_a_defect_of_two_steps_is_known_after_shrinking():
-    assert check_target(f"{DEFECTS}:shift_by_updates").known_as == "jax-scatter-of-shifted-slice"
+@pytest.mark.parametrize(
+    ("name", "known"),
+    [
+        ("shift_by_updates", "jax-scatter-of-shifted-slice"),
+        ("update_with_enzymes_option", "jax-enzyme-update-slice"),
+    ],
+)
+def test_a_defect_that_needs_its_neighbours_or_a_compiler_option_is_known(name, known):
+    assert check_target(f"{DEFECTS}:{name}").known_as == known
 
 
 @pytest.mark.environments

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -83,14 +83,20 @@ class Excerpt(Traced):
     """A few steps, which can be shrunk and written out."""
 
     @classmethod
-    def of(cls, fn: Any, inputs: Sequence[Input], out_shardings: Sequence[Any]) -> Excerpt:
+    def of(
+        cls,
+        fn: Any,
+        inputs: Sequence[Input],
+        out_shardings: Sequence[Any],
+        compiler_options: Mapping[str, Any] | None = None,
+    ) -> Excerpt:
         """``fn`` gives a list, with a result for each of ``out_shardings``."""
         if (mesh := _mesh_of(inputs, out_shardings)) is None:
             raise CannotCheck("the step has no named sharding")
         with use_mesh(mesh):
             jaxpr = jax.make_jaxpr(fn)(*(each.placed() for each in inputs))
         paths = [f"result[{number}]" for number in range(len(out_shardings))]
-        return cls(jaxpr, inputs, paths, out_shardings)
+        return cls(jaxpr, inputs, paths, out_shardings, compiler_options=compiler_options or {})
 
     def _smaller(self) -> Iterator[Key]:
         """An extent cut down in every operand that has it, or an operand that is not split."""
@@ -114,7 +120,8 @@ class Excerpt(Traced):
             for number, each in enumerate(inputs):
                 box: list[Any] = [slice(key[2] if n == key[1] else n) for n in each.value.shape]
                 inputs[number] = replace(each, value=each.value[(*box, ...)])
-        return self.of(lambda *xs: Rewriter().call(self.jaxpr, xs), inputs, self.asked_shardings)
+        asked = self.asked_shardings, self.compiler_options
+        return self.of(lambda *xs: Rewriter().call(self.jaxpr, xs), inputs, *asked)
 
     def question(self) -> Question | None:
         return question_of(self, _mesh_of(self.inputs, self.asked_shardings))
@@ -175,4 +182,4 @@ def excerpt(watch: Watch, moment: Moment, with_producers: bool) -> Excerpt:
     if maps:
         fn, inputs = _per_device(steps, inputs, maps[0], mesh)
         out_shardings = [None] * len(last)
-    return Excerpt.of(fn, inputs, out_shardings)
+    return Excerpt.of(fn, inputs, out_shardings, watch.subject.compiler_options)

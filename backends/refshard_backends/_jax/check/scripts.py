@@ -32,7 +32,7 @@ mesh = Mesh(np.array(jax.devices())[np.array({positions})], {names})
 _TAIL = """
 placed = [jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(inputs, specs)]
 one_device = jax.jit(lambda *xs: step(*xs, constrain=lambda x, spec: x))(*inputs)
-sharded = jax.jit(step, out_shardings={out_shardings})(*placed)
+sharded = jax.jit(step, out_shardings={out_shardings}{options})(*placed)
 for result, right in zip(sharded, jax.device_get(one_device)):
     right = right.astype(complex)
     tolerance = {epsilon:.1g} * np.nanmax(abs(right), where=np.isfinite(right), initial=0)
@@ -128,7 +128,10 @@ def script_of(subject: Traced, mesh: Any) -> str | None:
         positions=np.vectorize(position)(mesh.devices).tolist(),
         names=mesh.axis_names,
     )
+    options = dict(subject.compiler_options)
     tail = _TAIL.format(
-        out_shardings=f"[{', '.join(outs)}]", epsilon=min(64 * subject.epsilon, 0.05)
+        out_shardings=f"[{', '.join(outs)}]",
+        options=f", compiler_options={options!r}" if options else "",
+        epsilon=min(64 * subject.epsilon, 0.05),
     )
     return "\n".join([head, *lines, f"specs = [{', '.join(specs)}]"]) + tail

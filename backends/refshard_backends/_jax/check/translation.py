@@ -14,7 +14,7 @@ from jax.extend.core import Literal
 from refshard_backends._jax.check.arrays import wire_mesh, wire_sharding
 from refshard_backends._jax.check.rewriting import manual_sizes, opened
 from refshard_backends._jax.check.traced import Traced
-from refshard_backends._jax.program import STEPS, VERSION
+from refshard_backends._jax.program import ENZYME_OPTION, ENZYME_SETTING, STEPS, VERSION
 from refshard_backends._protocol.question import (
     Body,
     Buffer,
@@ -233,6 +233,8 @@ def question_of(subject: Traced, mesh: Any) -> Question | None:
     config = (
         {} if shardy == (VERSION >= (0, 7)) else {"partitioner": "shardy" if shardy else "gspmd"}
     )
+    if subject.compiler_options.get(ENZYME_OPTION):
+        config[ENZYME_SETTING] = "on"
     question = Question(
         (wire_mesh(mesh),), tuple(inputs), tuple(steps), None, True, config, outputs
     )

@@ -60,7 +60,7 @@ def strided_slice_gradient():
 
     def loss(x, weights):
         h = jnp.sin(x)
-        picked = h[0:5:2]  # strided
+        picked = lax.slice(h, (0,), (5,), (2,))  # strided
         return (picked * weights).sum()
 
     fn = jax.jit(jax.grad(loss), out_shardings=NamedSharding(mesh, P("x")))

@@ -56,10 +56,13 @@ def correct_runs(backend, folder, names, seeds):
 
 
 def agrees(session, run, file, passes):
+    """None if the platform cannot run the program."""
     if run in passes:
         return True
     report = ask(session, file, "build")[1]
     print(f"{run}: {report}", flush=True)
+    if report.summary.startswith("this platform lacks a kernel"):
+        return None
     if report.verdict == "agrees":
         passes.add(run)
     return report.verdict == "agrees"
@@ -108,7 +111,8 @@ def main():
             results = [finding(session, each, explainer, passes) for each in defects]
         if given.only != "defects":
             runs = correct_runs(backend, folder, given.names, given.seeds)
-            agreed = [agrees(session, *each, passes) for each in runs]
+            verdicts = [agrees(session, *each, passes) for each in runs]
+            agreed = [each for each in verdicts if each is not None]
     found, right = (sum(each[at] for each in results) for at in (0, 1))
     print(f"{sum(agreed)} of {len(agreed)} runs of correct programs agree")
     print(f"{found} of {len(results)} defects found, {right} at the right line")

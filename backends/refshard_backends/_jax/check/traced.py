@@ -45,7 +45,7 @@ from refshard_backends._protocol.subject import (
     nudged,
 )
 
-_NO_KERNEL = re.compile(r"^(UNIMPLEMENTED|NOT_FOUND).*(CPU|Host|platform)")
+_NO_KERNEL = re.compile(r"^(UNIMPLEMENTED|NOT_FOUND).*(CPU|Host|platform|Dot with multiple)")
 _BODY_RAN_TWICE = (
     "The body of each shard_map ran on both sides, so a slip inside one, such as a missing psum, "
     "shows only if replicas disagree. A reference function finds the rest, and checks JAX's rules "

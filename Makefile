@@ -33,12 +33,12 @@ lint: .venv/installed
 faults: .venv/installed
 	$(BIN)/python -m tools.faults $(ARGS)
 
-# `check` on correct programs, and on defects inside larger ones, in three releases of JAX.
+# `check` on correct programs, and on defects inside larger ones, in three releases of JAX and torch.
 survey: .venv/installed $(foreach name,jax-0.6.2 jax-0.12.1 torch,.venvs/$(name)/installed)
-	set -e; for python in .venv .venvs/jax-0.6.2 .venvs/jax-0.12.1; do \
-		$(BIN)/python tests/programs/survey.py --python $$python $(ARGS); \
-	done
-	$(BIN)/python tests/programs/survey.py --backend torch --python .venvs/torch $(ARGS)
+	status=0; for each in jax:.venv jax:.venvs/jax-0.6.2 jax:.venvs/jax-0.12.1 torch:.venvs/torch; do \
+		$(BIN)/python tests/programs/survey.py --backend $${each%:*} --python $${each#*:} $(ARGS) \
+		|| status=1; \
+	done; exit $$status
 
 docs: .venv/installed
 	$(BIN)/python -m tools.reference

@@ -11,6 +11,7 @@ from random import Random
 from refshard._internals import REDUCTIONS
 from refshard_backends import Body, Mesh, Output, Sharding, Step
 from refshard_conformance._case.case import Case, Operand
+from refshard_conformance._case.ids import parse_id
 from refshard_conformance._expect.expectation import Expectation
 from refshard_conformance._expect.steps.collectives import SUMS
 from refshard_conformance._generate.covering import by_coverage
@@ -38,6 +39,12 @@ _CASTS = ("float32", "float64", "bfloat16")
 _COUNT = 8
 _CANDIDATES = 8  # for each case that is kept
 _LARGE_MESHES = ((2,), (2, 2), (3,))
+# A negative axis shows only if it is not the first. A new one counts from the result's rank.
+_NEGATIVE_AXES = [
+    f"case/x=2/s32[4,3]@P(x,_)/shard_map(v0,body={{all_gather(v0,axes=(x),axis=-1,tiled={tiled})}},"
+    "in_specs=(P(x,_)),out_spec=P(x))/jit"
+    for tiled in ("true", "false")
+]
 
 
 def _followed(case: Case, rng: Random, target: Target) -> Case:
@@ -141,6 +148,8 @@ def directed_collective(op: str, target: Target) -> Iterator[Case]:
         configured = case.replace(config=target.config(rng))
         yield from with_every_kind(configured, target, moves=moves, apart=apart)
     yield from _large(op, rng, target)
+    if op == "all_gather":
+        yield from map(parse_id, _NEGATIVE_AXES)
 
 
 def _move(rng: Random, mesh: Mesh, dtype: str, rank: int, jit: bool, target: Target) -> Case:

@@ -131,7 +131,7 @@ FAULTS = {
         each_shard(lambda s: replace(s, index=tuple((a, b - 1) for a, b in s.index))),
         "wrong index",
     ),
-    "pad for nested": ("uneven", each_sharding(lambda s: replace(s, uneven="pad")), "shape"),
+    "pad for nested": ("uneven", each_sharding(lambda s: replace(s, uneven="pad")), "holds"),
     "ignored memory kind": (
         "memory",
         each_shard(lambda s: replace(s, memory="device")),

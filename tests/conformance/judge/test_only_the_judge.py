@@ -22,6 +22,7 @@ def verdicts_given(source):
         if isinstance(node, ast.Compare | ast.Subscript | ast.MatchValue)
         or (isinstance(node, ast.Tuple | ast.Set) and all(map(_is_a_verdict, node.elts)))
     ]
+    reading += [key for node in nodes if isinstance(node, ast.Dict) for key in node.keys if key]
     read = {inner for node in reading for inner in ast.walk(node)}
     return sorted(
         node.lineno
@@ -39,6 +40,7 @@ def verdicts_given(source):
         ("replace(outcome, verdict=Verdict.INCONCLUSIVE)", [1]),
         ("x = 1\nverdict = Verdict.PASS if x else old", [2]),
         ("if verdict in (Verdict.PASS, Verdict.WRONG): counts[Verdict.PASS] += 1", []),
+        ("{Verdict.CRASH: 20,\n'x': Verdict.PASS}", [2]),
     ],
 )
 def test_giving_a_verdict_is_told_from_reading_one(source, lines):

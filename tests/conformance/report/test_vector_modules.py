@@ -20,6 +20,9 @@ FAMILIES = (
     "op-concatenate",
     "op-rev",
     "op-pad",
+    "op-slice",
+    "op-transpose",
+    "all_gather",
     "psum",
     "all_to_all",
 )

@@ -1,6 +1,7 @@
 """A first, cheap look at many programs: several to a compile, and with cheap code generation.
 
-Only a pass is taken at its word. Whatever fails here is run again alone, as `conform` would run it.
+A pass is taken at its word, and a repeat of a finding is only counted. Any other failure is run
+again alone, as `conform` would run it.
 """
 
 from __future__ import annotations

@@ -28,6 +28,7 @@ from refshard_conformance._run.calls import (
     with_few_devices,
 )
 from refshard_conformance._run.checker import Checker
+from refshard_conformance._run.ctrl_c import noting_ctrl_c
 from refshard_conformance._run.resuming import reusable_results, saving_meanwhile
 from refshard_conformance._workers.session import Launch, Session, Stopped
 
@@ -35,6 +36,7 @@ from refshard_conformance._workers.session import Launch, Session, Stopped
 Progress = Callable[[Result, int], None]
 
 _MOST_JOBS = 128
+_CTRL_C_DELAY = 0.05  # seconds, at most, before the workers are stopped
 
 
 def usable_cores() -> int:
@@ -68,13 +70,12 @@ def run_on_sessions(sessions: Sequence[Session], work: Callable[[Session], None]
     However it ends, every worker has ended when this returns.
     """
     errors: list[BaseException] = []
-    finished = [threading.Event() for _ in sessions]
 
     def stop_all() -> None:
         for session in sessions:
             session.stop()
 
-    def serve(session: Session, done: threading.Event) -> None:
+    def serve(session: Session) -> None:
         try:
             with session:
                 work(session)
@@ -83,19 +84,16 @@ def run_on_sessions(sessions: Sequence[Session], work: Callable[[Session], None]
         except BaseException as error:
             errors.append(error)
             stop_all()
-        finally:
-            done.set()
 
-    for pair in zip(sessions, finished, strict=True):
-        threading.Thread(target=serve, args=pair, daemon=True).start()
-    interrupted = False
-    while not all(done.is_set() for done in finished):
-        try:
-            for done in finished:
-                done.wait()
-        except KeyboardInterrupt:
-            interrupted = True
-            stop_all()
+    threads = [threading.Thread(target=serve, args=(each,), daemon=True) for each in sessions]
+    with noting_ctrl_c() as interrupted:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            while thread.is_alive():
+                thread.join(_CTRL_C_DELAY)
+                if interrupted:
+                    stop_all()
     if errors and not isinstance(errors[0], SetupError):
         raise errors[0]
     if interrupted:

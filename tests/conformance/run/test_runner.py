@@ -237,6 +237,24 @@ def test_cases_run_and_ctrl_c_works_while_others_are_being_planned(monkeypatch):
     assert report.results[0].verdict == "pass"
 
 
+def test_ctrl_c_again_while_the_workers_are_stopped_loses_nothing(monkeypatch):
+    stop = _session.Session.stop
+
+    def interrupt(*_):
+        os.kill(os.getpid(), signal.SIGINT)
+
+    def stop_impatiently(session):
+        interrupt()
+        stop(session)
+
+    monkeypatch.setattr(_runner, "every_case", endless_plan)
+    monkeypatch.setattr(_session.Session, "stop", stop_impatiently)
+    report = conform(Launch("reference"), jobs=2, progress=interrupt)
+    assert report.interrupted
+    assert report.results[0].verdict == "pass"
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
 def test_a_fault_in_planning_leaves_no_worker_waiting(monkeypatch):
     monkeypatch.setattr(_runner, "every_case", lambda *_: (1 / 0 for _ in "x"))
     with pytest.raises(ZeroDivisionError):

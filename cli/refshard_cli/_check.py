@@ -49,6 +49,9 @@ def check(
     issue: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a report of it to file upstream.")
     ] = None,
+    timeout: Annotated[
+        float, typer.Option(metavar="S", help="Seconds that one run of the program may take.")
+    ] = 600.0,
 ) -> int:
     """Run your own program sharded and on one device, and compare every shard.
 
@@ -70,12 +73,12 @@ def check(
           return jax.grad(lambda x: x.std()), (x,)
 
     Exits with 0 if the outputs agree, 1 if they differ, even by a known defect, and 2 if it
-    could not decide. Unless --timeout gives another limit, one run may take 600 seconds.
+    could not decide.
     """
     check_writable(json, html, script, issue, inputs=filter(None, [file_of(parse_target(target))]))
     with _progress() as progress:
         report = suite.check_target(
-            target, launch, known=known, progress=progress, issue=bool(issue)
+            target, launch, known=known, progress=progress, issue=bool(issue), timeout=timeout
         )
     culprit = report.culprit
     texts = {"--script": culprit and culprit.script, "--issue": culprit and culprit.issue}

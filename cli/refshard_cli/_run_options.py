@@ -92,11 +92,16 @@ _GROUPS: dict[str, Callable[..., Any]] = {"launch": _launch, "known": _known}
 def starts_backend(command: Callable[..., Any]) -> Callable[..., Any]:
     """Replaces a command's parameters ``launch`` and ``known`` with the flags that make them.
 
+    A flag that the command declares itself is its own, and keeps its default there.
     It also treats SIGTERM and SIGHUP as Ctrl-C, so that workers end and reports are written.
     """
     own = inspect.signature(command, eval_str=True).parameters
     groups = {
-        name: inspect.signature(build, eval_str=True).parameters
+        name: {
+            flag: parameter
+            for flag, parameter in inspect.signature(build, eval_str=True).parameters.items()
+            if flag not in own
+        }
         for name, build in _GROUPS.items()
         if name in own
     }

@@ -19,7 +19,6 @@ from refshard_conformance._judge.known import KnownFailure, load_known_failures
 from refshard_conformance._run.remote import Remote
 from refshard_conformance._workers.session import Launch, Session
 
-_TIMEOUT = 600.0  # for one run of a whole program, in place of the default for a case
 _SIDES = {"sharded": "sharded", "plain": "on one device", "reference": "the reference"}
 
 
@@ -56,15 +55,17 @@ def check_target(
     known: Sequence[KnownFailure] | None = None,
     progress: Progress = lambda doing: None,
     issue: bool = False,
+    timeout: float = 600.0,
 ) -> CheckReport:
     """What `refshard check` does: checks ``FILE.py:NAME``, ``MODULE:NAME`` or a dump in a worker.
 
     It returns the report whatever the verdict, and survives an abort. Raises `SetupError` if the
     target or the backend is not to be had. With ``issue``, the culprit has a report for upstream.
+    A run of the program may take ``timeout`` seconds, and one of the culprit alone the launch's.
     """
     parsed = parse_target(target)
     launch = launch_for(parsed, launch or Launch())
-    patient = replace(launch, timeout=_TIMEOUT) if launch.timeout == Launch.timeout else launch
+    patient = replace(launch, timeout=timeout)
     known = load_known_failures() if known is None else known
     explainer = Explainer(launch, known, progress, issue)
     with Session(patient, memory_growth=2**62) as session:

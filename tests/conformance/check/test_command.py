@@ -93,6 +93,13 @@ def test_without_a_target_it_shows_an_example_that_agrees(tmp_path):
     assert check_target(f"{tmp_path}/train.py:build").verdict == "agrees"
 
 
+def test_the_timeout_limits_a_run_of_the_program(tmp_path):
+    (tmp_path / "train.py").write_text("import time\ndef build():\n    time.sleep(100)\n")
+    done = refshard("check", f"{tmp_path}/train.py:build", "--timeout", "1")
+    assert done.returncode == 2
+    assert " 1 s" in done.stdout + done.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

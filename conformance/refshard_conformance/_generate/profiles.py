@@ -55,10 +55,19 @@ def _check_options(case: Case, target: Target) -> None:
             raise SetupError(f"{name} is one of {', '.join(sorted(values))}, not {value!r}")
 
 
+def _check_placed(case: Case) -> None:
+    """Refuses an output that no backend would see: an input that stays on the host."""
+    for each in () if case.jit else case.outline.wanted:
+        is_input = 0 <= each.value < len(case.inputs)
+        if is_input and each.sharding is None and case.inputs[each.value].sharding is None:
+            raise SetupError(f"v{each.value} never reaches a device; give it a sharding, as @P()")
+
+
 def expect_id(case_id: str, target: Target) -> Expectation:
     """The expectation for an id that a user gave."""
     case = parse_id(case_id)
     _check_options(case, target)
+    _check_placed(case)
     try:
         return expect(case, target.processes)
     except InvalidCase as error:

@@ -194,6 +194,7 @@ def test_no_process_outlives_the_command(tmp_path, backend, ending, reported):
         (["replay", "placement/x=2/f33[2]"], "at character 15"),
         (["replay", *UNRULY[:2], "case/x=2/f32[2]/absent(v0)"], "there is no op 'absent'"),
         (["replay", *UNRULY[:2], "case/x=2/f32[2]/reshard(v7)"], "there is no value v7"),
+        (["replay", *UNRULY[:2], "case/x=2/f32[2]"], "v0 never reaches a device"),
         (["compare", __file__, __file__], "is not a report"),
     ],
 )

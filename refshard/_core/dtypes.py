@@ -86,7 +86,7 @@ def kind_of(dtype: np.dtype[Any]) -> str:
     """NumPy's kind letter (b, i, u, f, c, ...), also for ml_dtypes' types, which say V."""
     if dtype.type.__module__ != "ml_dtypes":
         return dtype.kind
-    name = dtype.name
+    name = dtype.type.__name__
     return name[0] if name.startswith(("int", "uint")) else "c" if "complex" in name else "f"
 
 

@@ -1,4 +1,4 @@
-"""What is timed. Each workload is an ordinary case, and the same work through the model's API.
+"""What is timed. Each workload is an ordinary case, and the same work in the model.
 
 Inputs are integers from -3 to 4 in float32, so that every sum and product is exact in any order.
 """
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import refshard as rs
-from refshard._internals import Array, buffers_of, read_only
+from refshard._internals import KERNELS, Array, Region, buffers_of, read_only
 from refshard_backends import Body, Buffer, Input, Mesh, Phase, Question, Sharding, Step, Trial
 from refshard_backends._protocol.timing import filled
 from refshard_conformance._case.case import Case, Operand
@@ -23,6 +23,7 @@ from refshard_conformance._generate.sampling import mesh_of, sharding_of
 DTYPE = "float32"
 ITEMSIZE = np.dtype(DTYPE).itemsize
 
+_PASSED_ON = ("ppermute", "pbroadcast")  # the model hands their blocks over, and moves no byte
 _ROWS, _COLUMNS, _WHOLE = sharding_of("x", ""), sharding_of("", "x"), sharding_of("", "")
 
 
@@ -133,6 +134,12 @@ def _reshard(name: str, summary: str, source: Sharding, target: Sharding) -> Wor
     return Workload(f"reshard-{name}", "reshard", summary, job)
 
 
+def _copied(blocks: Sequence[Array]) -> list[Array]:
+    """A copy of each block. Devices that share a block share its copy."""
+    copies = {key: block.copy() for key, block in {id(x): x for x in blocks}.items()}
+    return [copies[id(block)] for block in blocks]
+
+
 def _collective(op: str, summary: str, factor: Callable[[int], float], **given: Any) -> Workload:
     """As in nccl-tests, the size is that of one device's larger buffer, before or after."""
     out = _WHOLE if op in ("psum", "pmean", "pmax", "pmin") else _ROWS
@@ -144,14 +151,14 @@ def _collective(op: str, summary: str, factor: Callable[[int], float], **given: 
         body = Body((Step(op, (0,), {"axes": ("x",), **options}),))
         step = Step("shard_map", (0,), {"body": body, "in_specs": (_ROWS,), "out_spec": out})
         shape = (side if op == "all_gather" else devices * side, side)
+        region = Region(rs.make_mesh((devices,), ("x",)))
 
         def model(result: rs.NamedSharding, x: rs.ShardedArray) -> Any:
-            return rs.shard_map(
-                lambda block: getattr(rs.lax, op)(block, "x", **options),
-                mesh=result.mesh,
-                in_specs=x.sharding.spec,
-                out_specs=result.spec,
-            )(x)
+            # The kernel alone: a backend's time leaves out the tracing of per-device code too.
+            blocks = KERNELS[op](buffers_of(x), **options)
+            if op in _PASSED_ON:
+                blocks = _copied(blocks)
+            return region.join(blocks, result.spec, check=False)
 
         case = _case([devices], shape, [_ROWS], (step,), out)
         return Job(case, model, bus_factor=factor(devices))

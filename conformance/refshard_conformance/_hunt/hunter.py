@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from refshard_backends import Description
 from refshard_conformance._case.errors import SetupError
@@ -32,6 +33,14 @@ _SETTLING, _SETTLING_RUNS = 3.0, 80  # to confirm and examine a new finding: sec
 _MOST_RUNS = 200  # for one finding
 _HISTORY = 16  # earlier cases, among which the cause of an unrepeatable failure is sought
 _ENDS_WORKER = (Verdict.CRASH, Verdict.TIMEOUT)
+
+
+class _Sighting(NamedTuple):
+    """How a case came out, and the cause met earlier that this looks like, if any."""
+
+    outcome: Outcome
+    like: Cause | None = None
+    is_repeat: bool = False  # the likeness is trusted, so the failure is only counted
 
 
 def _is_bare(shrinker: Shrinker) -> bool:
@@ -154,16 +163,22 @@ class _ProgramHunt(Hunt[HuntReport]):
             self._searching += spent
         return []
 
-    def _repeated(
-        self, session: Session, expectation: Expectation, outcome: Outcome
-    ) -> Cause | None:
-        """The cause that this failure seems to have, if one has been met."""
+    def _sighting(self, session: Session, expectation: Expectation, outcome: Outcome) -> _Sighting:
         if not outcome.verdict.is_failure:
-            return None
+            return _Sighting(outcome)
         guess = Checker(session, self._known).looks_like(expectation, outcome)
         result = Result("", outcome, known_as=guess)
         with self.lock:
-            return next((c for c in self._causes if c.explains(expectation, result)), None)
+            like = next((c for c in self._causes if c.explains(expectation, result)), None)
+        return _Sighting(outcome, like, is_repeat=like is not None and not self._doubts(outcome))
+
+    def _verified(self, session: Session, expectation: Expectation, first: Outcome) -> _Sighting:
+        """Cheap code is believed on a pass or a repeat. Else the case runs again as it is."""
+        seen = self._sighting(session, expectation, first)
+        was_cheap = can_screen(self.blank.backend)
+        if not was_cheap or first.verdict is Verdict.PASS or seen.is_repeat:
+            return seen
+        return self._sighting(session, expectation, session.run(expectation, self._patience))
 
     def _judge(
         self,
@@ -183,12 +198,8 @@ class _ProgramHunt(Hunt[HuntReport]):
         is_answered = outcome.verdict in (Verdict.PASS, Verdict.WRONG)
         if not is_answered:
             started -= spoilt
-        old, new = self._repeated(session, expectation, outcome), None
-        is_repeat = old is not None and not self._doubts(outcome)
-        if not is_repeat and outcome.verdict is not Verdict.PASS and can_screen(self.blank.backend):
-            outcome = session.run(expectation, self._patience)
-            old = self._repeated(session, expectation, outcome)
-            is_repeat = old is not None and not self._doubts(outcome)
+        outcome, old, is_repeat = self._verified(session, expectation, outcome)
+        new = None
         if outcome.signature == OWN_ERROR:
             raise SetupError(f"{outcome.diagnosis}, on {expectation.case.id}")
         if old and is_repeat:

@@ -38,7 +38,7 @@ from refshard._notation.values import DTYPE_PATTERN, WrittenType, parse_shape
 _PARTITIONS = re.compile(r"num_partitions\s*=\s*([0-9]{1,8})\b")
 _PARTITIONED = re.compile(r"is_scheduled=true|ENTRY\s+%?[\w.-]{0,200}_spmd\b")
 _KEY = re.compile(r"""(?<![\w.])([\w.]*shardings?)\s*=\s*\\*["']*$""")
-_OWN_KEYS = ("sharding", "xla.sdy.sharding")
+_XLA_KEY, _SHARDY_KEY = "sharding", "xla.sdy.sharding"  # of an instruction's own sharding
 _WARNING = re.compile(r"from\s*sharding\s*$")
 _OPERATION = re.compile(r"for\s*HLO\s*operation")
 _PLAIN_TYPE = re.compile(rf"\s*+(?:ShapedArray\(|~)?({DTYPE_PATTERN}\[[0-9,\s]*+\])\)?\s*+")
@@ -111,11 +111,11 @@ class _Reading:
             key = named[1] if named else ""
             if later := instruction_between(text, reached, found.start):
                 instruction, keys = later._replace(manual=computations.axes_at(found.start)), {}
-            if instruction and key in _OWN_KEYS and key not in keys:
+            if instruction and key in (_XLA_KEY, _SHARDY_KEY) and key not in keys:
                 # The two say the same, but only Shardy's can be told its manual axes.
                 if not keys:
                     values.append((found, instruction, True))
-                elif key == _OWN_KEYS[bool(instruction.manual)]:
+                elif key == (_SHARDY_KEY if instruction.manual else _XLA_KEY):
                     values[min(keys.values())] = found, instruction, True
                 keys[key] = len(values) - 1
             elif instruction and key.startswith("xla.sdy."):
@@ -211,10 +211,8 @@ class _Reading:
         array = arrays[0] if len(arrays) == 1 else WrittenType()
         shown: dict[str, Any] = {"shape": self.setting.shape, "dtype": array.dtype}
         for name, found in (("from", source), ("to", target)):
-            text, line = (
-                self.text[found.start : found.end],
-                self.scan.scanner.locate(found.start)[0],
-            )
+            text = self.text[found.start : found.end]
+            line = self.scan.scanner.locate(found.start)[0]
             try:
                 if isinstance(found.binders, ShardingError):
                     raise found.binders
@@ -270,10 +268,13 @@ def given_mesh(mesh: Any) -> TextMesh | None:
         return None if mesh is None else mesh_from_object(mesh)
     text = unquoted(mesh)
     scanner = Scanner(text)
-    if text.startswith(("mesh[", "<", "OrderedDict")):
-        readers = {"m": hlo.read_mesh, "<": sdy.read_mesh, "O": jax.read_mesh}
-        scanner.take("mesh")
-        read = readers[text[0]](scanner)
+    if text.startswith("mesh["):
+        scanner.expect("mesh")
+        read = hlo.read_mesh(scanner)
+    elif text.startswith("<"):
+        read = sdy.read_mesh(scanner)
+    elif text.startswith("OrderedDict"):
+        read = jax.read_mesh(scanner)
     elif re.search(r"[Mm]esh\s*[(:@<]|\|", text):
         findings = _best_reading(text, None, None, True)
         used = (TextMesh(s.mesh, s._order, s._named) for s in _read(findings) if s.mesh)

@@ -161,7 +161,8 @@ def _turns(direction: str, gap: int, step: int) -> int | None:
         return gap // step
     if direction not in ("LT", "LE"):
         return None
-    gap += direction == "LE"
+    if direction == "LE":
+        gap += 1
     if gap <= 0:
         return 0
     return -(-gap // step) if step > 0 else None

@@ -192,9 +192,10 @@ class Exchanges:
             # The only replica is 0, so other numbers are those of replicas that went unstated.
             numbering = "devices"
             groups = [] if self._is_stated or groups == [[0]] else groups
-        count = {"devices": self.devices, "partitions": len(partitions)}.get(
-            numbering, len(replicas)
-        )
+        if numbering == "devices":
+            count = self.devices
+        else:
+            count = len(partitions if numbering == "partitions" else replicas)
         if any(number >= count for group in groups for number in group):
             raise malformed(f"a collective names more devices than the module's {self.devices}")
         if not groups and not (are_pairs and written):

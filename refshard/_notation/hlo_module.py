@@ -166,8 +166,10 @@ class HloModule:
             text = re.sub(r"""\\([\\"'])""", r"\1", text)
         start = _MODULE.search(text)
         if start is None:
-            what = "is StableHLO, from before partitioning, and so no" if _MLIR.search(text) else ""
-            raise malformed(f"the text {what or 'is no'} HLO module; {HOW_TO_COMPILE}")
+            what = "is no HLO module"
+            if _MLIR.search(text):
+                what = "is StableHLO, from before partitioning, and so no HLO module"
+            raise malformed(f"the text {what}; {HOW_TO_COMPILE}")
         self.name, self.text = start[1], text[start.start() :]
         self.computations: dict[str, Computation] = {}
         self.flaw: str | None = None

@@ -12,7 +12,7 @@ from refshard._core.device import Ints
 from refshard._core.dtype_names import known_dtype
 from refshard._core.errors import ShardingError
 from refshard._core.layout import Uneven
-from refshard._core.limits import Shape
+from refshard._core.limits import MAX_AXES, Shape
 from refshard._core.mesh import AxisType
 from refshard._core.reduction import Reduction
 from refshard._core.sharding import NamedSharding
@@ -58,9 +58,9 @@ _TYPE_SETS = re.compile(r"\{(?!\s*+[0-9])|\s++\{[VRU](?:_[a-z]{3})?:")
 
 
 def _read_names(scanner: Scanner) -> list[str]:
-    return (
-        scanner.few("([{", scanner.name) if scanner.peek() in ("(", "[", "{") else [scanner.name()]
-    )
+    if scanner.peek() in ("(", "[", "{"):
+        return scanner.few("([{", scanner.name)
+    return [scanner.name()]
 
 
 def _read_device(scanner: Scanner) -> Ints:
@@ -94,7 +94,9 @@ def _read_types(scanner: Scanner) -> list[AxisType]:
         return AxisType[scanner.one_of(*AxisType.__members__)]
 
     types = scanner.few("([", one) if scanner.peek() in ("(", "[") else [one()]
-    return types * min(scanner.integer(), 65) if scanner.take("*") else types
+    if scanner.take("*"):  # one too many is enough for the mesh to refuse
+        types *= min(scanner.integer(), MAX_AXES + 1)
+    return types
 
 
 def _read_axis_size(scanner: Scanner) -> tuple[str, int]:
@@ -103,22 +105,30 @@ def _read_axis_size(scanner: Scanner) -> tuple[str, int]:
     name = scanner.name()
     scanner.expect("," if paired else ":")
     size = scanner.integer(1)
-    scanner.expect(")" if paired else "")
+    if paired:
+        scanner.expect(")")
     return name, size
+
+
+def _read_mesh_shape(scanner: Scanner) -> TextMesh:
+    """A mesh's ``shape``: a dict or pairs, perhaps in the brackets of an ``OrderedDict``."""
+    called = scanner.take("(")
+    axes = scanner.few("{[(", lambda: _read_axis_size(scanner))
+    if called:
+        scanner.expect(")")
+    return text_mesh([size for _, size in axes], [name for name, _ in axes], doubt=_HIDDEN)
 
 
 def read_mesh(scanner: Scanner) -> TextMesh:
     """A mesh's ``str`` or ``repr``, its ``shape``, or a call that builds it."""
     kind = "OrderedDict" if scanner.peek() == "{" else scanner.one_of(*MESHES)
+    if kind == "OrderedDict":
+        return _read_mesh_shape(scanner)
     axes: list[tuple[str, int]] = []
     sizes: Sequence[int] | None = None
     names = types = ids = None
-    if kind == "OrderedDict":
-        called = scanner.take("(")
-        axes = scanner.few("{[(", lambda: _read_axis_size(scanner))
-        scanner.expect(")" if called else "")
     positional = ["devices" if kind == "Mesh" else "axis_sizes", "axis_names", "axis_types"]
-    for _ in scanner.items("(") if kind != "OrderedDict" else ():
+    for _ in scanner.items("("):
         if scanner.peek() == ",":  # 0.6 prints the empty mesh so
             positional.clear()
             continue
@@ -258,19 +268,27 @@ def _read_type_axes(scanner: Scanner) -> list[Ref]:
     return scanner.few("(", one) if scanner.peek() == "(" else [one()]
 
 
-def read_type(scanner: Scanner) -> Binder:
-    """``f32[8@(x,y),8]{U:z}``. Varying axes are manual: the shape is that of one device's value."""
-    head, tail = scanner.need(_TYPE, "a type such as f32[8@x,8]"), sdy.AxisSets()
-    entries = scanner.few(
-        "[", lambda: (scanner.integer(), _read_type_axes(scanner) if scanner.take("@") else [])
-    )
-    for _ in scanner.items("{") if _TYPE_SETS.match(scanner.text, scanner.position) else ():
+def _read_type_sets(scanner: Scanner) -> sdy.AxisSets:
+    """The ``{V:x, U_max:y}`` that may follow a type's shape."""
+    tail = sdy.AxisSets()
+    if not _TYPE_SETS.match(scanner.text, scanner.position):
+        return tail
+    for _ in scanner.items("{"):
         label = scanner.match(_TYPE_SET)
         role = {"V": "manual", "R": "reduced", "U": "unreduced"}[label[1] if label else "V"]
         tail.sets.setdefault(role, []).extend(_read_type_axes(scanner))
         if label and label[2]:
             tail.reduction = cast(Reduction, label[2])
-    bind = _binder([NamedDim(refs) for _, refs in entries], True, tail)
+    return tail
+
+
+def read_type(scanner: Scanner) -> Binder:
+    """``f32[8@(x,y),8]{U:z}``. Varying axes are manual: the shape is that of one device's value."""
+    head = scanner.need(_TYPE, "a type such as f32[8@x,8]")
+    entries = scanner.few(
+        "[", lambda: (scanner.integer(), _read_type_axes(scanner) if scanner.take("@") else [])
+    )
+    bind = _binder([NamedDim(refs) for _, refs in entries], True, _read_type_sets(scanner))
     return lambda setting: changed(
         bind(setting),
         "A type shows only Explicit axes; the compiler may also split over Auto ones.",
@@ -289,7 +307,8 @@ def read_sdy_array(scanner: Scanner) -> Binder:
         scanner.expect("=")
         wrapped = scanner.take("frozenset(")
         tail.sets[role] = list(map(Ref, _read_names(scanner)))
-        scanner.expect(")" if wrapped else "")
+        if wrapped:
+            scanner.expect(")")
     scanner.expect(")")
     return _binder(dims, True, tail)
 

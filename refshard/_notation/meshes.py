@@ -113,7 +113,8 @@ def read_typed_mesh(scanner: Scanner) -> TextMesh:
             if not (paired and scanner.take(",")):
                 scanner.need(_BINDS, "'=' or ':'")
         sizes.append(scanner.integer(1))
-        scanner.expect(")" if paired else "")
+        if paired:
+            scanner.expect(")")
         scanner.match(_TYPED_SEPARATOR)
     scanner.expect(closer)
     letters = scanner.need(_AXIS_TYPES, "axis types, as in :ae")[0] if scanner.take(":") else None

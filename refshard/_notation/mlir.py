@@ -117,8 +117,9 @@ class _GenericFunction:
         named = _SYMBOL_NAME.search(text, start, end)
         self.name = f"@{named[1]}" if named else None
         self._starts: list[int] = []  # of each attribute dictionary
-        self._values: list[tuple[int, int]] = []  # its side (0 for an argument), and its number
-        self._types: list[list[WrittenType]] = [[], []]
+        self._values: list[tuple[bool, int]] = []  # whether it is a result's, and its number
+        self._argument_types: list[WrittenType] = []
+        self._result_types: list[WrittenType] = []
         for key in _FUNCTION_PART.finditer(text, start, end):
             if key[1] == "function_type":
                 self._read_types(text, key.end(), end)
@@ -127,33 +128,43 @@ class _GenericFunction:
             with suppress(ShardingError):
                 for number in scanner.items("["):
                     self._starts.append(scanner.position)
-                    self._values.append((int(key[1] == "res_attrs"), number))
+                    self._values.append((key[1] == "res_attrs", number))
                     scanner.skip_brackets()
         block = _line_end(text, end + 1)
         self._block = [*_BLOCK_ARGUMENT.finditer(text, end, block)]
 
     def _read_types(self, text: str, position: int, end: int) -> None:
-        side = depth = 0
-        in_list = False
+        """``(arguments) -> results``. What stands in angle brackets is part of one type."""
+        types, depth, in_list = self._argument_types, 0, False
         for piece in _TYPE_PIECE.finditer(text, position, end):
             mark = piece[0]
-            depth += (mark == "<") - (mark == ">")
+            if mark == "<":
+                depth += 1
+            elif mark == ">":
+                depth -= 1
             if depth > 0 or (mark == ">" and not depth):
                 continue
             if written := text[position : piece.start()].strip():
                 found = MLIR_TYPE.match(written)
-                self._types[side].append(mlir_type(found) if found else WrittenType())
+                types.append(mlir_type(found) if found else WrittenType())
             if depth < 0 or (mark == "," and not in_list):
                 return
-            side, position = side or int(mark == "->"), piece.end()
-            in_list = mark == "(" or (in_list and mark != ")")
+            position = piece.end()
+            if mark == "->":
+                types = self._result_types
+            elif mark in ("(", ")"):
+                in_list = mark == "("
 
     def value_at(self, position: int) -> tuple[re.Match[str] | None, tuple[WrittenType, ...]]:
         """The argument whose attributes hold the position (None for a result), and its type."""
         before = bisect_right(self._starts, position)
-        side, number = self._values[before - 1] if before else (1, len(self._types[1]))
-        argument = self._block[number] if not side and number < len(self._block) else None
-        return argument, tuple(self._types[side][number : number + 1])
+        if not before:
+            return None, ()
+        is_result, number = self._values[before - 1]
+        if is_result:
+            return None, tuple(self._result_types[number : number + 1])
+        argument = self._block[number] if number < len(self._block) else None
+        return argument, tuple(self._argument_types[number : number + 1])
 
 
 class _Line:

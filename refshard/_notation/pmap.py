@@ -41,9 +41,9 @@ def _read_dimension(scanner: Scanner) -> NoSharding | Chunked | Unstacked:
     if kind == "NoSharding":
         scanner.expect("(", ")")
         return NoSharding()
-    return (
-        Chunked(_read_numbers(scanner)) if kind == "Chunked" else Unstacked(_read_number(scanner))
-    )
+    if kind == "Chunked":
+        return Chunked(_read_numbers(scanner))
+    return Unstacked(_read_number(scanner))
 
 
 def _read_mapping(scanner: Scanner) -> ShardedAxis | Replicated:

@@ -184,7 +184,8 @@ def read(scanner: Scanner) -> list[Binder]:
     elif scanner.peek() != "[":
         return [_read_sharding(scanner)]
     binders = [_read_sharding(scanner) for _ in scanner.items("[")]
-    scanner.expect(">" if wrapped else "")
+    if wrapped:
+        scanner.expect(">")
     return binders
 
 

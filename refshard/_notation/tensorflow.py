@@ -58,7 +58,8 @@ def read_mesh(scanner: Scanner) -> TextMesh:
     ids, local = _read_ids(scanner), _read_ids(scanner)
     numbers: list[int] = []
     for _ in local:
-        scanner.expect("," if numbers else "")
+        if numbers:
+            scanner.expect(",")
         numbers.append(_read_device(scanner))
     # Ids always ascend, so it is the list of devices that gives a mesh another order.
     if len(set(numbers)) == len(ids) and np.array_equal(ids, local):

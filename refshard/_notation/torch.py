@@ -63,7 +63,9 @@ def _read_partial(scanner: Scanner, kind: str) -> Placement:
     if "Norm" in kind:
         raise scanner.error("a partial norm is no sum, mean, max, min or product", "PARSE-10")
     reduction: Reduction = "sum"
-    for count in scanner.items("(") if scanner.peek() == "(" else ():
+    if scanner.peek() != "(":
+        return Placement(reduction=reduction)
+    for count in scanner.items("("):
         if (scanner.keyword() or ("reduce_op" if count == 0 else "")) != "reduce_op":
             scanner.skip_value()  # the mask's shape and dimension
         elif (name := scanner.need(_REDUCTION, "a reduction")[1].lower()) in REDUCTIONS:
@@ -81,7 +83,9 @@ def _read_placement(scanner: Scanner) -> Placement:
         return Placement()
     if "P" in kind:
         return _read_partial(scanner, kind)
-    dim, factor = None, None if kind.lstrip("_") == "StridedShard" or kind == "_S" else 1
+    is_strided = kind in ("StridedShard", "_StridedShard", "_S")
+    dim = None
+    factor = None if is_strided else 1
     for argument in scanner.arguments("dim", "sf"):
         if argument == "dim":
             dim = scanner.integer(-MAX_AXES)
@@ -269,7 +273,8 @@ def read(scanner: Scanner) -> Binder:
 def _read_size(scanner: Scanner) -> Shape:
     called = scanner.take("torch.Size(")
     shape = scanner.sizes(least=0)
-    scanner.expect(")" if called else "")
+    if called:
+        scanner.expect(")")
     return shape
 
 
@@ -302,7 +307,9 @@ def _read_meta(scanner: Scanner) -> WrittenType:
 def _read_shard_order(scanner: Scanner) -> dict[int, int]:
     """For each mesh axis, its place among those that split the same dimension."""
     orders: dict[int, int] = {}
-    for _ in () if scanner.take("None") else scanner.items("("):
+    if scanner.take("None"):
+        return orders
+    for _ in scanner.items("("):
         scanner.expect("ShardOrderEntry", "(", "tensor_dim", "=")
         scanner.integer()
         scanner.expect(",", "mesh_dims", "=")

@@ -76,7 +76,9 @@ def parse_shape(shape: str | Sequence[int]) -> Shape:
                     raise scanner.expected("a number")
             if len(separators) > 1:  # 4*512,8 may mean two extents, and so may 1,536x8
                 raise scanner.error("use one kind of separator, and no arithmetic")
-        scanner.expect(closer, ")" if wrapped else "")
+        scanner.expect(closer)
+        if wrapped:
+            scanner.expect(")")
         scanner.finish()
     except ShardingError as error:
         advice = "a shape is written 8x16, 8,16 or (8, 16)"

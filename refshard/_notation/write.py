@@ -46,8 +46,8 @@ def _regrouped(
     sharding: ParsedSharding, groups: Sequence[Parts], names: Sequence[str]
 ) -> ParsedSharding:
     """The same placement on a mesh with an axis for each group of parts."""
-    roles, grid = sharding._roles, factors(required_mesh(sharding), sharding._roles.used)
-    grid = [part for part in grid if part.size > 1]
+    roles = sharding._roles
+    grid = [part for part in factors(required_mesh(sharding), roles.used) if part.size > 1]
     order = [grid.index(part) for group in groups for part in group if part.size > 1]
     ids = placed_ids(sharding).reshape([part.size for part in grid]).transpose(order)
     distinct = names if len(set(names)) == len(names) else numbered_names(len(names))

@@ -10,9 +10,8 @@ import numpy as np
 from refshard._core.dtypes import Array, widened
 from refshard._core.limits import Shape
 from refshard._ops import explicit
-from refshard._ops.op import Op, require, require_axes
+from refshard._ops.op import Ints, Op, require, require_axes
 
-Ints = Sequence[int]
 DotDimensions = tuple[tuple[Ints, Ints], tuple[Ints, Ints]]  # contracting, then batch
 
 

@@ -32,7 +32,9 @@ def _select_shape(pred: Shape, on_true: Shape, on_false: Shape) -> Shape:
 
 def _convert(x: Array, *, new_dtype: str) -> Array:
     kind, wide = kind_of(dtype_named(new_dtype)), widened(x)
-    return np.asarray(wide != 0 if kind == "b" else wide if kind == "c" else wide.real)
+    if kind == "b":
+        return np.asarray(wide != 0)
+    return wide if kind == "c" else wide.real
 
 
 def _converted_shape(x: Shape, *, new_dtype: str) -> Shape:

@@ -122,8 +122,10 @@ def _runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
     while olds:
         before, after = [olds.pop(0)], [news.pop(0)]
         while gap := math.prod(old[dim] for dim in before) - math.prod(new[dim] for dim in after):
-            run, rest = (before, olds) if gap < 0 else (after, news)
-            run.append(rest.pop(0))
+            if gap < 0:
+                before.append(olds.pop(0))
+            else:
+                after.append(news.pop(0))
         yield before, after
 
 
@@ -146,8 +148,10 @@ def _dealt(x: Type, before: Sequence[int], extents: Sequence[int]) -> Dims | Non
 
 def reshape(x: Type, *, new_sizes: Shape) -> Ruling:
     dims: list[Axes] = [()] * len(new_sizes)
-    if x.shape == new_sizes or not any(x.dims):
-        return Ruling("EXPL-6", x.dims if any(x.dims) else tuple(dims))
+    if not any(x.dims):
+        return Ruling("EXPL-6", tuple(dims))
+    if x.shape == new_sizes:
+        return Ruling("EXPL-6", x.dims)
     if 0 in x.shape:
         return Ruling(UNSETTLED, None, "it regroups an empty array that is split")
     rests = x.shape[1:], new_sizes[1:]
@@ -163,9 +167,8 @@ def reshape(x: Type, *, new_sizes: Shape) -> Ruling:
     changed = [(before, after) for before, after in runs if len(before) + len(after) > 2]
     unit_axes = any(x.axis_sizes[axis] == 1 for axes in x.dims for axis in axes)
     if len(changed) > 1 or any(min(map(len, run)) > 1 for run in changed):
-        return Ruling("EXPL-6", None, "it does more than one split or one merge").unsettled_if(
-            unit_axes
-        )
+        why = "it does more than one split or one merge"
+        return Ruling("EXPL-6", None, why).unsettled_if(unit_axes)
     plain = not unit_axes and not (changed and 1 in (*x.shape, *new_sizes))
     for before, after in runs:
         dealt = _dealt(x, before, [new_sizes[dim] for dim in after])

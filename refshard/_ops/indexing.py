@@ -11,9 +11,8 @@ import numpy as np
 from refshard._core.dtypes import Array, widened
 from refshard._core.limits import MAX_EXTENT, Shape
 from refshard._ops import explicit
-from refshard._ops.op import Op, require, require_axes, require_each
+from refshard._ops.op import Ints, Op, require, require_axes, require_each
 
-Ints = Sequence[int]
 Starts = Sequence[int | None]  # None stands for the next scalar operand
 
 

@@ -35,9 +35,11 @@ def _triangular_solve(
     a, x = widened(a), widened(b).copy()
     if bool(transpose_a) == bool(left_side):
         a, lower = a.mT, not lower
-    rows, n = x if left_side else x.mT, a.shape[-1]
+    rows = x if left_side else x.mT  # a view, so solving for it fills in x
+    n = a.shape[-1]
     for i in range(n) if lower else reversed(range(n)):
-        row, solved = slice(i, i + 1), slice(0, i) if lower else slice(i + 1, n)
+        row = slice(i, i + 1)
+        solved = slice(0, i) if lower else slice(i + 1, n)
         rows[..., row, :] -= a[..., row, solved] @ rows[..., solved, :]
         if not unit_diagonal:
             rows[..., row, :] /= a[..., row, row]

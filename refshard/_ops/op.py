@@ -16,6 +16,7 @@ from refshard._core.limits import Shape
 from refshard._ops.explicit import Ruling
 
 Params = Mapping[str, Any]
+Ints = Sequence[int]
 DType = np.dtype[Any]
 
 _KIND_NAMES = {"b": "bool", "i": "signed", "u": "unsigned", "f": "float", "c": "complex"}
@@ -25,7 +26,7 @@ class ArrayType(NamedTuple):
     """What is known of an array without its data."""
 
     shape: Shape
-    dtype: np.dtype[Any]
+    dtype: DType
 
 
 def require(holds: object, message: str) -> None:
@@ -45,7 +46,7 @@ def require_each(rank: int, **given: Sequence[Any]) -> None:
         require(len(entries) == rank, f"{name} needs {rank} entries, but is {entries}")
 
 
-def dtype_named(name: str) -> np.dtype[Any]:
+def dtype_named(name: str) -> DType:
     try:
         dtype = as_dtype(name)
     except ShardingError:
@@ -67,7 +68,7 @@ class Op:
     shape: Callable[..., Shape]  # of the shapes; refuses a malformed use
     explicit: Callable[..., Ruling] | None  # of the operands' types; None if releases differ
     rule: str
-    dtype: Callable[..., np.dtype[Any] | None] | None = None  # None: that of the data
+    dtype: Callable[..., DType | None] | None = None  # None: that of the data
     kinds: str = "biufc"  # of the data's dtype
     data: tuple[int, ...] | None = None  # the operands that are no index or mask; None: all
     # Of the operands' dtypes: each result's, in place of ``dtype``. It refuses those that do not
@@ -87,13 +88,14 @@ class Op:
             message = f"{self.name} takes ({takes}), but got shapes {shapes} and {params}"
             raise ShardingError("OP-2", message) from None
 
-    def _result_dtype(self, dtypes: Sequence[np.dtype[Any]], params: Params) -> np.dtype[Any]:
+    def _result_dtype(self, dtypes: Sequence[DType], params: Params) -> DType:
         positions = self.data_positions(len(dtypes))
         data = [dtypes[position] for position in positions]
         if len(set(data)) > 1 or any(kind_of(dtype) not in self.kinds for dtype in data):
             kinds = ", ".join(_KIND_NAMES[kind] for kind in self.kinds)
             given = ", ".join(map(str, data))
-            require(False, f"{self.name} needs data of one dtype ({kinds}), but got {given}")
+            message = f"{self.name} needs data of one dtype ({kinds}), but got {given}"
+            raise ShardingError("OP-2", message)
         for position in set(range(len(dtypes))).difference(positions):
             require(
                 kind_of(dtypes[position]) in "biu",

@@ -11,9 +11,8 @@ import numpy as np
 from refshard._core.dtypes import Array
 from refshard._core.limits import Shape
 from refshard._ops import explicit
-from refshard._ops.op import Op, dtype_named, require, require_axes, require_each
+from refshard._ops.op import Ints, Op, dtype_named, require, require_axes, require_each
 
-Ints = Sequence[int]
 PaddingConfig = Sequence[tuple[int, int, int]]  # low, high and interior, for each dimension
 
 

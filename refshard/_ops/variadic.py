@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,8 +10,8 @@ import numpy as np
 
 from refshard._core.dtypes import Array, kind_of, widened
 from refshard._core.limits import Shape
-from refshard._ops.op import DType, Op, require, require_axes
-from refshard._ops.windows import Ints, Padding, Slide, identity_of, window_slides, windows_of
+from refshard._ops.op import DType, Ints, Op, require, require_axes
+from refshard._ops.windows import Padding, Slide, identity_of, window_slides, windows_of
 
 
 class Monoid(NamedTuple):
@@ -54,9 +55,7 @@ def _rows(x: Array, axes: Ints, identity: float) -> Array:
     """The dimensions ``axes`` as one last dimension, which begins with the identity."""
     kept = [dim for dim in range(x.ndim) if dim not in axes]
     shape = [x.shape[dim] for dim in kept]
-    rows = x.transpose(*kept, *axes).reshape(
-        *shape, np.prod([x.shape[at] for at in axes], dtype=int)
-    )
+    rows = x.transpose(*kept, *axes).reshape(*shape, math.prod(x.shape[at] for at in axes))
     return np.concatenate([np.full((*shape, 1), identity, x.dtype), rows], -1)
 
 

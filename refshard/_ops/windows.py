@@ -12,10 +12,9 @@ import numpy as np
 from refshard._core.dtypes import Array, kind_of, widened
 from refshard._core.limits import Shape
 from refshard._ops import explicit
-from refshard._ops.op import Op, require, require_axes, require_each
+from refshard._ops.op import Ints, Op, require, require_axes, require_each
 from refshard._ops.shaping import dilated, pad
 
-Ints = Sequence[int]
 Padding = Sequence[tuple[int, int]]
 
 _COMPUTATIONS: dict[str, np.ufunc] = {"add": np.add, "max": np.maximum, "min": np.minimum}
@@ -201,9 +200,8 @@ def _conv_shape(
     for spec in dimension_numbers:
         require_each(len(lhs), dimension_numbers=spec)
         require_axes(spec, len(lhs), "dimension_numbers")
-    (batch, features), (outputs, inputs) = (
-        (x[spec[0]], x[spec[1]]) for x, spec in ((lhs, lhs_spec), (rhs, rhs_spec))
-    )
+    batch, features = lhs[lhs_spec[0]], lhs[lhs_spec[1]]
+    outputs, inputs = rhs[rhs_spec[0]], rhs[rhs_spec[1]]
     by_feature, by_batch = feature_group_count, batch_group_count
     require(
         min(by_feature, by_batch) == 1

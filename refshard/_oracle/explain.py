@@ -60,9 +60,9 @@ class Explanation:
 
     def __init__(self, sharding: ParsedSharding, dtype: Any, device: int | None) -> None:
         if sharding.shape is None:
-            doubts = ["No shape is given, so there are no sizes."]
-            if sharding._roles.rank is None and sharding._roles.dims:
-                doubts = ["No shape is given, so there are no sizes, and the rank may be higher."]
+            is_rank_open = sharding._roles.rank is None and sharding._roles.dims
+            rank = ", and the rank may be higher" if is_rank_open else ""
+            doubts = [f"No shape is given, so there are no sizes{rank}."]
             name = sharding.dtype if dtype is None else settled_dtype(dtype)[0]
         else:
             name, doubts = settled_dtype(dtype, sharding.dtype)

@@ -257,10 +257,10 @@ def explain_reshard(
         sides = _sides({"source": source, "target": target}, meshes, shape)
     shapes = {side.shape for side in sides} - {None}
     if len(shapes) != 1:
-        fault = f"the shapes differ, {sides[0].shape} and {sides[1].shape}" if shapes else ""
-        raise ShardingError(
-            "PARSE-4", f"{fault or 'neither sharding shows a shape'}; {NEEDS_SHAPE}"
-        )
+        fault = "neither sharding shows a shape"
+        if shapes:
+            fault = f"the shapes differ, {sides[0].shape} and {sides[1].shape}"
+        raise ShardingError("PARSE-4", f"{fault}; {NEEDS_SHAPE}")
     for side in sides:
         required_mesh(side)
         if ways(side._roles.manual) > 1:

@@ -6,7 +6,7 @@ import html
 import itertools
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -122,8 +122,10 @@ class Picture:
         self._marked = int(rows[0]) if len(rows) else None
 
     def _tile_label(self, dim: int | None, tile: int | None) -> str | None:
-        if dim is None or tile is None:
-            return None if tile is None else ""
+        if tile is None:
+            return None
+        if dim is None:
+            return ""
         if self._extents:
             return "{}:{}".format(*(edges[tile] for edges in self._ranges[dim]))
         return f"tile {tile}" if self._counts[dim] > 1 else "all"
@@ -144,6 +146,18 @@ class Picture:
         empty = (layout.starts[rows[0]] == layout.stops[rows[0]]).any()
         return Cell(terms, None if empty else colour % len(_PALETTE), self._marked in rows)
 
+    def _band(
+        self, rows: Ints, row: int | None, across: Sequence[int | None], colours: Iterator[int]
+    ) -> list[Cell | None]:
+        """The cells of one row of a panel."""
+        if row is None:
+            return [None] * len(across)
+        band = self._within(rows, self.down, row)
+        return [
+            None if at is None else self._cell(self._within(band, self.across, at), next(colours))
+            for at in across
+        ]
+
     def panels(self, most_columns: int = _MOST_COLUMNS) -> list[Panel | None]:
         down, across = self._along(self.down, _MOST_ROWS), self._along(self.across, most_columns)
         counts = [self._counts[dim] for dim in self._outer]
@@ -163,17 +177,7 @@ class Picture:
             ):
                 rows = self._within(rows, dim, int(tile))
                 titles.append(f"dim {dim}: {self._tile_label(dim, int(tile))}")
-            cells = []
-            for row in down:
-                band = rows if row is None else self._within(rows, self.down, row)
-                cells.append(
-                    [
-                        None
-                        if row is None or column is None
-                        else self._cell(self._within(band, self.across, column), next(colours))
-                        for column in across
-                    ]
-                )
+            cells = [self._band(rows, row, across, colours) for row in down]
             row_labels = [self._tile_label(self.down, tile) for tile in down]
             column_labels = [self._tile_label(self.across, tile) for tile in across]
             panels.append(Panel(", ".join(titles), row_labels, column_labels, cells))

@@ -25,7 +25,6 @@ _ASKS_TO_PARTITION = re.compile(r'custom_call_target="(?:Sharding|SPMD\w+Shape|x
 _SHARDED = re.compile(r"sharding=\{(?:\{|devices|mesh)|sdy\.sharding")
 # The scopes that JAX puts round an op for a jit, a loop or a call: every op has them.
 _PLUMBING = re.compile(r"(?<![^/])(?:p?jit\([^/]*\)|while/body|closed_call|jvp\(\))/")
-NO_SOURCE = "(no source)"
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class ModuleCollective:
 def _source_text(origin: Origin) -> str:
     file = re.split(r"[/\\]", origin.file or "")[-1]
     place = f"{file}:{origin.line}" if file and origin.line else file
-    return f"{place} {op_text(origin.op_name)}".strip() or NO_SOURCE
+    return f"{place} {op_text(origin.op_name)}".strip() or "(no source)"
 
 
 def op_text(op_name: str | None) -> str:

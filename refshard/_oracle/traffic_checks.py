@@ -158,9 +158,10 @@ def check_budget(
         return by.by_kind.get(kind, ZERO) if kind else by.total
 
     amount, base = spent(traffic), Fraction(0)
-    account = f"a device receives {bounds_text(amount)}" + (f" by {kind}" if kind else "")
+    by_kind = f" by {kind}" if kind else ""
+    account = f"a device receives {bounds_text(amount)}{by_kind}"
     if amount.most is None and not amount.least:
-        account = "what a device receives" + (f" by {kind}" if kind else "") + " is unknown"
+        account = f"what a device receives{by_kind} is unknown"
     if found["growth"]:
         if before is None:
             raise ShardingError("TRAFFIC-4", f"{text} limits growth, which needs two modules")
@@ -172,6 +173,9 @@ def check_budget(
     worst = amount.least if amount.most is None else amount.most
     if worst > limit:
         excess = size_text(math.ceil(Fraction(worst) - limit))
-        verb = {None: "is at least", amount.least: "is"}.get(amount.most, "may be")
+        if amount.most is None:
+            verb = "is at least"
+        else:
+            verb = "is" if amount.most == amount.least else "may be"
         return BudgetCheck(text, "over", f"{account}, which {verb} {excess} too much")
     return BudgetCheck(text, "undecided" if amount.most is None else "within", account)

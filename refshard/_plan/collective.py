@@ -68,9 +68,8 @@ def find_permute(holders: Ints, wanters: Ints) -> Collective | None:
 def _within(tiling: Tiling, cells: list[Ints]) -> tuple[list[int], list[Ints], Ints] | None:
     """How many ways each cell is cut, each row's cell, and the number of its tile in that cell."""
     ways = [size // (len(edges) - 1) for size, edges in zip(tiling.grid, cells, strict=True)]
-    if not all(
-        map(np.array_equal, (e[::w] for e, w in zip(tiling.edges, ways, strict=True)), cells)
-    ):
+    coarse = [edges[::step] for edges, step in zip(tiling.edges, ways, strict=True)]
+    if not all(map(np.array_equal, coarse, cells)):
         return None
     parts = list(map(np.divmod, tiling.coordinates, ways))
     within = mixed_radix([rest for _, rest in parts], ways)

@@ -327,9 +327,8 @@ class ReshardPlan(Frozen):
         if before.has_empty_blocks or after.has_empty_blocks or len(needed) > 1:
             return None
         if needed == {1} and before.grid == after.grid:
-            if len(sources) != len(targets) or not all(
-                map(np.array_equal, before.edges, after.edges)
-            ):
+            same_tiles = all(map(np.array_equal, before.edges, after.edges))
+            if not same_tiles or len(sources) != len(targets):
                 return None
             return find_permute(
                 source.device_ids[before.holders].reshape(-1, before.replicas),

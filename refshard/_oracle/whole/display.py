@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from refshard._notation.axes import mesh_text
 from refshard._oracle.picture import printable
 from refshard._oracle.report import labelled, size_text, table, type_text
 from refshard._oracle.whole.fitting import Search
-from refshard._oracle.whole.placing import Placed, Problem, sharding_text
+from refshard._oracle.whole.placing import Placed, Problem, bytes_by_role, sharding_text
 
 _NUMBER = re.compile(r"(?:(?<=[._])|^)[0-9]+(?=\.|$)")
 # Replicas are remarked on if they take this share of a device's bytes, and a KiB at least.
@@ -104,9 +104,7 @@ def _summary_rows(overview: Overview) -> list[tuple[str, str]]:
         ("Mesh", f"{mesh_text(overview.mesh)}: {counted(overview.mesh.size, 'device')}"),
         ("Model", f"{counted(len(own), 'tensor')}, {size} in all"),
     ]
-    by_role: Counter[str] = Counter()
-    for each in overview.tensors:
-        by_role[each.role] += each.bytes_per_device
+    by_role = bytes_by_role(overview.tensors)
     if len(by_role) > 1:
         rows.append(
             ("Of which", ", ".join(f"{role} {size_text(n)}" for role, n in by_role.items()))

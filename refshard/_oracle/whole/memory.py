@@ -22,7 +22,15 @@ from refshard._notation.values import parse_dtype
 from refshard._oracle.report import SCHEMA, parse_size, settled_dtype
 from refshard._oracle.whole import display
 from refshard._oracle.whole.fitting import Search, search
-from refshard._oracle.whole.placing import Placed, Plan, Problem, indivisible, place, resolve
+from refshard._oracle.whole.placing import (
+    Placed,
+    Plan,
+    Problem,
+    bytes_by_role,
+    indivisible,
+    place,
+    resolve,
+)
 from refshard._oracle.whole.rules import read_rules
 from refshard._oracle.whole.saved import tensors_json
 from refshard._oracle.whole.sources import read_model
@@ -120,10 +128,8 @@ class MemoryReport:
         savings = {}
         for each in named:
             idle = [a for a in mesh.axis_names if a in in_use - axes_of(each) and mesh.shape[a] > 1]
-            spared = each.bytes_per_device - each.bytes_per_device // math.prod(
-                mesh.shape[axis] for axis in idle
-            )
-            savings[each] = spared, idle
+            copies = math.prod(mesh.shape[axis] for axis in idle)
+            savings[each] = each.bytes_per_device - each.bytes_per_device // copies, idle
         return savings
 
     def _groups(self) -> list[display.Group]:
@@ -131,9 +137,6 @@ class MemoryReport:
 
     def to_json(self) -> dict[str, Any]:
         """What `refshard memory --json` prints."""
-        by_role: Counter[str] = Counter()
-        for each in self._tensors:
-            by_role[each.role] += each.bytes_per_device
         replicated = [
             {"name": group.name, "axes": group.replicated_over, "bytes_per_device": group.spared}
             for group in self._groups()
@@ -145,7 +148,7 @@ class MemoryReport:
             "kind": "memory",
             "bytes_per_device": self.bytes_per_device,
             "total_bytes": self.total_bytes,
-            "bytes_by_role": by_role,
+            "bytes_by_role": bytes_by_role(self._tensors),
             "memory": self._memory,
             "fits": self.fits,
             "fitting_meshes": meshes,

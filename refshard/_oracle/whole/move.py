@@ -65,8 +65,9 @@ class ModelMove:
             sent.add(plan.source.device_ids, plan.bytes_sent * len(names))
             received.add(plan.target.device_ids, plan.bytes_received * len(names))
         self.bytes_sent, self.bytes_received = sent.as_dict(), received.as_dict()
-        self._hosts = {device: device // (devices_per_host or 1) for device in self.bytes_sent}
-        if devices_per_host is None:
+        if devices_per_host is not None:
+            self._hosts = {device: device // devices_per_host for device in self.bytes_sent}
+        else:
             self._hosts = dict.fromkeys(self.bytes_sent, 0)
             for mesh in sent.meshes:
                 if isinstance(mesh, Mesh) and mesh.is_multi_process:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -60,6 +61,13 @@ class Placed:
     def layout(self) -> Layout:
         uneven = self.sharding.uneven
         return self.sharding.layout(self.tensor.shape, "pad" if uneven == "reject" else uneven)
+
+
+def bytes_by_role(tensors: Sequence[Placed]) -> Counter[str]:
+    totals: Counter[str] = Counter()
+    for each in tensors:
+        totals[each.role] += each.bytes_per_device
+    return totals
 
 
 def spec_of(sharding: ParsedSharding) -> PartitionSpec | None:

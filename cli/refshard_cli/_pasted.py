@@ -45,6 +45,7 @@ Svg = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 _PATH = re.compile(r"(?=\S*/|.*\.\w+\Z)[^(){}<>\[\]|=:\n]+")
+_FOR_CHECKPOINTS = "To size a checkpoint, use `refshard memory`"
 
 
 def text_of(argument: str) -> str | bytes:
@@ -52,7 +53,11 @@ def text_of(argument: str) -> str | bytes:
     # One byte more than the limit is enough for the model to refuse.
     if argument == "-":
         return sys.stdin.buffer.read(MAX_TEXT + 1)
+    if os.path.isdir(argument):
+        raise CommandError(f"{argument} is a directory; give one of its files. {_FOR_CHECKPOINTS}")
     if os.path.exists(argument):
+        if argument.endswith(".safetensors"):
+            raise CommandError(f"{argument} holds no sharding. {_FOR_CHECKPOINTS}")
         with open(argument, "rb") as file:
             return file.read(MAX_TEXT + 1)
     if _PATH.fullmatch(argument):

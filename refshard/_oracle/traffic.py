@@ -355,6 +355,9 @@ def module_traffic(module: Any, mesh: Any = None, *, trips: int | None = None) -
     def by(wanted: str) -> dict[str, Bounds]:
         return {key: _mean(amount, devices) for (sort, key), amount in totals if sort == wanted}
 
+    notes = list(_notes(graph, reached, trips, on is not None))
+    if mesh is not None and any(each.over.startswith("part of") for each in collectives):
+        notes.append("Some groups span only part of an axis. Is the mesh in the program's order?")
     return ModuleTraffic(
         name=read.name,
         devices=devices,
@@ -365,5 +368,5 @@ def module_traffic(module: Any, mesh: Any = None, *, trips: int | None = None) -
         by_kind=by("kind"),
         by_axes=by("axes"),
         by_source=by("source"),
-        notes=tuple(_notes(graph, reached, trips, on is not None)),
+        notes=tuple(notes),
     )

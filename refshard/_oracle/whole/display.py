@@ -16,6 +16,8 @@ from refshard._oracle.report import labelled, size_text, table, type_text
 from refshard._oracle.whole.fitting import Search
 from refshard._oracle.whole.placing import Placed, Problem, bytes_by_role, sharding_text
 
+NO_SHARDINGS = "The model records no shardings; give rules, as in --rules rules.yaml."
+
 _NUMBER = re.compile(r"(?:(?<=[._])|^)[0-9]+(?=\.|$)")
 # Replicas are remarked on if they take this share of a device's bytes, and a KiB at least.
 _WASTEFUL = 0.01
@@ -178,7 +180,9 @@ def _tensor_table(groups: Sequence[Group], top: int, unicode: bool) -> list[list
 
 def as_text(overview: Overview, width: int, colour: bool, unicode: bool, top: int) -> str:
     above = _summary_rows(overview) + (_search_rows(overview.meshes) if overview.meshes else [])
-    below = _finding_rows(overview) + [("Note", note) for note in overview.notes]
+    below = [("Note", note) for note in overview.notes]
+    if NO_SHARDINGS not in overview.notes:  # which says all that the findings would
+        below = _finding_rows(overview) + below
     tensors = table(_tensor_table(overview.groups, max(top, 0), unicode), width, colour)
     return "\n\n".join([labelled(above, width, colour), tensors, labelled(below, width, colour)])
 

@@ -199,8 +199,8 @@ def _notes(tensors: Sequence[Tensor], plan: Plan, mesh: AnyMesh) -> list[str]:
     notes = [note for dtype in {each.dtype for each in tensors} for note in settled_dtype(dtype)[1]]
     if absent := [axis for axis in plan.axes if axis not in mesh.shape]:
         notes.append(f"The mesh lacks the axes {', '.join(absent)}, which count as size 1.")
-    if not plan.has_rules and not any(each.sharding for each in tensors):
-        notes.append("The model records no shardings; give rules, as in --rules rules.yaml.")
+    if not plan.has_rules and not any(each.sharding or each.logical_axes for each in tensors):
+        notes.append(display.NO_SHARDINGS)
     if any(each.name.startswith("%arg") for each in tensors):
         notes.append("The dump names no argument; write it with as_text(debug_info=True).")
     return sorted(notes)

@@ -12,7 +12,7 @@ from refshard._core.errors import ShardingError, counted, wrong_type
 from refshard._core.mesh import Mesh
 from refshard._notation.axes import mesh_text
 from refshard._oracle.report import SCHEMA, box_text, labelled, size_text, table
-from refshard._oracle.whole.display import shared_name, starred
+from refshard._oracle.whole.display import NO_SHARDINGS, shared_name, starred
 from refshard._oracle.whole.memory import DeviceTotals, MemoryReport
 from refshard._oracle.whole.placing import Placed, sharding_text
 from refshard._plan.plan import ReshardPlan, Transfer, plan_reshard
@@ -116,6 +116,20 @@ class ModelMove:
             }
             for host in sorted(sent)
         ]
+
+    def _doubts(self) -> Iterator[str]:
+        """What may be amiss with the two placements themselves."""
+        problems = 0
+        for side, flag, report in (
+            ("source", "--rules", self._source),
+            ("target", "--to-rules", self._target),
+        ):
+            if NO_SHARDINGS in report.notes:
+                yield f"The {side} records no shardings, so it is replicated; give {flag}."
+            else:
+                problems += len(report.problems)
+        if problems:
+            yield f"`refshard memory` reports {counted(problems, 'problem')} with these placements."
 
     def _notes(self) -> list[str]:
         notes = []
@@ -229,9 +243,7 @@ class ModelMove:
         if device is not None or transfers:
             most = 2 * _MOST_ROWS if transfers is None else transfers
             parts.append(table(self._transfer_table(device, most), width, colour))
-        problems = len(self._source.problems) + len(self._target.problems)
-        amiss = [f"`refshard memory` reports {counted(problems, 'problem')} with these placements."]
-        if notes := [*(amiss if problems else []), *self._notes()]:
+        if notes := [*self._doubts(), *self._notes()]:
             parts.append(labelled([("Note", each) for each in notes], width, colour))
         return "\n\n".join(parts)
 

@@ -20,6 +20,8 @@ from refshard._oracle.whole.tensors import Tensor, file_text
 
 _LOGICAL = "logical_axis_rules"
 _EXAMPLE = """[["mlp\\\\.up", "P('tp', 'fsdp')"], [".*", "P()"]]"""
+# Inside brackets, YAML cuts such a spec at its commas.
+_UNQUOTED_SPEC = re.compile(r",[ \t]*+(?:P|PartitionSpec)\(")
 
 
 class Pattern(NamedTuple):
@@ -68,21 +70,33 @@ def _fault(where: str, cause: str) -> ShardingError:
     return ShardingError("MODEL-2", f"{where}: {cause}")
 
 
+def _yaml(text: str) -> Any:
+    import yaml  # late: importing the model needs NumPy alone
+
+    try:
+        return yaml.safe_load(text)
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        place = f", at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        raise ValueError(f"{error.problem}{place}") from None
+    except yaml.YAMLError as error:
+        raise ValueError(" ".join(str(error).split())) from None
+
+
 def _document(path: Path) -> Any:
     """The data in a file. JSON and TOML are told by the suffix, and YAML includes JSON."""
-    text, suffix = re.sub("\r\n?", "\n", file_text(path)), path.suffix.lower()
-    syntax = {".json": "JSON", ".toml": "TOML"}.get(suffix, "YAML")
+    text = re.sub("\r\n?", "\n", file_text(path))
+    syntax = {".json": "JSON", ".toml": "TOML"}.get(path.suffix.lower(), "YAML")
     try:
-        if syntax != "YAML":
-            return json.loads(text) if syntax == "JSON" else tomllib.loads(text)
-        import yaml  # late: importing the model needs NumPy alone
-
-        try:
-            return yaml.safe_load(text)
-        except yaml.YAMLError as error:
-            raise ValueError(" ".join(str(error).split())) from None
+        if syntax == "YAML":
+            return _yaml(text)
+        return json.loads(text) if syntax == "JSON" else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        hint = r"; in quotes, a backslash is written \\" if "escape" in str(error).lower() else ""
+        hint = ""
+        if "escape" in str(error).lower():
+            hint = r"; in quotes, a backslash is written \\"
+        elif _UNQUOTED_SPEC.search(text):
+            hint = "; put each spec in double quotes"
         raise _fault(str(path), f"it is not valid {syntax}: {str(error)[:200]}{hint}") from None
 
 
@@ -124,7 +138,7 @@ def _pattern(pattern: str, spec: Any, where: str) -> Pattern:
         raise _fault(where, f"it is no regular expression: {error}{hint}") from None
     if isinstance(spec, str):
         try:
-            spec = spec_from_text(spec)
+            spec = None if spec == "None" else spec_from_text(spec)  # YAML takes None for text
         except ShardingError as error:
             cause = " ".join(error.message.split("\n")[0].split())
             advice = f"a spec looks like P('tp', None), and logical rules go under {_LOGICAL}"

@@ -117,6 +117,7 @@ def test_an_nnx_model_and_a_key():
     for tree in (model, nnx.state(model)):
         report = rs.explain_memory({"model": tree, "key": key}, "fsdp=4,tp=2")
         assert report.bytes_per_device == 8 * 4 * 4 // 8 + 4 * 4 + 3 * 8
+        assert "no shardings" not in report.text()
 
 
 @pytest.mark.rule("MODEL-3")
@@ -164,6 +165,7 @@ def test_the_command_on_safetensors(folder):
         ("r.toml", "[rules]\n'mlp\\.up' = \"PartitionSpec('tp', ('fsdp',))\"\n'.*' = []"),
         ("r.toml", "[[rules]]\npattern = 'up'\nspec = ['tp', ['fsdp']]"),
         ("r.yaml", "- mlp\\.up: P('tp', 'fsdp')\n- .*: P()"),
+        ("r.yaml", "mlp.up: [tp, fsdp]\n.*: None"),
         (
             "r.yml",
             "steps: 5\nrules: [[up, [mlp, embed]]]\n"
@@ -267,6 +269,19 @@ def test_bad_rules_are_refused_with_the_cause(rules, words):
         rs.explain_memory(WEIGHTS, "tp=2", rules)
 
 
+def test_a_spec_that_yaml_cuts_at_its_comma_asks_for_quotes(tmp_path):
+    (tmp_path / "r.yaml").write_text("- [norm, []]\n- [up, P('tp', 'fsdp')]")
+    with pytest.raises(rs.ShardingError, match="line 2, column 22; put each spec in double quotes"):
+        rs.explain_memory(WEIGHTS, "fsdp=4,tp=2", tmp_path / "r.yaml")
+
+
+@pytest.mark.parametrize("path", ["model", "model/model-1.safetensors"])
+def test_explain_sends_a_checkpoint_to_memory(folder, path):
+    done = refshard("explain", path, cwd=folder)
+    assert done.returncode == 2
+    assert "use `refshard memory`" in done.stderr
+
+
 def test_names_stay_text():
     report = rs.explain_memory({"<script>\x1b[2J": np.zeros(4)}, "x=2")
     assert "\x1b" not in report.text()
@@ -342,7 +357,12 @@ def test_a_scalar_needs_no_rule_and_a_bare_model_asks_for_some():
     ruled = rs.explain_memory(tree, "x=2", [["w", ["x"]]])
     assert not ruled.problems
     assert "--rules" not in ruled.text()
-    assert "--rules" in rs.explain_memory(tree, "x=2").text()
+    bare = rs.explain_memory(tree, "x=2")
+    assert "--rules" in bare.text()
+    assert "No rule" not in bare.text()
+    moved = rs.explain_move(ruled, bare).text(width=200)
+    assert "The target records no shardings, so it is replicated; give --to-rules" in moved
+    assert "problem" not in moved
 
 
 def test_the_picture_counts_the_tensors_that_it_has_no_bar_for():

@@ -231,6 +231,13 @@ def test_axes_are_named(groups, mesh, over):
     assert list(rs.module_traffic(module(line), mesh).by_axes) == [over]
 
 
+def test_a_mesh_in_the_wrong_order_is_remarked_on():
+    line = "r = f32[8] all-reduce(%p), replica_groups=[2,3]<=[6], use_global_device_ids=true"
+    text = module(line, header=", num_partitions=6")
+    assert rs.module_traffic(text, "data=2,model=3").notes == ()
+    assert "program's order" in rs.module_traffic(text, "model=3,data=2").notes[0]
+
+
 def test_an_older_dump_without_a_count_of_devices():
     assert rs.module_traffic(module(GATHER, header="")).total_bytes == 24
     everyone = module("r = f32[8] all-reduce(%p), replica_groups={}", header="")

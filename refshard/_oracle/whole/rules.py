@@ -6,7 +6,8 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -70,11 +71,29 @@ def _fault(where: str, cause: str) -> ShardingError:
     return ShardingError("MODEL-2", f"{where}: {cause}")
 
 
+class _Table(dict[Any, Any]):
+    """A table from a file. JSON and YAML let a key stand twice, and keep only its last value."""
+
+    def __init__(self, items: Iterable[tuple[Any, Any]], keys: Iterable[Any]) -> None:
+        super().__init__(items)
+        self.repeated = [key for key, count in Counter(keys).items() if count > 1]
+
+
+def _json(text: str) -> Any:
+    return json.loads(text, object_pairs_hook=lambda items: _Table(items, (k for k, _ in items)))
+
+
 def _yaml(text: str) -> Any:
     import yaml  # late: importing the model needs NumPy alone
 
+    class Loader(yaml.SafeLoader):
+        def table(self, node: yaml.MappingNode) -> _Table:
+            keys = [str(key.value) for key, _ in node.value]  # before `<<` merges others in
+            return _Table(self.construct_mapping(node, deep=True).items(), keys)
+
+    Loader.add_constructor(Loader.DEFAULT_MAPPING_TAG, Loader.table)
     try:
-        return yaml.safe_load(text)
+        return yaml.load(text, Loader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f", at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
@@ -90,7 +109,7 @@ def _document(path: Path) -> Any:
     try:
         if syntax == "YAML":
             return _yaml(text)
-        return json.loads(text) if syntax == "JSON" else tomllib.loads(text)
+        return _json(text) if syntax == "JSON" else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         hint = ""
         if "escape" in str(error).lower():
@@ -102,6 +121,8 @@ def _document(path: Path) -> Any:
 
 def _pairs(given: Any, where: str) -> list[tuple[str, Any]]:
     """From a table, a list of pairs, or a list of tables with a pattern and a spec."""
+    if isinstance(given, _Table) and given.repeated:
+        raise _fault(where, f"there are two rules for {given.repeated[0]!r:.60}; keep one")
     entries = list(given.items()) if isinstance(given, Mapping) else given
     if not isinstance(entries, list | tuple):
         raise _fault(where, f"rules are a list of pairs, such as {_EXAMPLE}")

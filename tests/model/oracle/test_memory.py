@@ -269,6 +269,16 @@ def test_bad_rules_are_refused_with_the_cause(rules, words):
         rs.explain_memory(WEIGHTS, "tp=2", rules)
 
 
+@pytest.mark.parametrize("name", ["r.json", "r.yaml"])
+def test_a_pattern_that_stands_twice_in_a_table_is_refused(tmp_path, name):
+    (tmp_path / name).write_text('{"rules": {"up": ["tp"], "up": []}}')
+    with pytest.raises(rs.ShardingError, match="two rules for 'up'"):
+        rs.explain_memory(WEIGHTS, "tp=2", tmp_path / name)
+    (tmp_path / name).write_text('{"steps": 1, "steps": 2, "rules": {"up": ["tp"]}}')
+    once = rs.explain_memory(WEIGHTS, "tp=2", {"up": ["tp"]})
+    assert rs.explain_memory(WEIGHTS, "tp=2", tmp_path / name).to_json() == once.to_json()
+
+
 def test_a_spec_that_yaml_cuts_at_its_comma_asks_for_quotes(tmp_path):
     (tmp_path / "r.yaml").write_text("- [norm, []]\n- [up, P('tp', 'fsdp')]")
     with pytest.raises(rs.ShardingError, match="line 2, column 22; put each spec in double quotes"):

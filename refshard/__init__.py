@@ -1,7 +1,9 @@
 """The executable specification of how arrays are sharded over a device mesh."""
 
+import sys as _sys
+
 from refshard import config, debug, experimental, lax, replica, sharding, tree, tree_util
-from refshard import numpy as numpy  # these two are not in __all__: `import *` would hide others
+from refshard import numpy as numpy  # those with `as` stay out of `import *`: they hide others
 from refshard import typing as typing
 from refshard._core import hooks as _hooks
 from refshard._core.array import Shard, ShardedArray
@@ -93,9 +95,12 @@ from refshard._per_device.sharding_spec import (
     Unstacked,
     spec_to_indices,
 )
+from refshard._per_device.smap import smap
 from refshard._per_device.trace import CollectiveRecord, CollectiveTrace, trace_collectives
 from refshard._plan.collective import Collective
 from refshard._plan.plan import ReshardPlan, Transfer, plan_reshard
+from refshard._programs import nn
+from refshard._programs import random as random
 from refshard._programs.hints import (
     checkpoint,
     clear_caches,
@@ -106,12 +111,16 @@ from refshard._programs.hints import (
 )
 from refshard._programs.jit import block_until_ready, eval_shape, jit
 from refshard._programs.results import sharded_result as _sharded_result
+from refshard._programs.vmap import vmap
 
 _hooks.from_jax = _from_jax
 _hooks.picture_in_notebook = _picture_in_notebook
 _hooks.sharded_result = _sharded_result
 _hooks.sharding_of = _sharding_of
 _hooks.sharding_spec_from_hlo = _sharding_spec_from_hlo
+
+# So that `from refshard.nn import relu` works, as `from os.path import join` does.
+_sys.modules.update({"refshard.nn": nn, "refshard.random": random})
 
 __version__ = "0.1.0"
 
@@ -214,6 +223,7 @@ __all__ = [
     "make_mesh",
     "module_traffic",
     "named_scope",
+    "nn",
     "parse",
     "parse_dtype",
     "parse_mesh",
@@ -231,6 +241,7 @@ __all__ = [
     "set_mesh",
     "shard_map",
     "sharding",
+    "smap",
     "spec_to_indices",
     "thread_resources",
     "trace_collectives",
@@ -238,4 +249,5 @@ __all__ = [
     "tree_util",
     "typeof",
     "use_abstract_mesh",
+    "vmap",
 ]

@@ -4,29 +4,33 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from refshard._core import hooks
 from refshard._core.aval import ShapedArray, typeof
 from refshard._core.copy import copy_blocks
 from refshard._core.device import Device, process_index
 from refshard._core.dtypes import Array, all_same_bits, same_bits
-from refshard._core.errors import ShardingError, listing
+from refshard._core.errors import DeletedArrayError, ShardingError, listing
 from refshard._core.frozen import read_only
-from refshard._core.host_view import HostView
+from refshard._core.host_view import HostView, as_jax_prints
 from refshard._core.layout import Index, Layout
 from refshard._core.limits import Shape
 from refshard._core.reduction import reduced
-from refshard._core.sharding import NamedSharding, concrete_mesh
+from refshard._core.sharding import NamedSharding, SingleDeviceSharding, concrete_mesh
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Shard:
-    """One device's part of an array. ``data`` is read-only."""
+    """One device's part of an array. ``data`` is read-only.
+
+    If the array acts as JAX's, ``data`` is a `ShardedArray` on that device.
+    """
 
     device: Device
     index: Index
@@ -108,7 +112,7 @@ class ShardedArray(HostView):
 
     @property
     def weak_type(self) -> bool:
-        return False
+        return self._weak_type
 
     @property
     def committed(self) -> bool:
@@ -132,7 +136,9 @@ class ShardedArray(HostView):
         """Every device's shard, in mesh order, with its data whichever process owns it."""
         devices, layout = concrete_mesh(self.sharding).devices.ravel(), self._layout
         # Views, because even a read-only array lets its holder assign to `shape` and `dtype`.
-        views = (buffer.view() for buffer in buffers_of(self))
+        views: Iterator[Any] = (buffer.view() for buffer in buffers_of(self))
+        if self._acts_as_jax:
+            views = map(_on_device, buffers_of(self), devices)
         return list(map(Shard, devices, layout.indices, layout.replica_ids.tolist(), views))
 
     @property
@@ -148,6 +154,14 @@ class ShardedArray(HostView):
         self._check_alive()
         return self
 
+    def is_ready(self) -> bool:
+        self._check_alive()
+        return True
+
+    def on_device_size_in_bytes(self) -> int:
+        """The bytes of all its buffers, replicas included."""
+        return sum(buffer.nbytes for buffer in buffers_of(self))
+
     def copy_to_host_async(self) -> None:
         """Does nothing, since the data is on the host already."""
         self._check_alive()
@@ -161,7 +175,7 @@ class ShardedArray(HostView):
 
     def _check_alive(self) -> None:
         if self.is_deleted():
-            raise ShardingError(
+            raise DeletedArrayError(
                 "ARRAY-5",
                 f"this {self.dtype}{list(self.shape)} array was deleted or donated; "
                 "keep a copy if you need it afterwards",
@@ -175,6 +189,14 @@ class ShardedArray(HostView):
                 "reshard to a spec without unreduced axes, or read addressable_shards",
             )
         return np.asarray(value_of(self).view(), dtype=dtype, copy=copy)
+
+    def view(self, dtype: DTypeLike) -> Any:
+        """The same bytes in another dtype, so that the last dimension may change its extent."""
+        bits = np.ascontiguousarray(self).reshape(self.shape).view(dtype)
+        return hooks.sharded_result("view", (self, dtype), {}, bits, None)
+
+    def to_device(self, device: Any, *, stream: Any = None) -> Any:
+        return self.copy(out_sharding=device)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -191,13 +213,26 @@ class ShardedArray(HostView):
         self._terms = self._terms and list(map(read_only, self._terms))
         self._buffers = self._buffers and list(map(read_only, self._buffers))
 
+    @property
+    def _prints_values(self) -> bool:
+        return self._acts_as_jax and not self.is_deleted() and self._layout.reduction is None
+
     def __str__(self) -> str:
-        has_value = not self.is_deleted() and self._layout.reduction is None
-        return str(np.asarray(self)) if self._acts_as_jax and has_value else repr(self)
+        return str(np.asarray(self)) if self._prints_values else repr(self)
 
     def __repr__(self) -> str:
+        if self._prints_values:
+            return as_jax_prints(self)
         state = ", deleted" if self.is_deleted() else ""
         return f"ShardedArray({self.dtype}{list(self.shape)}, {self.sharding}{state})"
+
+
+def _on_device(buffer: Array, device: Device) -> ShardedArray:
+    """A shard's data as JAX gives it: an array of its own, on that one device."""
+    sharding = SingleDeviceSharding(device)
+    data = ShardedArray(sharding, sharding.layout(buffer.shape), terms=[buffer])
+    data._acts_as_jax = True
+    return data
 
 
 def buffers_of(array: ShardedArray) -> Sequence[Array]:

@@ -10,7 +10,7 @@ import numpy as np
 from refshard._core.array import ShardedArray
 from refshard._core.context import get_abstract_mesh, get_mesh
 from refshard._core.device import Device
-from refshard._core.host_view import HostView
+from refshard._core.host_view import HostView, as_jax_prints
 from refshard._core.placement import device_put
 from refshard._core.sharding import NamedSharding, SingleDeviceSharding, concrete_mesh, whole_on
 
@@ -19,7 +19,7 @@ _OF_PLACED = frozenset(
     {
         *("addressable_data", "addressable_shards", "aval", "devices", "global_shards"),
         *("is_deleted", "is_fully_addressable", "is_fully_replicated", "layout"),
-        *("committed", "copy_to_host_async", "weak_type"),
+        *("committed", "copy_to_host_async", "is_ready", "on_device_size_in_bytes", "weak_type"),
     }
 )
 
@@ -79,6 +79,12 @@ class JaxResult(ShardedResult):
     def device(self) -> Any:
         return device_put(self).device
 
+    def to_device(self, device: Any, /, *, stream: Any = None) -> Any:
+        return device_put(self, device)
+
+    def __repr__(self) -> str:
+        return as_jax_prints(self)
+
 
 def as_jax_array(value: Any) -> Any:
     """The same data under the same sharding, as an array that `acts_as_jax`.
@@ -91,7 +97,7 @@ def as_jax_array(value: Any) -> Any:
         return value
     made = np.asarray(value).view(JaxResult)
     if isinstance(value, ShardedResult):
-        made._sharding = value.sharding
+        made._sharding, made._weak_type = value.sharding, value._weak_type
     elif not (get_mesh().empty or get_abstract_mesh().manual_axes):
         made._sharding = whole_on(get_mesh())
     return made

@@ -26,6 +26,10 @@ class IndivisibleError(ShardingError):
     """A dimension does not divide evenly among its devices."""
 
 
+class DeletedArrayError(ShardingError, RuntimeError):
+    """A use of an array that was deleted or donated; also a ``RuntimeError``, as in JAX."""
+
+
 class ArgumentTypeError(ShardingError, TypeError):
     """An argument of the wrong type; also a ``TypeError``, as in JAX."""
 

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from refshard._core import hooks
-from refshard._core.dtypes import Array
+from refshard._core.dtypes import Array, kind_of
 from refshard._core.sharding import NamedSharding
 
 _Method = Callable[..., Any]
 
 # They read attributes alone, so they work on an array that is unreduced or deleted.
 _NEED_NO_DATA = np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj
+_SUMMING = frozenset(
+    {
+        *("sum", "nansum", "mean", "nanmean", "var", "std", "prod", "cumsum", "trace"),
+        *("dot", "matmul", "rmatmul", "tensordot", "einsum", "vdot", "inner"),
+    }
+)
 
 
 def plain(value: Any) -> Any:
@@ -34,10 +40,27 @@ def acts_as_jax(value: Any) -> bool:
     return isinstance(value, HostView) and value._acts_as_jax
 
 
+def as_jax_prints(array: Any) -> str:
+    values = np.array2string(np.asarray(array), separator=", ", prefix="Array(")
+    return f"Array({values}, dtype={array.dtype}{', weak_type=True' if array._weak_type else ''})"
+
+
+def summable(name: str, args: Sequence[Any]) -> Sequence[Any]:
+    """A function's arguments. JAX adds short floats up in 32 bits, where NumPy rounds each step."""
+
+    def is_short(x: Any) -> bool:
+        return hasattr(x, "astype") and x.dtype.itemsize < 4 and kind_of(x.dtype) == "f"
+
+    return [x.astype(np.float32) if is_short(x) else x for x in args] if name in _SUMMING else args
+
+
 def _computed(name: str, function: _Method, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """``name`` says which rule gives the result's sharding."""
     out_sharding = kwargs.pop("out_sharding", None)
-    result = function(*map(plain, args), **{key: plain(each) for key, each in kwargs.items()})
+    given: Sequence[Any] = [plain(each) for each in args]
+    if name in _SUMMING and any(map(acts_as_jax, args)):
+        given = summable(name, given)
+    result = function(*given, **{key: plain(each) for key, each in kwargs.items()})
     out = kwargs.get("out")
     if out is None:
         return hooks.sharded_result(name, args, kwargs, result, out_sharding)
@@ -73,6 +96,7 @@ class HostView:
     """
 
     _acts_as_jax = False
+    _weak_type = False  # whether it was computed from Python numbers alone
 
     @property
     def sharding(self) -> NamedSharding:
@@ -107,8 +131,12 @@ class HostView:
     diagonal, nonzero, trace = map(_method, ("diagonal", "nonzero", "trace"))
 
     __bool__, __int__, __index__ = map(_on_host, ("__bool__", "__int__", "__index__"))
-    __float__, __complex__, __iter__ = map(_on_host, ("__float__", "__complex__", "__iter__"))
+    __float__, __complex__ = map(_on_host, ("__float__", "__complex__"))
     item, tolist, tobytes = map(_on_host, ("item", "tolist", "tobytes"))
+
+    def __iter__(self) -> Iterator[Any]:
+        whole = np.asarray(self)
+        return (self[row] for row in range(len(whole))) if self._acts_as_jax else iter(whole)
 
     def argsort(self, *args: Any, **kwargs: Any) -> Any:
         """As in JAX, equal elements keep their order, unless an option says otherwise."""

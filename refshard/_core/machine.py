@@ -16,12 +16,12 @@ from refshard._core.limits import as_integers, check_device_count
 
 _DEFAULT_DEVICES = 8
 _DEVICES, _PROCESSES, _X64 = "jax_num_cpu_devices", "num_processes", "jax_enable_x64"
+_PARTITIONABLE = "jax_threefry_partitionable"
 # Options that choose how JAX compiles, which the model does not imitate.
 _IGNORED = (
     "jax_default_matmul_precision",
     "jax_platform_name",
     "jax_platforms",
-    "jax_threefry_partitionable",
     "jax_traceback_filtering",
     "jax_use_shardy_partitioner",
 )
@@ -37,11 +37,11 @@ def update(name: str, val: Any) -> None:
     """
     if name in _IGNORED:
         return
-    if name == _X64:
+    if name in (_X64, _PARTITIONABLE):
         _options[name] = bool(val)
         return
     if name not in (_DEVICES, _PROCESSES):
-        known = listing((_DEVICES, _PROCESSES, _X64, *_IGNORED), most=20)
+        known = listing((_DEVICES, _PROCESSES, _X64, _PARTITIONABLE, *_IGNORED), most=20)
         raise ShardingError("USE-1", f"there is no option {name!r}; the model takes {known}")
     if val is None:
         _options.pop(name, None)
@@ -56,6 +56,11 @@ def update(name: str, val: Any) -> None:
 def keeps_64_bits() -> bool:
     """Whether `config.update` has set ``jax_enable_x64``."""
     return bool(_options.get(_X64))
+
+
+def check_random_bits() -> None:
+    if not _options.get(_PARTITIONABLE, True):
+        raise ShardingError("USE-1", f"the model draws random bits only as {_PARTITIONABLE} does")
 
 
 def _devices_in_environment() -> int:

@@ -98,6 +98,7 @@ def _place(value: Any, target: Any, uneven: Uneven) -> ShardedArray:
     layout = sharding.layout(data.shape, uneven)
     placed = ShardedArray(sharding, layout, terms=_terms(data, sharding, layout))
     placed._acts_as_jax = acts_as_jax(value)
+    placed._weak_type = acts_as_jax(value) and value._weak_type
     return placed
 
 
@@ -176,11 +177,17 @@ def checked_buffers(layout: Layout, given: Sequence[Any], dtype: DTypeLike | Non
 
 
 def _from_blocks(
-    sharding: NamedSharding, layout: Layout, blocks: Iterable[Array], dtype: DTypeLike | None
+    sharding: NamedSharding,
+    layout: Layout,
+    blocks: Iterable[Any],
+    dtype: DTypeLike | None,
+    cast: DTypeLike | None = None,
 ) -> ShardedArray:
     """Copies each block as it comes, unless it equals its first replica, whose copy it shares."""
     buffers: list[Array] = []
-    for block, first in zip(blocks, layout.first_replicas.tolist(), strict=True):
+    as_jax = False
+    for given, first in zip(blocks, layout.first_replicas.tolist(), strict=True):
+        block, as_jax = as_array(given, cast), as_jax or acts_as_jax(given)
         twin = buffers[first] if first < len(buffers) else None
         if (
             twin is not None
@@ -192,7 +199,9 @@ def _from_blocks(
             buffers.append(private_copy(block))
     checked_buffers(layout, buffers, dtype)
     check_replicas(layout, buffers, "ARRAY-3", "give replicas equal buffers")
-    return ShardedArray(sharding, layout, buffers=buffers)
+    array = ShardedArray(sharding, layout, buffers=buffers)
+    array._acts_as_jax = as_jax
+    return array
 
 
 def make_array_from_single_device_arrays(
@@ -210,7 +219,7 @@ def make_array_from_single_device_arrays(
     """
     sharding = as_sharding(sharding)
     layout = sharding.layout(shape, uneven)
-    return _from_blocks(sharding, layout, map(as_array, in_mesh_order(arrays, layout)), dtype)
+    return _from_blocks(sharding, layout, in_mesh_order(arrays, layout), dtype)
 
 
 def make_array_from_callback(
@@ -227,5 +236,4 @@ def make_array_from_callback(
     if not callable(data_callback):
         raise wrong_type("data_callback", "a function from an index to a block", data_callback)
     # Lazy, because a callback may fill the same scratch array every time.
-    blocks = (as_array(data_callback(index), dtype) for index in layout.indices)
-    return _from_blocks(sharding, layout, blocks, dtype)
+    return _from_blocks(sharding, layout, map(data_callback, layout.indices), dtype, cast=dtype)

@@ -28,6 +28,7 @@ from refshard._per_device.collectives import (
     axis_numbers,
     reduce_dimensions,
 )
+from refshard._per_device.free_axes import lying
 from refshard._per_device.loans import handed_over, shared_by
 from refshard._per_device.lockstep import (
     Blocks,
@@ -87,14 +88,17 @@ def _own(result: Array, operand: Any) -> Any:
     """The result as the device's own, of the same kind as the operand."""
     if is_weak(operand) and not result.ndim:
         return weak(result)
-    return handed_over(result, acts_as_jax(operand))
+    own = handed_over(result, acts_as_jax(operand))
+    if acts_as_jax(operand) and "_sharding" in vars(operand) and own.ndim == operand.ndim:
+        return lying(_seat("a collective"), own, operand.sharding)
+    return own
 
 
 def _copy(leaf: Any) -> Any:
     if not isinstance(leaf, np.ndarray):
         return leaf
     if (shared := shared_by(leaf)) is not None:
-        return handed_over(shared, acts_as_jax(leaf))
+        return leaf if acts_as_jax(leaf) else handed_over(shared, False)
     return weak(leaf) if is_weak(leaf) else leaf.copy()
 
 

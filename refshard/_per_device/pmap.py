@@ -86,7 +86,7 @@ def _argnums(given: int | Iterable[int], what: str) -> tuple[int, ...]:
     return as_integers(given if isinstance(given, Iterable) else [given], what)
 
 
-def _check_axes(axes: Any, what: str) -> None:
+def check_axes(axes: Any, what: str) -> None:
     for axis in leaves_by_path(axes).values():
         if isinstance(axis, bool) or not isinstance(axis, int | np.integer):
             raise wrong_type(what, "an integer, None, or a pytree of those", axes)
@@ -165,7 +165,7 @@ class PmapFunction:
         static, donated = self._positions(args)
         inputs = self._inputs(args, kwargs, static)
         in_specs, keyword_specs = tree_map(lambda leaf: self._spec(leaf.dim), inputs)
-        out_specs = _map_axes(self._spec, self._settings.out_axes)
+        out_specs = map_axes(self._spec, self._settings.out_axes)
         return PmapLowering(self._mesh(inputs), in_specs, keyword_specs, out_specs, donated)
 
     def _spec(self, dim: int | None) -> PartitionSpec:
@@ -238,12 +238,12 @@ class PmapFunction:
         return PerDevice(leaf.value, blocks)
 
 
-def _map_axes(function: Callable[[int | None], Any], axes: Any) -> Any:
+def map_axes(function: Callable[[int | None], Any], axes: Any) -> Any:
     """Maps over a tree of axes, in which None is a leaf."""
     nested = None if axes is None else children(axes)
     if nested is None:
         return function(axes)
-    return rebuilt(axes, {key: _map_axes(function, child) for key, child in nested.items()})
+    return rebuilt(axes, {key: map_axes(function, child) for key, child in nested.items()})
 
 
 def _mapped_size(leaves: Sequence[_Input]) -> int:
@@ -340,8 +340,8 @@ def pmap(
     listed = None if devices is None else as_devices(devices)
     if listed == ():
         raise ShardingError("PMAP-3", "devices is empty; list some, or leave it out")
-    _check_axes(in_axes, "in_axes")
-    _check_axes(out_axes, "out_axes")
+    check_axes(in_axes, "in_axes")
+    check_axes(out_axes, "out_axes")
     settings = _Settings(
         _UNNAMED if axis_name is None else axis_name,
         in_axes,

@@ -7,6 +7,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence, Set
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,7 @@ from refshard._core.tree import (
     with_settings,
 )
 from refshard._per_device.collectives import Grid, axis_indices, lines_of
+from refshard._per_device.free_axes import free_axes, lying, spec_on, with_free_axes
 from refshard._per_device.loans import handed_over, with_loans
 from refshard._per_device.lockstep import Blocks, Run, Seat, check_run_size, current_seat
 from refshard._per_device.weak import is_weak, weak
@@ -60,6 +62,7 @@ class Region:
         self.mesh = mesh
         self.grid: Grid = tuple(axis for axis in mesh.shape_tuple if axis[0] in manual)
         self._names = [name for name, _ in self.grid]
+        self.free = [name for name in mesh.axis_names if name not in manual]
         check_run_size(math.prod(size for _, size in self.grid))
         self._rows: list[int] = lines_of(mesh.shape_tuple, self._names)[0].tolist()
         self._points: list[int] = axis_indices(mesh.shape_tuple, self._names).tolist()
@@ -184,17 +187,22 @@ def _seen_inside(mesh: AbstractMesh, grid: Grid) -> AbstractMesh:
 class PerDevice:
     """Stands for the argument ``source``: the device at point k gets ``blocks[k]`` in its place.
 
-    The blocks are read-only.
+    The blocks are read-only. Along the free axes they lie as ``spec`` says, if one is given.
     """
 
-    def __init__(self, source: Any, blocks: Sequence[Array]) -> None:
+    def __init__(
+        self, source: Any, blocks: Sequence[Array], spec: PartitionSpec | None = None
+    ) -> None:
+        self.spec = spec
         self.blocks, self.is_weak, self.as_jax = blocks, is_weak(source), acts_as_jax(source)
 
 
 def _own(point: int, leaf: Any) -> Any:
     if isinstance(leaf, PerDevice):
         block = leaf.blocks[point]
-        return weak(block) if leaf.is_weak else handed_over(block, leaf.as_jax)
+        own = weak(block) if leaf.is_weak else handed_over(block, leaf.as_jax)
+        seat = None if leaf.spec is None else current_seat.get()
+        return lying(seat, own, leaf.spec) if seat else own
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
@@ -211,19 +219,28 @@ def _lies_as(array: ShardedArray, sharding: NamedSharding, layout: Layout) -> bo
     return array.layout == layout and np.array_equal(array.layout.device_ids, layout.device_ids)
 
 
-class _Default(enum.Enum):
+class Default(enum.Enum):
     INFER = enum.auto()
 
     def __repr__(self) -> str:
         return "Infer"
 
 
-def _inferred_spec(value: Any, region: Region) -> PartitionSpec:
+def _inferred_spec(value: Any, region: Region, mesh: Mesh) -> PartitionSpec:
     """The part of an array's own spec that names manual axes."""
-    if not isinstance(value, HostView) or value.sharding.mesh.shape != region.mesh.shape:
-        return PartitionSpec()
-    spec = value.sharding.spec
+    spec = spec_on(mesh, value)
     return spec_along(spec, dict(region.grid), len(spec))
+
+
+def _spread(array: ShardedArray, block: Any, region: Region, mesh: Mesh) -> ShardedArray:
+    """The joined array, also split along the free axes as its first ``block`` was, if it can be."""
+    free = spec_along(PartitionSpec(*spec_on(mesh, block)), region.free, 0)
+    if not acts_as_jax(block) or free.count(None) == len(free):
+        return array
+    sharding = array.sharding.update(spec=with_free_axes(array.sharding.spec, free))
+    with suppress(IndivisibleError):
+        array = device_put(array, sharding)
+    return array
 
 
 def _concrete(mesh: Mesh | AbstractMesh | None, args: Any) -> Mesh:
@@ -263,9 +280,7 @@ def _stacking_terms(
 
 def _nested_region(seat: Seat, mesh: Mesh | AbstractMesh | None, names: Set[AxisName]) -> Region:
     """The region over axes that the enclosing maps left free."""
-    outer = seat.run.mesh
-    taken = {name for name, _ in seat.run.grid}
-    free = [name for name in outer.axis_names if name not in taken]
+    outer, free = seat.run.mesh, free_axes(seat)
     if mesh is not None and mesh.shape_tuple != outer.shape_tuple:
         raise ShardingError(
             "SMAP-8", f"a nested shard_map runs on the enclosing {outer}, not on {mesh}"
@@ -284,7 +299,7 @@ def shard_map(
     /,
     *,
     out_specs: Any,
-    in_specs: Any = _Default.INFER,
+    in_specs: Any = Default.INFER,
     mesh: Mesh | AbstractMesh | None = None,
     axis_names: Set[AxisName] = frozenset(),
     check_vma: bool = True,
@@ -309,22 +324,29 @@ def shard_map(
             region = _nested_region(seat, mesh, axis_names)
         else:
             region = _region(_concrete(mesh, args), frozenset(axis_names))
+        whole = seat.run.mesh if seat else region.mesh
 
         def split(path: Path, leaf: Any, spec: Any) -> Any:
             if spec is None:
                 return leaf
-            spec = _inferred_spec(leaf, region) if spec is _Default.INFER else from_jax(spec)
-            return PerDevice(leaf, region.split(leaf, spec, f"args{path_text(path)}"))
+            spec = _inferred_spec(leaf, region, whole) if spec is Default.INFER else from_jax(spec)
+            cut = region.split(leaf, spec, f"args{path_text(path)}")
+            return PerDevice(leaf, cut, spec_on(whole, leaf) if region.free else None)
 
-        def join(path: Path, _: Any, spec: Any) -> Any:
+        def join(path: Path, first: Any, spec: Any) -> Any:
             what, inner = f"output{path_text(path)}", pending.get(path, frozenset())
             array = region.join(blocks[path], from_jax(spec), check_vma, what, inner)
-            return np.array(array) if seat and not array.sharding.spec.unreduced else array
+            if region.free:
+                array = _spread(array, first, region, whole)
+            if not seat or array.sharding.spec.unreduced:
+                return array
+            block = np.array(array)
+            return lying(seat, as_jax_array(block), array.sharding) if acts_as_jax(first) else block
 
         pending: dict[Path, Set[AxisName]] = {}
         body = _stacking_terms(function, pending)
         inputs = with_settings(split, args, in_specs, "in_specs")
-        output, blocks = region.run(body, inputs, {}, seat.run.mesh if seat else region.mesh)
+        output, blocks = region.run(body, inputs, {}, whole)
         return like_arguments(with_settings(join, output, out_specs, "out_specs"), args)
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -42,8 +42,6 @@ class ShardedDeviceArray(ShardedArray, ShardedDeviceArrayBase):
     follow from the spec, so any that are given must be those.
     """
 
-    _weak_type = False
-
     def __init__(
         self,
         aval: Any,
@@ -92,10 +90,6 @@ class ShardedDeviceArray(ShardedArray, ShardedDeviceArrayBase):
     ) -> ShardedDeviceArray:
         """jaxlib's other spelling of the constructor."""
         return ShardedDeviceArray(aval, sharding_spec, device_buffers, indices, weak_type)
-
-    @property
-    def weak_type(self) -> bool:
-        return self._weak_type
 
     def _adopt(self, array: ShardedArray, spec: ShardingSpec) -> None:
         super().__init__(array.sharding, array.layout, buffers=buffers_of(array))

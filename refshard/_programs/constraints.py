@@ -17,6 +17,7 @@ from refshard._core.placement import device_put
 from refshard._core.sharding import NamedSharding
 from refshard._core.spec import UNCONSTRAINED, PartitionSpec, flatten_spec
 from refshard._core.tree import tree_map, with_settings
+from refshard._per_device.free_axes import lying
 from refshard._per_device.lockstep import current_seat
 from refshard._programs.results import inside_jit
 
@@ -45,13 +46,16 @@ def constrained(x: Any, target: Any, uneven: Uneven) -> Any:
 def with_sharding_constraint(x: Any, shardings: Any) -> Any:
     """The pytree under these shardings or specs. An UNCONSTRAINED dimension stays as it lies.
 
-    Inside `jit`, a dimension that does not divide is padded. In per-device code, whose blocks are
-    whole, nothing changes.
+    Inside `jit`, a dimension that does not divide is padded. In per-device code only the axes
+    that are not manual count.
     """
     uneven: Uneven = "pad" if inside_jit.get() else "reject"
 
     def constrain(_: Any, leaf: Any, target: Any) -> Any:
-        return leaf if target is None or current_seat.get() else constrained(leaf, target, uneven)
+        if target is None:
+            return leaf
+        seat = current_seat.get()
+        return lying(seat, leaf, target) if seat else constrained(leaf, target, uneven)
 
     return with_settings(constrain, x, shardings, "shardings")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,16 +17,20 @@ from refshard._core.limits import as_integers
 from refshard._core.tree import leaves_by_path, path_text, tree_map
 from refshard._core.tree_structure import tree_map as map_together
 from refshard._per_device.weak import is_weak, weak
+from refshard._programs.numpy_functions import as_in_jax
 
 _NO_OPERAND: Any = object()
+_stack, _split, _concatenate = map(as_in_jax, (np.stack, np.split, np.concatenate))
 
 
 def own_copy(tree: Any) -> Any:
     """A copy whose arrays act as JAX's, for a function that was written for those."""
 
     def copied(leaf: Any) -> Any:
+        if is_weak(leaf):
+            return weak(leaf)
         if isinstance(leaf, np.ndarray):
-            return weak(leaf) if is_weak(leaf) else as_jax_array(leaf.copy())
+            return as_jax_array(leaf.copy())
         return as_jax_array(leaf) if isinstance(leaf, ShardedArray) else leaf
 
     return tree_map(copied, tree)
@@ -65,7 +70,7 @@ def while_loop(
 def fori_loop(
     lower: Any,
     upper: Any,
-    body_fun: Callable[[int, Any], Any],
+    body_fun: Callable[[Any, Any], Any],
     init_val: Any,
     *,
     unroll: Any = None,
@@ -73,7 +78,7 @@ def fori_loop(
     """Applies ``body_fun(i, carry)`` for each i from ``lower`` up to ``upper``."""
     carry = init_val
     for turn in range(*as_integers((lower, upper), "a loop's bounds")):
-        carry = _carried(carry, body_fun(turn, own_copy(carry)))
+        carry = _carried(carry, body_fun(weak(turn), own_copy(carry)))
     return carry
 
 
@@ -113,12 +118,24 @@ def scan(
             raise wrong_type("what scan's body returns", "a pair (carry, y)", pair)
         carry, ys[turn] = _carried(carry, pair[0]), pair[1]
     rows = (ys[turn] for turn in range(count))
-    return carry, map_together(lambda *each: as_jax_array(np.stack(each)), *rows)
+    return carry, map_together(lambda *each: _stack(each), *rows)
 
 
 def map_rows(f: Callable[[Any], Any], xs: Any, *, batch_size: int | None = None) -> Any:
     """``f`` of each row of ``xs``, stacked. ``batch_size`` changes no result."""
     return scan(lambda _, x: (None, f(x)), None, xs)[1]
+
+
+def associative_scan(
+    fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = False, axis: int = 0
+) -> Any:
+    """The running results of ``fn`` along an axis, taken in order, from the end if ``reverse``."""
+    slices = tree_map(lambda x: _split(x, shape_of(x)[axis], axis), elems)
+    count = _length(tree_map(lambda x: np.moveaxis(x, axis, 0), elems), None)
+    rows = [map_together(lambda _, each, k=k: each[k], elems, slices) for k in range(count)]
+    step = -1 if reverse else 1
+    totals = list(itertools.accumulate(rows[::step], fn))[::step]
+    return map_together(lambda *each: _concatenate(each, axis), *totals)
 
 
 def switch(

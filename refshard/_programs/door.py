@@ -17,6 +17,7 @@ from refshard._core.placement import device_put
 from refshard._ops import OPS, Op
 from refshard._ops.apply import plain_params
 from refshard._ops.op import require
+from refshard._per_device.free_axes import free_axes, lying
 from refshard._per_device.lockstep import current_seat
 from refshard._per_device.weak import is_weak
 from refshard._programs.narrowing import is_narrow_call, narrowed
@@ -48,12 +49,16 @@ def call(name: str, /, *operands: Any, out_sharding: Any = None, **params: Any) 
     if all(map(is_weak, operands)) and is_narrow_call((), given):
         results = map(narrowed, results)
     results = tuple(map(as_jax_array, results))
-    if not current_seat.get():
+    if not (seat := current_seat.get()):
         mesh = common_mesh(operands)
         if out_sharding is None and mesh is not None:
             out_sharding = result_sharding(mesh, op, operands, given, results[0].shape, True)
         if out_sharding is not None:
             results = device_put(results, out_sharding)
+    elif free_axes(seat):
+        target = result_sharding(seat.run.mesh, op, operands, given, results[0].shape, False)
+        target = target if out_sharding is None else out_sharding
+        results = tuple(lying(seat, each, target) for each in results)
     return results[0] if len(results) == 1 else results
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +11,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from refshard._core.dtypes import shape_of
+from refshard._ops.op import require
 from refshard._programs.control import own_copy
-from refshard._programs.door import dtype_of
+from refshard._programs.door import dimension_of, dtype_of
 from refshard._programs.lax_indexing import broadcast_in_dim
 from refshard._programs.lax_math import Ints, binary, rounding, unary
 from refshard._programs.numpy_functions import as_in_jax
+from refshard._programs.results import sharded_result
 
 
 class Precision(enum.Enum):
@@ -35,9 +38,44 @@ le, ne = binary("le", np.less_equal), binary("ne", np.not_equal)
 pow, rem = binary("pow", np.power), binary("rem", np.fmod)
 bitwise_and = binary("bitwise_and", np.bitwise_and)
 bitwise_or = binary("bitwise_or", np.bitwise_or)
+sign, tan = unary("sign", np.sign), rounding("tan", np.tan)
+shift_left = binary("shift_left", np.left_shift)
 bitwise_xor = binary("bitwise_xor", np.bitwise_xor)
 
-_full: Callable[..., Any] = as_in_jax(np.full)
+_full, _split, _power = map(as_in_jax, (np.full, np.split, np.power))
+
+
+def _in_doubles(function: Callable[[Any], Any], x: Any) -> Any:
+    """An elementwise function that NumPy lacks, rounded once."""
+
+    def compute(x: Any) -> Any:
+        with np.errstate(over="ignore"):
+            value = np.asarray(function(np.asarray(x, np.float64)))
+        return sharded_result("elementwise", [x], {}, value, None)
+
+    return as_in_jax(compute)(x)
+
+
+def erf(x: Any) -> Any:
+    """The error function."""
+    return _in_doubles(np.vectorize(math.erf, otypes=[float]), x)
+
+
+def logistic(x: Any, *, accuracy: Any = None) -> Any:
+    """``1 / (1 + exp(-x))``."""
+    return _in_doubles(lambda x: 1 / (1 + np.exp(-x)), x)
+
+
+def integer_pow(x: Any, y: int) -> Any:
+    """``x`` to a fixed power."""
+    return _power(x, y)
+
+
+def split(operand: Any, sizes: Ints, axis: int = 0) -> Any:
+    """Consecutive parts of these sizes, which add up to the dimension's extent."""
+    extent = shape_of(operand)[dimension_of(axis, len(shape_of(operand)))]
+    require(sum(sizes) == extent and min(sizes) >= 0, f"the sizes must add up to {extent}")
+    return _split(operand, np.cumsum(sizes)[:-1].tolist(), axis)
 
 
 def clamp(min: Any, x: Any, max: Any) -> Any:

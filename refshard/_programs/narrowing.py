@@ -1,12 +1,14 @@
-"""JAX's 32 bits, for results that NumPy widened though nothing asked for 64."""
+"""JAX's dtypes, for results that NumPy widened though nothing asked for that."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from refshard._core.dtypes import kind_of
 from refshard._core.machine import keeps_64_bits
 from refshard._per_device.weak import is_weak
 
@@ -40,3 +42,44 @@ def is_narrow_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
 def narrowed(result: Any) -> Any:
     narrow = _NARROWER.get(result.dtype)
     return result if narrow is None else result.astype(narrow)
+
+
+def _is_weak(given: Any) -> bool:
+    return is_weak(given) or getattr(given, "_weak_type", False)
+
+
+def is_weak_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether only Python numbers went in, so that the result widens no other array either."""
+    return not kwargs and all(map(_is_weak, args))
+
+
+def _is_dtype(given: Any) -> bool:
+    if isinstance(given, str):
+        with suppress(TypeError, ValueError, SyntaxError):
+            return kind_of(np.dtype(given)) in "fc"
+    return isinstance(given, type | np.dtype)
+
+
+def _inexact_dtypes(given: Iterable[Any]) -> Iterator[np.dtype[Any] | None]:
+    """Those of the arguments that are not weak; None for an argument that is itself a dtype."""
+    for each in given:
+        if isinstance(dtype := getattr(each, "dtype", None), np.dtype):
+            if kind_of(dtype) in "fc" and not _is_weak(each):
+                yield dtype
+        elif isinstance(each, list | tuple):
+            yield from _inexact_dtypes(each)
+        elif _is_dtype(each):
+            yield None
+
+
+def in_jax_dtype(result: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """NumPy's result as JAX promotes: to 32 bits, and no integer or weak number widens a float."""
+    if result.dtype in _NARROWER and is_narrow_call(args, kwargs):
+        result = narrowed(result)
+    if kind_of(result.dtype) != "f":
+        return result
+    given = set(_inexact_dtypes([*args, *kwargs.values()]))
+    only = given.pop() if len(given) == 1 else None
+    if only is None or only.itemsize >= result.itemsize:
+        return result
+    return result.astype(only)

@@ -46,6 +46,11 @@ def _reduction(shape: Shape, a: Any, axis: Any = None, *_: Any, **__: Any) -> Us
     return [a], rule
 
 
+def _second_axis(shape: Shape, a: Any, q: Any = None, axis: Any = None, *_: Any, **__: Any) -> Use:
+    """A reduction whose axis follows a parameter. Several quantiles add a dimension."""
+    return None if np.ndim(q) else _reduction(shape, a, axis)
+
+
 def _reshape(result: Shape, /, a: Any, *_: Any, order: str = "C", **__: Any) -> Use:
     return ([a], partial(explicit.reshape, new_sizes=result)) if order == "C" else None
 
@@ -92,6 +97,32 @@ def _stack(shape: Shape, arrays: Any, axis: int = 0, *_: Any, **__: Any) -> Use:
     return (arrays, rule) if isinstance(arrays, list | tuple) else None
 
 
+def _joined(grown: Callable[[Any], Any]) -> Callable[..., Use]:
+    """For ``hstack`` and its kin, which first add dimensions of extent 1 as ``grown`` does."""
+
+    def use(shape: Shape, arrays: Any, **_: Any) -> Use:
+        def rule(*types: Type) -> Ruling:
+            probe = grown(np.empty((0,) * np.ndim(arrays[0]))).shape
+            return _with_dims(
+                explicit.alike(*types), lambda dims: [() if n else dims.pop(0) for n in probe]
+            )
+
+        return (arrays, rule) if len({np.ndim(each) for each in arrays}) == 1 else None
+
+    return use
+
+
+def _array(shape: Shape, a: Any, **_: Any) -> Use:
+    if not isinstance(a, list | tuple):
+        return _elementwise(shape, a) if np.ndim(a) == len(shape) else _reshape(shape, a)
+    return None if any(isinstance(each, list | tuple) for each in a) else _stack(shape, a)
+
+
+def _tile(shape: Shape, a: Any, *_: Any, **__: Any) -> Use:
+    added: list[Axes] = [()] * (len(shape) - np.ndim(a))
+    return [a], lambda x: Ruling("EXPL-4", (*added, *x.dims))
+
+
 def _kept(shape: Shape, a: Any, *_: Any, **__: Any) -> Use:
     return ([a], explicit.kept) if np.ndim(a) == len(shape) else None
 
@@ -122,6 +153,18 @@ def _dot(shape: Shape, a: Any, b: Any, *_: Any, **__: Any) -> Use:
     if not (np.ndim(a) and np.ndim(b)):
         return _elementwise(shape, a, b)
     return _tensordot(shape, a, b, (-1, max(np.ndim(b) - 2, 0)))
+
+
+def _outer(shape: Shape, a: Any, b: Any, **_: Any) -> Use:
+    return _tensordot(shape, a, b, 0) if np.ndim(a) + np.ndim(b) == len(shape) else None
+
+
+def _inner(shape: Shape, a: Any, b: Any) -> Use:
+    return _tensordot(shape, a, b, (-1, -1))
+
+
+def _vecdot(shape: Shape, a: Any, b: Any) -> Use:
+    return _einsum(shape, "...k,...k", a, b)
 
 
 def _einsum(shape: Shape, subscripts: Any, *operands: Any, **_: Any) -> Use:
@@ -178,18 +221,40 @@ def _sliced(x: Type, *, entries: Sequence[Any]) -> Ruling:
     return Ruling("EXPL-4", tuple(dims))
 
 
-_REDUCTIONS = "sum mean min max amin amax all any prod std var argmax argmin median nansum nanmean"
+_REDUCTIONS = """
+    sum mean min max amin amax all any prod std var argmax argmin median ptp average count_nonzero
+    nansum nanmean nanmin nanmax nanprod nanstd nanvar nanargmax nanargmin nanmedian
+"""
+_RESHAPES = "reshape ravel flatten expand_dims atleast_1d atleast_2d atleast_3d"
+_ALONG_AN_AXIS = """
+    view pad split array_split hsplit vsplit repeat diff delete append take_along_axis rfft irfft
+"""
 
 RULES: dict[str, Callable[..., Use]] = {
     **dict.fromkeys(_REDUCTIONS.split(), _reduction),
-    **dict.fromkeys(("reshape", "ravel", "flatten", "expand_dims"), _reshape),
-    **dict.fromkeys(("pad", "split", "array_split"), _kept),
+    **dict.fromkeys(("norm", "quantile", "percentile"), _second_axis),
+    **dict.fromkeys(_RESHAPES.split(), _reshape),
+    **dict.fromkeys(_ALONG_AN_AXIS.split(), _kept),
+    **{
+        name: _moving(getattr(np, name))
+        for name in ("swapaxes", "moveaxis", "rollaxis", "matrix_transpose", "rot90")
+    },
+    "ufunc.reduce": lambda shape, a, axis=0, *_, **__: _reduction(shape, a, axis),
+    "unstack": lambda shape, a, axis=0: _reduction(shape, a, axis),
+    "hstack": _joined(np.atleast_1d),
+    "vstack": _joined(np.atleast_2d),
+    "dstack": _joined(np.atleast_3d),
+    "column_stack": _joined(lambda x: np.column_stack([x])),
+    "array": _array,
+    "tile": _tile,
+    "outer": _outer,
+    "ufunc.outer": _outer,
+    "inner": _inner,
+    "vecdot": _vecdot,
     "elementwise": _elementwise,
     "where": _where,
     "squeeze": _squeeze,
     "transpose": _transpose,
-    "swapaxes": _moving(np.swapaxes),
-    "moveaxis": _moving(np.moveaxis),
     "broadcast_to": _broadcast_to,
     "concatenate": _concatenate,
     "stack": _stack,

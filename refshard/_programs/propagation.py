@@ -19,6 +19,7 @@ from refshard._ops import Op
 from refshard._ops.apply import explicit_ruling
 from refshard._ops.explicit import UNSETTLED, Ruling
 from refshard._ops.op import Params
+from refshard._per_device.free_axes import spec_on
 
 
 def common_mesh(values: Sequence[Any], strict: bool = True) -> Mesh | None:
@@ -41,10 +42,10 @@ def common_mesh(values: Sequence[Any], strict: bool = True) -> Mesh | None:
 
 def _spec_on(mesh: Mesh, operand: Any) -> PartitionSpec:
     """An operand counts as whole if it is on no such mesh, or is cut unevenly."""
-    if isinstance(operand, HostView) and operand.sharding.mesh.shape_tuple == mesh.shape_tuple:
+    if spec := spec_on(mesh, operand):
         with suppress(IndivisibleError):
             operand.sharding.shard_shape(shape_of(operand))
-            return PartitionSpec(*operand.sharding.spec)
+            return PartitionSpec(*spec)
     return PartitionSpec()
 
 

@@ -16,8 +16,9 @@ from refshard._core.mesh import Mesh
 from refshard._core.placement import device_put
 from refshard._core.sharding import NamedSharding
 from refshard._ops import OPS
+from refshard._per_device.free_axes import free_axes, lying
 from refshard._per_device.lockstep import current_seat
-from refshard._programs.narrowing import is_narrow_call, narrowed
+from refshard._programs.narrowing import in_jax_dtype, is_weak_call
 from refshard._programs.numpy_rules import RULES
 from refshard._programs.propagation import common_mesh, result_sharding
 
@@ -41,7 +42,8 @@ def _sharding(
         use = None
     operands, rule = use or (list(sharded_among([*args, *kwargs.values()])), None)
     op = dataclasses.replace(OPS["add"], name=name, shape=lambda *_: shape, explicit=rule)
-    return result_sharding(mesh, op, operands, {}, shape, strict=inside_jit.get())
+    strict = inside_jit.get() and not current_seat.get()
+    return result_sharding(mesh, op, operands, {}, shape, strict)
 
 
 def sharded_result(
@@ -50,16 +52,23 @@ def sharded_result(
     """What the NumPy function ``name`` computed from ``args``, with its sharding (JIT-3)."""
     if type(result) in (list, tuple) and name != "index":
         return type(result)(sharded_result(name, args, kwargs, x, out_sharding) for x in result)
-    is_array = type(result) is np.ndarray or isinstance(result, np.number | np.bool_)
-    if not is_array:
+    if not (type(result) is np.ndarray or isinstance(result, np.number | np.bool_ | np.void)):
         return result
     operands = list(sharded_among([*args, *kwargs.values()]))
     as_jax, strict = any(map(acts_as_jax, operands)), inside_jit.get()
-    if as_jax and is_narrow_call(args, kwargs):
-        result = narrowed(result)
+    if as_jax:
+        result = in_jax_dtype(result, args, kwargs)
+    elif isinstance(result, np.void):
+        return result
     array = np.asarray(result).view(JaxResult if as_jax else ShardedResult)
-    if current_seat.get():  # a block has no sharding
-        return array if as_jax else result
+    if as_jax and name == "elementwise" and is_weak_call(args, kwargs):
+        array._weak_type = array.dtype.kind != "b"
+    if seat := current_seat.get():
+        if not (as_jax and free_axes(seat)):  # then a block has no sharding
+            return array if as_jax else result
+        if out_sharding is None:
+            out_sharding = _sharding(seat.run.mesh, name, args, kwargs, result.shape)
+        return lying(seat, array, out_sharding)
     if out_sharding is not None:
         return device_put(array, out_sharding)
     mesh = common_mesh(operands, strict)

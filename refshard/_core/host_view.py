@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from refshard._core import hooks
-from refshard._core.dtypes import Array, kind_of
+from refshard._core.at import taken, updated
+from refshard._core.dtypes import kind_of
 from refshard._core.sharding import NamedSharding
 
 _Method = Callable[..., Any]
@@ -183,18 +184,17 @@ class HostView:
         return format(np.asarray(self), style) if style else str(self)
 
 
-def _updated(combine: np.ufunc | None, x: Array, index: Any, values: Any) -> Array:
-    result = x.copy()
-    if combine is None:
-        result[index] = values
-    else:
-        combine.at(result, index, values)
-    return result
-
-
 def _update(combine: np.ufunc | None) -> _Method:
-    def method(self: _At, values: Any, *, out_sharding: Any = None, **hints: Any) -> Any:
-        update = functools.partial(_updated, combine)
+    def method(
+        self: _At,
+        values: Any,
+        *,
+        mode: Any = None,
+        wrap_negative_indices: bool = True,
+        out_sharding: Any = None,
+        **hints: Any,
+    ) -> Any:
+        update = functools.partial(updated, combine, mode=mode, wraps=wrap_negative_indices)
         operands = self._array, self._index, values
         return _computed("at", update, operands, {"out_sharding": out_sharding})
 
@@ -202,7 +202,7 @@ def _update(combine: np.ufunc | None) -> _Method:
 
 
 class _At:
-    """An index out of range is an error, so JAX's ``mode`` and other hints change nothing."""
+    """JAX's hints that indices are sorted or unique change nothing."""
 
     def __init__(self, array: HostView, index: Any = ...) -> None:
         self._array, self._index = array, index
@@ -210,8 +210,19 @@ class _At:
     def __getitem__(self, index: Any) -> _At:
         return _At(self._array, index)
 
-    def get(self, *, out_sharding: Any = None, **hints: Any) -> Any:
-        return self._array.__getitem__(self._index, out_sharding=out_sharding)
+    def get(
+        self,
+        *,
+        mode: Any = None,
+        wrap_negative_indices: bool = True,
+        fill_value: Any = None,
+        out_sharding: Any = None,
+        **hints: Any,
+    ) -> Any:
+        take = functools.partial(
+            taken, mode=mode, wraps=wrap_negative_indices, fill_value=fill_value
+        )
+        return _computed("index", take, (self._array, self._index), {"out_sharding": out_sharding})
 
     set, add, subtract = map(_update, (None, np.add, np.subtract))
     multiply, min, max = map(_update, (np.multiply, np.minimum, np.maximum))

@@ -25,12 +25,15 @@ from refshard._per_device.lockstep import current_seat
 from refshard._per_device.weak import is_weak, weak
 from refshard._programs.constraints import constrained
 from refshard._programs.control import own_copy
+from refshard._programs.numpy_functions import as_in_jax
 from refshard._programs.propagation import common_mesh
 from refshard._programs.results import inside_jit
 
 _Keys = set[int | str]  # of arguments: positions, and names
 _Numbers = int | Iterable[int] | None
 _Names = str | Iterable[str] | None
+
+_asarray = as_in_jax(np.asarray)
 
 
 def _chosen(fun: Callable[..., Any], numbers: _Numbers, names: _Names, what: str) -> _Keys:
@@ -63,6 +66,8 @@ def _check_numeric(leaf: Any, what: str) -> None:
 
 def _placed(leaf: Any, home: NamedSharding) -> Any:
     """A new array, which outlives a donation. It lies as ``leaf`` does, or else at ``home``."""
+    if is_weak(leaf):
+        return device_put(_asarray(leaf), home)
     if not isinstance(leaf, ShardedArray):
         leaf = device_put(leaf, None if isinstance(leaf, HostView) else home)
     return as_jax_array(leaf)

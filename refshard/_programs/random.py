@@ -79,7 +79,7 @@ def _dtype(dtype: DTypeLike | None, kinds: str) -> np.dtype[Any]:
     """By default, the first of ``kinds`` in 32 bits."""
     if dtype is None or dtype is int or dtype is float:
         default = np.dtype(dtype or f"{kinds[0]}8").kind
-        dtype = f"{default}{8 if keeps_64_bits() else 4}"
+        dtype = np.dtype(f"{default}{8 if keeps_64_bits() else 4}")
     if kind_of(checked := as_dtype(dtype)) not in kinds:
         names = {"f": "a float", "u": "an unsigned integer", "iu": "an integer"}
         raise wrong_type("dtype", f"{names[kinds]} type", dtype)

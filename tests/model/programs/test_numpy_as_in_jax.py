@@ -259,11 +259,29 @@ def test_short_floats_are_promoted_and_summed_as_in_jax():
             *(short * (1 / s.np.sqrt(4)), short * s.np.float32(2), s.np.where(X > 0, short, 0.0)),
             *(ones.sum(), s.np.mean(ones), ones @ ones, s.np.einsum("i,i", ones, ones)),
             s.np.sqrt(counts.astype(np.int8)),
+            *(short * s.jax.jit(lambda rate: 1 - rate)(0.5), 3),
         ]
 
     pairs = on_both(snippet, jit=True, our_numpy=refshard.numpy)
     assert [ours.dtype for _, ours in pairs] == [theirs.dtype for theirs, _ in pairs]
     assert_same([[np.asarray(each, np.float32) for each in pair] for pair in pairs], placed=False)
+
+
+def test_modes_of_at():
+    def snippet(s):
+        x, at = s.whole, np.array([-9, -2, 3, 8], np.int32)
+        return [
+            x.at[..., at].get(mode="fill"),
+            x.astype(np.int32).at[at, None, 9].get(mode="fill"),
+            x.at[1:3, at].get(mode="fill", fill_value=7, wrap_negative_indices=False),
+            x.at[at, at].get(mode="clip"),
+            x.at[:, at].add(X[0, :4], mode="drop"),
+            x.at[at].set(1.5, mode=s.lax.GatherScatterMode.CLIP),
+        ]
+
+    assert_same(on_both(snippet, jit=True))
+    with pytest.raises(IndexError):
+        refshard.numpy.ones(3).at[3].set(0)
 
 
 def test_rows_and_shards_are_arrays_too():

@@ -1,5 +1,6 @@
 """Random numbers and activations, beside JAX's."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -59,6 +60,20 @@ def test_floats_are_close_to_those_of_jax(snippet):
     pairs = on_both(snippet, jit=True)
     assert_same(pairs)
     assert [ours.dtype for _, ours in pairs] == [theirs.dtype for theirs, _ in pairs]
+
+
+def test_numbers_of_64_bits():
+    def drawn(random):
+        key = random.key(2**40 + 1)
+        return random.uniform(key, (3,)), random.randint(key, (3,), -5, 2**40)
+
+    with jax.enable_x64():
+        expected = list(map(np.asarray, drawn(jax.random)))
+    refshard.config.update("jax_enable_x64", True)
+    try:
+        assert [x.tobytes() for x in drawn(refshard.random)] == [x.tobytes() for x in expected]
+    finally:
+        refshard.config.update("jax_enable_x64", False)
 
 
 def test_what_would_give_other_numbers_is_refused():

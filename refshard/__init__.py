@@ -1,9 +1,8 @@
 """The executable specification of how arrays are sharded over a device mesh."""
 
-import sys as _sys
-
-from refshard import config, debug, experimental, lax, replica, sharding, tree, tree_util
+from refshard import config, debug, experimental, lax, nn, replica, sharding, tree, tree_util
 from refshard import numpy as numpy  # those with `as` stay out of `import *`: they hide others
+from refshard import random as random
 from refshard import typing as typing
 from refshard._core import hooks as _hooks
 from refshard._core.array import Shard, ShardedArray
@@ -99,8 +98,6 @@ from refshard._per_device.smap import smap
 from refshard._per_device.trace import CollectiveRecord, CollectiveTrace, trace_collectives
 from refshard._plan.collective import Collective
 from refshard._plan.plan import ReshardPlan, Transfer, plan_reshard
-from refshard._programs import nn
-from refshard._programs import random as random
 from refshard._programs.hints import (
     checkpoint,
     clear_caches,
@@ -118,9 +115,6 @@ _hooks.picture_in_notebook = _picture_in_notebook
 _hooks.sharded_result = _sharded_result
 _hooks.sharding_of = _sharding_of
 _hooks.sharding_spec_from_hlo = _sharding_spec_from_hlo
-
-# So that `from refshard.nn import relu` works, as `from os.path import join` does.
-_sys.modules.update({"refshard.nn": nn, "refshard.random": random})
 
 __version__ = "0.1.0"
 

@@ -60,13 +60,16 @@ def test_every_cited_rule_exists():
         path.read_text() for folder in folders[:4] for path in ROOT.glob(f"{folder}/**/*.py")
     )
     cited |= set(re.findall(r'Error\(\s*"([A-Z]+-\d+)"', source))
-    assert (cited | exercised()) - set(rules()) == set()
+    assert cited - set(rules()) == set()
 
 
+@pytest.mark.slow
 def test_quick_exercises_every_required_rule():
+    assert exercised() - set(rules()) == set()
     assert {rule.id for rule in rules().values() if rule.required} - exercised() == set()
 
 
+@pytest.mark.slow
 def test_every_rule_has_a_case_or_a_test():
     tested = set().union(*(checked_in(path.read_text()) for path in TESTS.rglob("test_*.py")))
     assert set(rules()) - exercised() - tested == set()
@@ -102,6 +105,7 @@ def test_only_a_marker_or_code_that_a_test_runs_counts_as_checking_a_rule():
 
 
 @pytest.mark.parametrize("name", families())
+@pytest.mark.slow
 def test_quick_covers_the_corners_of_each_family(name):
     cases = quick_cases(name) or plan(TWO_PROCESSES, select=[name])
     assert cases
@@ -127,6 +131,7 @@ def test_a_pooled_family_draws_on_what_full_runs_at_any_seed():
 
 
 @pytest.mark.parametrize("name", families())
+@pytest.mark.slow
 def test_ids_and_questions_round_trip(name):
     for each in quick_cases(name)[::3]:
         read, sent = parse_id(each.case.id), to_json(each.case.question)

@@ -15,7 +15,7 @@ from refshard_conformance._generate.work import Probe, Reach
 COLLECTIVES = sorted(set(KERNELS) - {"ragged_all_to_all"})
 # Drawing the cases of all ops takes most of a minute, so most wait for the slow tests.
 FEW_OPS = ("add", "max", "pad", "gather", "cumsum", "reduce_max")
-EVERY_OP = [op if op in FEW_OPS else pytest.param(op, marks=pytest.mark.environments) for op in OPS]
+EVERY_OP = [op if op in FEW_OPS else pytest.param(op, marks=pytest.mark.slow) for op in OPS]
 ROW = np.arange(1, 9, dtype=np.float32)
 
 

@@ -86,6 +86,7 @@ def one_element_wrong_when(applies):
 
 
 @pytest.mark.parametrize("op", SINGLE)
+@pytest.mark.slow
 def test_a_fault_for_one_group_size(op):
     for size in range(2, 9):
         fault = one_element_wrong_when(lambda run, x, p, size=size: group_size(run, p) == size)
@@ -93,6 +94,7 @@ def test_a_fault_for_one_group_size(op):
 
 
 @pytest.mark.parametrize("op", [op for op in SINGLE if op not in ("pswapaxes", "pshuffle")])
+@pytest.mark.slow
 def test_a_fault_for_one_dtype(op):
     for dtype in (each for each in ALL_DTYPES if accepts(op, each)):
         fault = one_element_wrong_when(lambda run, x, p, name=dtype: x.blocks[0].dtype.name == name)

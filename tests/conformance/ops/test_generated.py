@@ -52,6 +52,7 @@ def test_the_model_agrees_with_unsharded_jax(jax_backend, family):
         "random-bits",
     ],
 )
+@pytest.mark.slow
 def test_a_case_runs_as_a_script(jax_backend, family, tmp_path):
     case = expect(unsharded(quick_cases(family)[-1].case).replace(out=None))
     path = tmp_path / "case.py"

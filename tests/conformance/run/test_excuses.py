@@ -76,6 +76,7 @@ ENTRY = KnownFailure(
 LAUNCH = Launch("disguised:Release")
 
 
+@pytest.mark.slow
 def test_a_release_is_held_to_the_nearest_records(monkeypatch):
     records = []
     for module in (checker, known_module):

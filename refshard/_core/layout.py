@@ -160,6 +160,11 @@ def mixed_radix(digits: Sequence[Any], radices: Sequence[int]) -> Any:
     return number
 
 
+def check_uneven(uneven: Uneven) -> None:
+    if uneven not in _POLICIES:
+        raise ShardingError("USE-1", f"uneven is one of {listing(_POLICIES)}, not {uneven!r}")
+
+
 def grid_layout(
     shape: Shape,
     grid: Sequence[int],
@@ -175,8 +180,7 @@ def grid_layout(
     ``dim_axes[d]`` cut dimension ``d``, and the ``pending`` axes number the terms of a reduction.
     The other axes replicate (LAYOUT-3). The caller has checked that no axis is used twice.
     """
-    if uneven not in _POLICIES:
-        raise ShardingError("USE-1", f"uneven is one of {listing(_POLICIES)}, not {uneven!r}")
+    check_uneven(uneven)
     if 1 in grid:  # size-1 axes change nothing, and without them the grid fits NumPy's rank
         kept = [axis for axis, size in enumerate(grid) if size > 1]
         dim_axes = [[kept.index(axis) for axis in axes if grid[axis] > 1] for axes in dim_axes]

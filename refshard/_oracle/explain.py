@@ -11,7 +11,7 @@ import numpy as np
 
 from refshard._core.device import Ints
 from refshard._core.errors import IndivisibleError, ShardingError, counted
-from refshard._core.layout import Layout, Uneven, row_of
+from refshard._core.layout import Layout, Uneven, check_uneven, row_of
 from refshard._core.limits import Shape
 from refshard._core.sharding import NamedSharding
 from refshard._notation.axes import factors, mesh_text, ways
@@ -327,6 +327,12 @@ def explain(
         raise ShardingError(
             "PARSE-11", f"a device needs one sharding, not {len(entries)}; pick one with --value"
         )
+    if uneven:
+        check_uneven(uneven)
+        findings.entries = [
+            each if isinstance(each, Unreadable) else changed(each, uneven=uneven)
+            for each in entries
+        ]
     return Listing(findings, dtype)
 
 

@@ -127,6 +127,11 @@ def test_an_array_is_explained_with_its_own_cut():
         assert (answer.layout, answer.bytes_per_device) == (array.layout, 4)
 
 
+def test_a_listing_takes_the_uneven_policy_that_is_given(command):
+    values = json.loads(command("explain", DUMP, "--uneven", "nested", "--json"))["values"]
+    assert {value["uneven"] for value in values} == {"nested"}
+
+
 def test_a_dump_lists_its_values(command):
     values = json.loads(command("explain", DUMP, "--json"))["values"]
     assert [(v["name"], v["line"], v["shard_shape"], v["manual"]["size"]) for v in values] == [
@@ -215,6 +220,7 @@ def test_conversions(command):
         (["explain", "{manual}", "--device", "one"], "--device"),
         (["explain", "{devices=[2]<=[2]}", "--device", "5"], "devices are 0,1"),
         (["explain", "{devices=[2]<=[2]}", "--uneven", "x"], "'pad'"),
+        (["explain", "{{devices=[2]<=[2]}, {replicated}}", "--uneven", "x"], "'pad'"),
         (["explain", "P('x')", "--mesh", "x=two"], "x=2,y=4"),
         (["explain", DUMP, "--svg", "unwritten.svg"], "--value"),
         (["explain", DUMP, "--value", "0", "--svg", DUMP], "overwrite"),

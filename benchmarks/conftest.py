@@ -11,6 +11,7 @@ fails nothing, because a busy machine can cause one. The rows are also in `--ben
 `<!-- bench NAME -->` and `<!-- /bench -->`, unless its file was run only in part, or failed.
 """
 
+import gc
 import os
 import platform
 import re
@@ -119,7 +120,12 @@ class Comparison:
 
 @pytest.fixture
 def compare(benchmark, request):
-    return Comparison(benchmark, request)
+    # A full collection walks all of JAX's and pytest's objects, which takes as long as some
+    # subjects do, and falls on one side by chance. Frozen, only a benchmark's own are walked.
+    gc.collect()
+    gc.freeze()
+    yield Comparison(benchmark, request)
+    gc.unfreeze()
 
 
 def pytest_addoption(parser):

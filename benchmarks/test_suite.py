@@ -21,9 +21,10 @@ def _quick():
     return f"{len(conform(Launch('jax')).results)} cases"
 
 
-@pytest.mark.parametrize("run", [_hunt, _quick], ids=["hunt", "quick"])
-def test_share_of_a_run_on_jax(benchmark, compare, run):
+@pytest.mark.parametrize("run", [_hunt, _quick], ids=["hunt", "a first quick"])
+def test_share_of_a_run_on_jax(benchmark, compare, run, monkeypatch, tmp_path):
     """This process holds the runner, the generator and the model; its children hold JAX."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # so `quick` has to choose its cases
     parties = resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN
     before = list(map(_seconds, parties))
     note = benchmark.pedantic(run, rounds=1)

@@ -77,3 +77,6 @@ def test_our_own_frames_are_left_out():
     assert without_own_frames(listed) == "bad slice"
     nested = f'bad\n\tat loc("psum"(callsite("run"("{ADAPTER}":4:1)))\nmore'
     assert without_own_frames(nested) == 'bad\n\tat loc("psum"\nmore'
+    quoted = "\n    return run()\n           ^"
+    noted = f"UNKNOWN: {ADAPTER}:4:1: error: bad{quoted}\n{ADAPTER}:9:1: note: called from{quoted}"
+    assert without_own_frames(noted) == "UNKNOWN: error: bad"

@@ -15,10 +15,13 @@ from refshard_conformance._judge.comparison import agree
 
 _MOST_TERMS = 4096
 # XLA lists the Python frames that made an op, one a line, and MLIR nests them in one line.
+# A diagnostic of MLIR begins with its place, quotes that line over a caret, and notes its callers.
 _OWN_FRAMES = re.compile(
     r"\s*Suspected Python Code Location:(\n +\S.*)*"
     r"|\(callsite\(.*refshard_backends.*"
     r"|\n[ \t]*(File \")?\S*/refshard_backends/\S*\.py.*"
+    r"|\S*/refshard_backends/\S*\.py:\d+:\d+: "
+    r"|\n.*\n +\^(?=\n|\Z)"
 )
 
 

@@ -63,7 +63,8 @@ def _with_evidence(outcome: Outcome, expectation: Expectation, reply: Message) -
     if outcome.verdict is Verdict.WRONG:
         return replace(outcome, digest=digest_of(expectation, answer_from_json(reply)))
     if outcome.verdict is not Verdict.PASS:
-        return replace(outcome, diagnosis=without_own_frames(outcome.diagnosis))
+        diagnosis, log = map(without_own_frames, (outcome.diagnosis, outcome.log))
+        return replace(outcome, diagnosis=diagnosis, log=log)
     if expectation.must_refuse or not expectation.may_refuse:
         return outcome
     if reply["type"] != "rejected":

@@ -87,6 +87,7 @@ class OpDescription:
     linear: Callable[..., bool] | bool = False  # affine in each data operand; may ask the params
     rounds: bool = False  # few uses are exact, so programs take its results with their bounds
     takes_out_sharding: bool = False  # in Explicit mode
+    pulls_back: bool = False  # it is a gradient, of a cotangent and the argument that it is for
 
     # How it is drawn
     weight: int = 1  # in a hunt; the more code a partitioner has for the op, the higher

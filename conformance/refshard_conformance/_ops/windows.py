@@ -192,6 +192,7 @@ DESCRIPTIONS = (
         _pool_gradient_bound,
         edges=_pool_gradient_edges,
         settled=_has_no_tie,
+        pulls_back=True,
         weight=6,
         covers=("wide-halo", "strided", "padding", "overlapping"),
         fills=("shuffled",),

@@ -9,6 +9,8 @@ import pytest
 from planted import quick_cases
 from refshard._internals import OPS, kind_of
 from refshard_backends import Options
+from refshard_conformance import Verdict
+from refshard_conformance._case.errors import InvalidCase
 from refshard_conformance._case.ids import parse_id
 from refshard_conformance._expect.expectation import expect, values_of
 from refshard_conformance._generate.programs import ProgramBuilder
@@ -80,3 +82,19 @@ def test_chains_of_random_ops_are_valid_cases():
         np.testing.assert_array_equal(values_of(case)[-1].value, value.array, strict=True)
         assert value.array.size <= 1024
     assert used == set(OPS)
+
+
+def test_a_pools_cotangent_varies_as_its_argument_does(jax_backend):
+    """JAX is right to refuse any other under `check_vma`, so no case may ask that of it."""
+
+    def case(extent, spec, options=""):
+        return parse_id(
+            f"case/x=2/f32[{extent}]@P();f32[4]@P()/shard_map(v0,v1,body={{select_and_scatter_add("
+            "v0,v1,padding=((0,0)),select=max,window_dimensions=(2),window_strides=(2))},"
+            f"{options}in_specs=({spec},P(x)),out_spec=P(x))/jit"
+        )
+
+    with pytest.raises(InvalidCase, match="must vary as its argument does"):
+        expect(case(1, "P()"))
+    for valid in map(expect, (case(2, "P(x)"), case(1, "P()", "check_vma=false,"))):
+        assert judge_answer(valid, jax_backend.run(valid.case.question)).verdict is Verdict.PASS

@@ -114,6 +114,8 @@ class TableOp(Definition, ops=tuple(OPS)):
             raise InvalidCase(f"{op} takes no unreduced operand in per-device code")
         if any(x.pending for x in operands) and not _places_outputs(scope):
             raise InvalidCase(f"{op} may leave a reduction pending, so outputs need shardings")
+        if DESCRIPTIONS[op].pulls_back and scope.checked and len({x.varying for x in operands}) > 1:
+            raise InvalidCase(f"under check_vma, {op}'s cotangent must vary as its argument does")
         found = self._result_types(site)
         explicit = scope.meshes[0].are_all_axes_explicit and not scope.per_device
         if to is not None and not (DESCRIPTIONS[op].takes_out_sharding and explicit):

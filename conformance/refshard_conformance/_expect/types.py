@@ -88,6 +88,13 @@ class Scope:
         return [name for name in self.meshes[self.mesh].axis_names if name not in dict(self.grid)]
 
     @property
+    def axes_in_mesh_order(self) -> list[Any]:
+        """The manual axes as the mesh orders them, however maps nest. Others keep their places."""
+        manual, names = dict(self.grid), self.meshes[self.mesh].axis_names
+        of_mesh = (name for name in names if name in manual)
+        return [next(of_mesh) if name in names else name for name in manual]
+
+    @property
     def is_explicit(self) -> bool:
         """Whether the types of ops' results hold shardings here."""
         return any(axis in self.free_axes for axis in self.meshes[self.mesh].explicit_axes)

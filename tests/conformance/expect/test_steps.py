@@ -85,3 +85,15 @@ def test_what_no_cpu_runs_is_lowered_for_a_gpu(case, value, instruction):
     program = Program(Stage(), question, jax.devices())
     function = jax.jit(program.function("program", len(inputs), Body(question.steps)))
     assert instruction in function.trace(*inputs).lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize(("outer", "inner"), ["xy", "yx"])
+@pytest.mark.parametrize(("axes", "out_of_order"), [("x,y", False), ("y,x", True)])
+def test_the_order_of_axes_is_the_meshs_however_maps_nest(outer, inner, axes, out_of_order):
+    body = f"ppermute(v0,axes=({axes}),perm=((0,1)))"
+    for axis in (inner, outer):
+        specs = f"in_specs=(P({axis})),out_spec=P({axis})"
+        body = f"shard_map(v0,axis_names=({axis}),body={{{body}}},{specs})"
+    expected = expect(parse_id(f"case/x=2,y=2/s32[4]@P(_)/{body}/jit"))
+    assert expected.may_refuse == out_of_order
+    assert ("ppermute:out-of-order" in expected.features) == out_of_order

@@ -79,14 +79,15 @@ class _AlongAxes(Definition):
         axes, sizes = self.axes, dict(site.scope.grid)
         known = [axis for axis in axes if axis in sizes]
         real = [axis for axis in known if sizes[axis] > 1]
-        out_of_order = real != [axis for axis in sizes if axis in real]
+        order = site.scope.axes_in_mesh_order
+        out_of_order = real != [axis for axis in order if axis in real]
         notes.cite("COLL-1")
         notes.tag_traits(
             {
                 "tuple": len(axes) > 1,
                 "repeated-axis": len(set(axes)) < len(axes),
                 "unknown-axis": len(known) < len(axes),
-                "reordered": known != [axis for axis in sizes if axis in known],
+                "reordered": known != [axis for axis in order if axis in known],
                 "out-of-order": out_of_order,
                 "size-1": not real,
                 "partial-manual": site.scope.free_axes,
